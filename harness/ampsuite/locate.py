@@ -1,6 +1,7 @@
 """Where the cases and the package are, in a checkout and in a wheel alike."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -20,8 +21,14 @@ def is_case_file(path: Path) -> bool:
     return path.suffix == ".py" and path.name[0] not in "_." and path.parent.parent.name == "cases"
 
 
-def case_files() -> list[Path]:
-    return sorted(filter(is_case_file, cases_root().glob("*/*.py")))
+def case_files(own: Iterable[Path] = ()) -> list[Path]:
+    """The built-in cases, then those below a team's own folders."""
+    return [
+        path
+        for folder in (cases_root(), *own)
+        for path in sorted(folder.resolve().rglob("*.py"))
+        if not any(part[0] in "_." for part in path.relative_to(folder.resolve()).parts)
+    ]
 
 
 def case_id(path: Path) -> str:

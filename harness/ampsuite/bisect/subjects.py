@@ -11,10 +11,10 @@ from pathlib import Path
 from ampsuite.bisect.launch import compile_script
 from ampsuite.compare.difference import broken_environment
 from ampsuite.compare.wording import one_line, stable_wording
+from ampsuite.envs.children import Finished, run_child
 from ampsuite.errors import UserError
 from ampsuite.matrix import Prepared, Unavailable
 from ampsuite.matrix.cells import Cell
-from ampsuite.matrix.processes import Finished, run_child
 from ampsuite.records import Result
 
 SKIP_STATUS = 125  # as in git bisect

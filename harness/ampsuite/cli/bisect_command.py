@@ -42,9 +42,9 @@ def command(
     from ampsuite.bisect import render
     from ampsuite.bisect.bisection import Bisection
     from ampsuite.bisect.subjects import Case, Script
+    from ampsuite.envs.children import resumable
     from ampsuite.matrix.cells import check_case, check_device
     from ampsuite.matrix.environments import Environments, tell
-    from ampsuite.matrix.processes import resumable
     from ampsuite.releases import release_name
 
     ends = release_name(start), release_name(end)

@@ -46,10 +46,10 @@ def command(
     nightly_index: NightlyIndex = None,
 ) -> None:
     """Run the cases on several torch releases, and end with one summary and one report."""
+    from ampsuite.envs.children import resumable
     from ampsuite.gpus import parse_profiles
     from ampsuite.matrix.cells import Cell, check_case, check_device
     from ampsuite.matrix.environments import Environments, Target, tell
-    from ampsuite.matrix.processes import resumable
     from ampsuite.matrix.run import Matrix
     from ampsuite.matrix.summary import exit_status, print_summary
     from ampsuite.releases import release_names

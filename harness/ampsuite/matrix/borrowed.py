@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from ampsuite.matrix.processes import run_child
+from ampsuite.envs.children import run_child
 from ampsuite.matrix.requirements import HARNESS
 from ampsuite.matrix.uv import OLDEST_PYTHON, Unavailable
 

@@ -41,6 +41,9 @@ class Environment:
     arch_flags: list[str] | None = None  # None in a CPU-only build
     gpu: Gpu | None = None
     channel: str | None = None  # "latest" or "nightly": one column, whose version moves
+    runner: str | None = None  # a label that keeps two machines with the same card apart
+    cpu_native: list[str] | None = None  # the precisions that the processor has in hardware
+    packages: dict[str, str] = field(default_factory=dict)  # a team's requirements, with versions
 
     @property
     def release(self) -> str:
@@ -80,6 +83,15 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Raised:
+    """An exception, in parts, so that no reader has to take a message apart."""
+
+    type: str
+    text: str = ""
+    function: str = ""  # the innermost Python function
+
+
+@dataclass(frozen=True)
 class Result:
     id: str  # case[scenario], or case[scenario-parameter]
     case: str
@@ -96,6 +108,8 @@ class Result:
     notes: dict[str, str] = field(default_factory=dict)  # measurements, which vary between runs
     facts: dict[str, str] = field(default_factory=dict)  # torch's choices, which compare follows
     curves: dict[str, Curve] = field(default_factory=dict)  # "broken" and "fixed"
+    raised: Raised | None = None  # the exception that the verdict rests on
+    symptom: str = ""  # or the silent failure that it rests on, free of measurements
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,7 @@ class Throughput:
     spread: float = 0.0  # interquartile range over the median
     peak_memory_bytes: int = 0
     steps_applied: int = 0
+    switches: dict[str, bool] = field(default_factory=dict)  # TF32's and cuDNN's, on a card
 
 
 @dataclass(frozen=True)
@@ -151,6 +166,7 @@ class Record:
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     partial: bool = False  # the run was cut short
+    not_run: list[str] = field(default_factory=list)  # ids that a partial run never judged
     selection: str = ""  # how the cases were narrowed; empty if they were not
     too_slow: list[str] = field(default_factory=list)  # ids left out for want of --slow
     cases: dict[str, CaseText] = field(default_factory=dict)

@@ -17,6 +17,15 @@ from ampsuite.files import strip_colour
 _KEPT_BYTES = 2**20  # of the end of each stream
 
 
+def ending(status: int | None) -> str:
+    """How a child ended, to follow its name in a sentence."""
+    if status is None:
+        return "ran past its time limit"
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
 @dataclass(frozen=True)
 class Finished:
     status: int | None  # None: stopped at the time limit
@@ -25,11 +34,7 @@ class Finished:
 
     @property
     def ending(self) -> str:
-        if self.status is None:
-            return "ran past its time limit"
-        if self.status < 0:
-            return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
-        return f"exited with status {self.status}"
+        return ending(self.status)
 
     @property
     def last_words(self) -> str:
@@ -62,7 +67,7 @@ def run_child(
             status = None
         finally:
             if child.poll() is None:
-                _kill_with_descendants(child.pid)
+                kill_tree(child.pid)
                 child.wait()
         return Finished(status, _end_of(output), _end_of(errors))
 
@@ -80,11 +85,14 @@ def resumable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _kill_with_descendants(pid: int) -> None:
+def kill_tree(pid: int) -> None:
+    """Kills a process and all that it started. Given this process, kills only the latter."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        parent.suspend()  # or xdist would replace each worker as it dies
-        for process in [*parent.children(recursive=True), parent]:
+        root = psutil.Process(pid)
+        doomed = [] if pid == os.getpid() else [root]
+        for process in doomed:
+            process.suspend()  # or xdist would replace each worker as it dies
+        for process in [*root.children(recursive=True), *doomed]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 

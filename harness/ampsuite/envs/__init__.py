@@ -1,0 +1,1 @@
+"""Builds torch environments, and runs child processes. Nothing here imports torch."""
