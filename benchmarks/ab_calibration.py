@@ -20,7 +20,7 @@ from pathlib import Path
 
 from pytest_benchmark.utils import parse_compare_fail
 
-from ampsuite.ab.experiment import Plan, Workload, compare
+from ampsuite.ab.experiment import TimingPlan, WorkOrder, compare
 from ampsuite.ab.process import Side
 
 STEP = Path(__file__).resolve().parent / "steps" / "small_mlp.py"
@@ -66,7 +66,7 @@ def run_trial(planted: bool, folder: Path) -> Trial:
     python = Path(sys.executable)
     base, new = Side("base", python, variables(False)), Side("new", python, variables(planted))
     started = time.monotonic()
-    (row,) = compare(base, new, [Workload("step", ("load_step", str(STEP), "step"))], Plan())
+    (row,) = compare(base, new, [WorkOrder("step", ("load_step", str(STEP), "step"))], TimingPlan())
     seconds = time.monotonic() - started
     if row.ratio is None:
         sys.exit(row.message)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ampsuite.matrix import Environments, Prepared
+from ampsuite.envs import Environments, Prepared
 from ampsuite.releases import release_names
 
 TARGET = 1.1

@@ -5,7 +5,34 @@ import re
 import uuid
 from pathlib import Path
 
+from ampsuite.errors import UserError
+
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def encoding_of(raw: bytes) -> str:
+    # Imported here, since the doctor loads this module with only the standard library at hand.
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(raw, cp_isolation=_ENCODINGS).best()
+    return match.encoding if match else "utf_8"
+
+
+def decode_text(raw: bytes) -> str:
+    return raw.decode(encoding_of(raw), errors="replace").removeprefix("\ufeff")
+
+
+def read_text(path: Path, max_megabytes: int = 1) -> str:
+    """A file that a user wrote. One that cannot be read, or is too large, is a `UserError`."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_megabytes * 2**20 + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    if len(raw) > max_megabytes * 2**20:
+        raise UserError(f"{path}: over the limit of {max_megabytes} MB")
+    return decode_text(raw).replace("\r\n", "\n")
 
 
 def detect_encoding(head: bytes) -> str:

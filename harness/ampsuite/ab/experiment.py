@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ampsuite.ab.inference import Wave, estimate, judge, summarize
-from ampsuite.ab.process import Process, Side, Unmeasurable, WorkerError
+from ampsuite.ab.process import NotTimed, Process, Side, WorkerError
 from ampsuite.device_lock import alone_on
 from ampsuite.records import Ratio
 
@@ -27,13 +27,13 @@ _SHORT_STEP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Workload:
+class WorkOrder:
     name: str
     request: tuple[str, ...]  # what makes a worker load it
 
 
 @dataclass(frozen=True)
-class Plan:
+class TimingPlan:
     device: str = "cpu"
     threads: int = 1
     margin: float = 0.05
@@ -48,8 +48,8 @@ class Plan:
 
 
 @dataclass
-class _Row:
-    workload: Workload
+class _Timings:
+    workload: WorkOrder
     waves: list[Wave] = field(default_factory=list)
     failure: Ratio | None = None
 
@@ -57,13 +57,13 @@ class _Row:
 def compare(
     base: Side,
     new: Side,
-    workloads: Sequence[Workload],
-    plan: Plan,
+    workloads: Sequence[WorkOrder],
+    plan: TimingPlan,
     progress: Callable[[str], None] = lambda text: None,
 ) -> list[Ratio]:
     # Bonferroni: every look at every workload is a chance of a false alarm, used or not.
     error_rate = (1 - CONFIDENCE) / (plan.looks * len(workloads))
-    rows = [_Row(workload) for workload in workloads]
+    rows = [_Timings(workload) for workload in workloads]
     undecided = rows
     with alone_on(plan.device):
         deadline = time.monotonic() + plan.seconds * len(workloads)
@@ -83,7 +83,7 @@ def compare(
     return [row.failure or _ratio(row, error_rate, plan) for row in rows]
 
 
-def _ratio(row: _Row, error_rate: float, plan: Plan) -> Ratio:
+def _ratio(row: _Timings, error_rate: float, plan: TimingPlan) -> Ratio:
     interval = estimate(row.waves, error_rate)
     return Ratio(
         row.workload.name,
@@ -96,7 +96,7 @@ def _ratio(row: _Row, error_rate: float, plan: Plan) -> Ratio:
     )
 
 
-def _run_wave(base: Side, new: Side, rows: Sequence[_Row], plan: Plan) -> None:
+def _run_wave(base: Side, new: Side, rows: Sequence[_Timings], plan: TimingPlan) -> None:
     """Workloads share a wave's processes, and so its imports. A failure gets the rest new ones."""
     waiting = [row for row in rows if not row.failure]
     while waiting:
@@ -105,7 +105,7 @@ def _run_wave(base: Side, new: Side, rows: Sequence[_Row], plan: Plan) -> None:
                 row = waiting.pop(0)
                 try:
                     figures = _measure(processes, row.workload)
-                except Unmeasurable as reason:
+                except NotTimed as reason:
                     row.failure = Ratio(row.workload.name, "inconclusive", message=str(reason))
                     break
                 except WorkerError as error:
@@ -121,7 +121,7 @@ def _run_wave(base: Side, new: Side, rows: Sequence[_Row], plan: Plan) -> None:
 
 
 @contextlib.contextmanager
-def _fresh_processes(sides: list[Side], plan: Plan) -> Iterator[list[Process]]:
+def _fresh_processes(sides: list[Side], plan: TimingPlan) -> Iterator[list[Process]]:
     random.shuffle(sides)
     with contextlib.ExitStack() as stack:
         yield [
@@ -132,13 +132,13 @@ def _fresh_processes(sides: list[Side], plan: Plan) -> Iterator[list[Process]]:
         ]
 
 
-def _measure(processes: Sequence[Process], workload: Workload) -> list[float]:
+def _measure(processes: Sequence[Process], workload: WorkOrder) -> list[float]:
     """Each process's step time. They load side by side, and then run one at a time."""
     for process in processes:
         process.send(*workload.request)
     loaded = [process.receive() for process in processes]
     if len({reply.get("batch") for reply in loaded}) > 1:
-        raise Unmeasurable("the device's memory does not hold the same batch for both sides")
+        raise NotTimed("the device's memory does not hold the same batch for both sides")
     step_seconds = statistics.geometric_mean(reply["seconds"] for reply in loaded)
     steps = math.ceil(_BLOCK_SECONDS / step_seconds)
     lead_in = math.ceil(steps / 2) if step_seconds < _SHORT_STEP_SECONDS else 0

@@ -30,7 +30,7 @@ class WorkerError(Exception):
     """A request raised, or its process died or hung."""
 
 
-class Unmeasurable(WorkerError):
+class NotTimed(WorkerError):
     """Nothing is broken, but this side cannot time the workload."""
 
 
@@ -69,7 +69,7 @@ class Process:
             raise self._failure(self._cause_of_death())
         reply: dict[str, Any] = json.loads(line)
         if "unmeasurable" in reply:
-            raise Unmeasurable(f"not timed on the {self.side.name} side: {reply['error']}")
+            raise NotTimed(f"not timed on the {self.side.name} side: {reply['error']}")
         if "error" in reply:
             raise self._failure(reply["error"])
         return reply

@@ -3,21 +3,21 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ampsuite.ab.experiment import CONFIDENCE, Plan, Workload, compare
+from ampsuite.ab.experiment import CONFIDENCE, TimingPlan, WorkOrder, compare
 from ampsuite.ab.sides import open_side, survey
-from ampsuite.matrix import Environments, Target
+from ampsuite.envs import Environments, Target
 from ampsuite.records import Comparison, Record, now
 
 # Given the names of the threads' workloads, gives the ones to time.
-ThreadChoice = Callable[[Sequence[str]], list[Workload]]
+ThreadChoice = Callable[[Sequence[str]], list[WorkOrder]]
 
 
 def run_comparison(
     environments: Environments,
     targets: tuple[Target, Target],
-    steps: Sequence[Workload],
+    steps: Sequence[WorkOrder],
     choose_threads: ThreadChoice | None,
-    plan: Plan,
+    plan: TimingPlan,
     say: Callable[[str], None],
 ) -> Record:
     started, clock = now(), time.monotonic()

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ampsuite.ab.experiment import Plan
+from ampsuite.ab.experiment import TimingPlan
 from ampsuite.ab.process import Process, Side, WorkerError
+from ampsuite.envs import Environments, Target
 from ampsuite.errors import UserError
-from ampsuite.matrix import Environments, Target
 from ampsuite.records import Environment
 from ampsuite.records.decode import decode
 
@@ -30,7 +30,7 @@ def open_side(environments: Environments, name: str, target: Target) -> Iterator
         yield Side(name, prepared.python, variables)
 
 
-def survey(side: Side, plan: Plan, *, with_threads: bool) -> Survey:
+def survey(side: Side, plan: TimingPlan, *, with_threads: bool) -> Survey:
     with contextlib.closing(Process(side, plan.device, plan.threads, plan.timeout)) as process:
         try:
             environment = decode(Environment, process.ask("describe_environment"))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ampsuite.ab.experiment import Workload
+from ampsuite.ab.experiment import WorkOrder
 from ampsuite.errors import UserError
 
 PRECISIONS = ("fp32", "fp16", "bf16")
 
 
-def step_workloads(steps: Sequence[str]) -> list[Workload]:
+def step_workloads(steps: Sequence[str]) -> list[WorkOrder]:
     """One workload for each FILE or FILE:FUNCTION."""
     found = list(dict.fromkeys(map(_locate, steps)))
     workloads = []
@@ -17,13 +17,13 @@ def step_workloads(steps: Sequence[str]) -> list[Workload]:
         # A record is published, so a name holds no more of the path than tells it apart.
         namesakes = [other for other, _ in found if other.name == file.name and other != file]
         label = f"{file.parent.name}/{file.name}" if namesakes else file.name
-        workloads.append(Workload(f"{label}:{function}", ("load_step", str(file), function)))
+        workloads.append(WorkOrder(f"{label}:{function}", ("load_step", str(file), function)))
     return workloads
 
 
 def thread_workloads(
     known: Sequence[str], wanted: Sequence[str], precisions: Sequence[str]
-) -> list[Workload]:
+) -> list[WorkOrder]:
     """A thread's name stands for all of its forms, and no name at all for every thread."""
     chosen = [] if wanted else list(known)
     for name in wanted:
@@ -32,7 +32,7 @@ def thread_workloads(
             raise UserError(f"there is no workload {name!r}; choose from {', '.join(known)}")
         chosen += forms
     return [
-        Workload(f"{name} {precision}", ("load_thread", name, precision))
+        WorkOrder(f"{name} {precision}", ("load_thread", name, precision))
         for name in dict.fromkeys(chosen)
         for precision in precisions
     ]

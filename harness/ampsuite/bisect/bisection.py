@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from ampsuite.bisect.search import Boundary, search, usable_ends
-from ampsuite.bisect.subjects import Case, Observation, Script
+from ampsuite.bisect.subjects import CaseSubject, ScriptSubject, Trial
 from ampsuite.compare.wording import one_line
+from ampsuite.envs import Environments, Unavailable
+from ampsuite.envs.fingerprint import circumstances, digest
+from ampsuite.envs.journal import Journal
 from ampsuite.errors import UserError
-from ampsuite.matrix import Environments, Unavailable
-from ampsuite.matrix.fingerprint import circumstances, digest
-from ampsuite.matrix.journal import Journal
 from ampsuite.releases import RELEASES, release_order
 
 
@@ -22,7 +22,7 @@ class Answer:
     first: str  # the ends, once those that were skipped are taken off
     last: str
     boundaries: list[Boundary]
-    tried: dict[str, Observation]  # oldest first, and narrowed to the results that were compared
+    tried: dict[str, Trial]  # oldest first, and narrowed to the results that were compared
     untried: list[str]
     not_compared: list[str]  # results that do not run at both ends
 
@@ -30,7 +30,7 @@ class Answer:
 class Bisection:
     def __init__(
         self,
-        subject: Case | Script,
+        subject: CaseSubject | ScriptSubject,
         environments: Environments,
         say: Callable[[str], None],
         *,
@@ -39,7 +39,7 @@ class Bisection:
         self._subject, self._environments, self._say = subject, environments, say
         self._journal = Journal(environments.home / "bisect", fresh=fresh)
         self._circumstances = circumstances()
-        self._seen: dict[str, Observation] = {}
+        self._seen: dict[str, Trial] = {}
         self._compared: list[str] = []
 
     def run(self, start: str, end: str, *, every: bool = False, patch: bool = False) -> Answer:
@@ -102,14 +102,14 @@ class Bisection:
     def _behaviour(self, release: str) -> Hashable | None:
         return tuple(self._narrowed(release).signatures.values()) or None
 
-    def _narrowed(self, release: str) -> Observation:
+    def _narrowed(self, release: str) -> Trial:
         seen = self._observe(release)
         if lacking := [name for name in self._compared if name not in seen.signatures]:
-            return Observation(skipped=seen.skipped or f"{lacking[0]} did not run")
+            return Trial(skipped=seen.skipped or f"{lacking[0]} did not run")
         signatures = {name: seen.signatures[name] for name in self._compared}
         return dataclasses.replace(seen, signatures=signatures)
 
-    def _observe(self, release: str) -> Observation:
+    def _observe(self, release: str) -> Trial:
         if release not in self._seen:
             self._say(f"[try {len(self._seen) + 1}] torch {release}")
             seen = self._seen[release] = self._recall_or_try(release)
@@ -118,15 +118,15 @@ class Bisection:
             self._say(f"  {one_line(told)}")
         return self._seen[release]
 
-    def _recall_or_try(self, release: str) -> Observation:
+    def _recall_or_try(self, release: str) -> Trial:
         try:
             key = digest(self._circumstances, self._subject, self._environments.identity(release))
             if entry := self._journal.recall(key):
                 self._say("  tried before the interruption")
-                return Observation(**entry)
+                return Trial(**entry)
             with self._environments.open(release) as prepared:
                 seen = self._subject.observe(prepared)
                 self._journal.remember(key, dataclasses.asdict(seen))
         except Unavailable as error:  # not remembered: the network may be back next time
-            return Observation(skipped=str(error))
+            return Trial(skipped=str(error))
         return seen

@@ -11,9 +11,9 @@ from pathlib import Path
 from ampsuite.bisect.launch import compile_script
 from ampsuite.compare.difference import broken_environment
 from ampsuite.compare.wording import one_line, stable_wording
+from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
 from ampsuite.errors import UserError
-from ampsuite.matrix import Prepared, Unavailable
 from ampsuite.matrix.cells import Cell
 from ampsuite.records import Result
 
@@ -27,7 +27,7 @@ _ABOUT = (
 
 
 @dataclass(frozen=True)
-class Observation:
+class Trial:
     """Both dictionaries go by result id. A script has the one key ""."""
 
     signatures: dict[str, str] = field(default_factory=dict)  # what is compared
@@ -37,12 +37,12 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseSubject:
     name: str
     device: str | None
     seconds: float
 
-    def observe(self, prepared: Prepared) -> Observation:
+    def observe(self, prepared: Prepared) -> Trial:
         cell = Cell(self.device, options=("--case", self.name, "--slow", "--no-throughput"))
         record = cell.run(prepared, self.seconds)[0]
         if broken := broken_environment(record):
@@ -52,8 +52,8 @@ class Case:
         ran = [r for r in record.results if r.verdict not in ("unsupported", "error")]
         if not ran:
             reasons = (f"{result.verdict}: {result.message}" for result in record.results)
-            return Observation(skipped=next(reasons, "no case ran"), setting=setting)
-        return Observation(
+            return Trial(skipped=next(reasons, "no case ran"), setting=setting)
+        return Trial(
             {result.id: _signature(result) for result in ran},
             {result.id: _text(result) for result in ran},
             setting=setting,
@@ -61,14 +61,14 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptSubject:
     path: Path
     contents: str  # a digest, so that an edited script starts afresh
     arguments: tuple[str, ...]
     seconds: float
 
     @classmethod
-    def checked(cls, path: Path, arguments: tuple[str, ...], seconds: float) -> "Script":
+    def checked(cls, path: Path, arguments: tuple[str, ...], seconds: float) -> "ScriptSubject":
         if not path.is_file():
             raise UserError(f"{path}: no such file")
         try:
@@ -86,7 +86,7 @@ class Script:
     def name(self) -> str:
         return self.path.name
 
-    def observe(self, prepared: Prepared) -> Observation:
+    def observe(self, prepared: Prepared) -> Trial:
         # Asked apart, so that a broken torch is never taken for a failure of the script.
         about = run_child([prepared.python, "-I", "-c", _ABOUT], prepared.variables, seconds=600)
         if about.status != 0:
@@ -100,12 +100,12 @@ class Script:
             )
             failure = json.loads(file.read_bytes()) if file.exists() else None
         if finished.status == SKIP_STATUS:
-            return Observation(skipped=f"the script exited with {SKIP_STATUS}", setting=setting)
+            return Trial(skipped=f"the script exited with {SKIP_STATUS}", setting=setting)
         if finished.status == -signal.SIGKILL:
             raise Unavailable("the script was killed, perhaps for lack of memory")
         text = _ending(finished, failure)
         signature = stable_wording(text) if failure else text
-        return Observation({"": signature}, {"": text}, setting=setting)
+        return Trial({"": signature}, {"": text}, setting=setting)
 
 
 def _ending(finished: Finished, failure: dict[str, str] | None) -> str:

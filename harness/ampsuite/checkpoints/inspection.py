@@ -7,7 +7,7 @@ from ampsuite.checkpoints.model import Inspection, Unreadable
 from ampsuite.checkpoints.numbers import check_numbers
 from ampsuite.checkpoints.optimizers import check_fused, is_optimizer
 from ampsuite.checkpoints.reading import checkpoint_files, opened
-from ampsuite.checkpoints.scalers import Scaler, as_scaler, check_scalers
+from ampsuite.checkpoints.scalers import SavedScaler, as_scaler, check_scalers
 from ampsuite.checkpoints.settings import asks_for_fused, stated_precision
 from ampsuite.checkpoints.tensors import Census, Tensor
 from ampsuite.checkpoints.tree import Entry, Node, walk
@@ -18,7 +18,7 @@ from ampsuite.errors import UserError
 class _Contents:
     entries: list[Entry] = field(default_factory=list)
     nonfinite: list[tuple[Entry, Census]] = field(default_factory=list)
-    scalers: list[Scaler] = field(default_factory=list)
+    scalers: list[SavedScaler] = field(default_factory=list)
 
 
 def inspect_checkpoint(path: Path, precision: str | None = None, fused: bool = False) -> Inspection:

@@ -20,20 +20,20 @@ _OTHER_SCALES = ("loss_scale", "cur_scale")  # apex and fairseq; DeepSpeed
 
 
 @dataclass(frozen=True)
-class Scaler:
+class SavedScaler:
     path: str
     scale: float | None  # None: it was disabled
     last_step_skipped: bool = False
 
 
-def as_scaler(entry: Entry) -> Scaler | None:
+def as_scaler(entry: Entry) -> SavedScaler | None:
     node, path = entry.value, entry.path or "the scaler"
     if not isinstance(node, Node):
         return None
     if not node:
-        return Scaler(path, None) if _SCALER_KEY.search(entry.key) else None
+        return SavedScaler(path, None) if _SCALER_KEY.search(entry.key) else None
     if "GradScaler" in node.kind and node.get(saved_names.SCALER_ENABLED) is False:
-        return Scaler(path, None)
+        return SavedScaler(path, None)
     keys = [saved_names.SCALER_SCALE]
     if "growth_factor" in node or _SCALER_KEY.search(entry.key):
         keys.append("scale")
@@ -43,11 +43,11 @@ def as_scaler(entry: Entry) -> Scaler | None:
     if not scales:
         return None
     skipped = any(node.get(key) == 0 for key in saved_names.SCALER_CLEAN_STEPS)
-    return Scaler(path, scales[0], skipped)
+    return SavedScaler(path, scales[0], skipped)
 
 
 def check_scalers(
-    scalers: Sequence[Scaler], precision: tuple[str, str] | None, inspection: Inspection
+    scalers: Sequence[SavedScaler], precision: tuple[str, str] | None, inspection: Inspection
 ) -> None:
     """`precision` is the run's, with how that is known."""
     name, reason = precision or ("", "")
@@ -74,7 +74,7 @@ def check_scalers(
         )
 
 
-def _check_scale(scaler: Scaler, scale: float, inspection: Inspection) -> None:
+def _check_scale(scaler: SavedScaler, scale: float, inspection: Inspection) -> None:
     if not math.isfinite(scale):
         message = "The loss scale is not finite, so every step will be skipped."
     elif scale <= 0:

@@ -53,7 +53,7 @@ def command(
 
     Exits 1 only on a confirmed slowdown.
     """
-    from ampsuite.ab.experiment import Plan
+    from ampsuite.ab.experiment import TimingPlan
     from ampsuite.ab.run import run_comparison
     from ampsuite.ab.table import print_comparison
     from ampsuite.ab.workloads import (
@@ -62,7 +62,7 @@ def command(
         step_workloads,
         thread_workloads,
     )
-    from ampsuite.matrix import Environments, parse_target
+    from ampsuite.envs import Environments, parse_target
     from ampsuite.records import write_record
     from ampsuite.runner.machine import place
 
@@ -80,7 +80,7 @@ def command(
         precisions=parse_precisions(precision or []),
     )
     device = place(device).device if device == "auto" else device
-    plan = Plan(device, threads, margin / 100, looks, time_limit, timeout)
+    plan = TimingPlan(device, threads, margin / 100, looks, time_limit, timeout)
     _prepare(out)
     say = functools.partial(print, file=sys.stderr, flush=True)
     with Environments(envs, index=index, discard=discard) as environments:

@@ -41,22 +41,22 @@ def command(
     """Find the two releases between which a case or a script changed. Exits 1 if it did."""
     from ampsuite.bisect import render
     from ampsuite.bisect.bisection import Bisection
-    from ampsuite.bisect.subjects import Case, Script
+    from ampsuite.bisect.subjects import CaseSubject, ScriptSubject
     from ampsuite.envs.children import resumable
+    from ampsuite.envs.environments import Environments, tell
     from ampsuite.matrix.cells import check_case, check_device
-    from ampsuite.matrix.environments import Environments, tell
     from ampsuite.releases import release_name
 
     ends = release_name(start), release_name(end)
     if not 0 < timeout < float("inf"):
         raise UserError("--timeout takes a number of seconds above 0")
-    subject: Case | Script
+    subject: CaseSubject | ScriptSubject
     if case is not None and script is None and not args:
         check_case(case)
         check_device(device)
-        subject = Case(case, device, timeout)
+        subject = CaseSubject(case, device, timeout)
     elif script is not None and case is None and device is None:
-        subject = Script.checked(script, _words(args), timeout)
+        subject = ScriptSubject.checked(script, _words(args), timeout)
     else:
         raise UserError("give either a case (with --device) or --script FILE (with --args)")
 

@@ -47,9 +47,9 @@ def command(
 ) -> None:
     """Run the cases on several torch releases, and end with one summary and one report."""
     from ampsuite.envs.children import resumable
+    from ampsuite.envs.environments import Environments, Target, tell
     from ampsuite.gpus import parse_profiles
     from ampsuite.matrix.cells import Cell, check_case, check_device
-    from ampsuite.matrix.environments import Environments, Target, tell
     from ampsuite.matrix.run import Matrix
     from ampsuite.matrix.summary import exit_status, print_summary
     from ampsuite.releases import release_names

@@ -1,14 +1,5 @@
-"""Builds torch environments, and runs the cases in them. Nothing here imports torch.
+"""Runs the cases in several torch environments. Nothing here imports torch."""
 
-    with Environments(discard=True) as environments:
-        with environments.open("2.4.1") as old, environments.open(Path(".venv")) as mine:
-            subprocess.run(old.command("run", "--no-report"), env=old.variables)
-
-`parse_target` turns a command-line word into either kind of target. `open` raises `Unavailable`,
-with the cause, where an environment cannot be had.
-"""
-
-from ampsuite.matrix.environments import Environments, Prepared, Target, parse_target
-from ampsuite.matrix.uv import Unavailable
+from ampsuite.envs import Environments, Prepared, Target, Unavailable, parse_target
 
 __all__ = ["Environments", "Prepared", "Target", "Unavailable", "parse_target"]

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ampsuite.envs.children import Finished, run_child
+from ampsuite.envs.environments import Prepared
+from ampsuite.envs.uv import Unavailable
 from ampsuite.errors import UserError
 from ampsuite.gpus import PROFILES
 from ampsuite.locate import case_files, case_id
-from ampsuite.matrix.environments import Prepared
 from ampsuite.matrix.summary import exit_status
-from ampsuite.matrix.uv import Unavailable
 from ampsuite.records import Environment, Gpu, Record, environment_error, read_record
 
 # Every release would refuse these alike, so they end the command before another is installed.

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ampsuite.envs.environments import Environments, Prepared, Target
+from ampsuite.envs.fingerprint import circumstances, digest
+from ampsuite.envs.journal import Journal
+from ampsuite.envs.uv import Unavailable
 from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell
-from ampsuite.matrix.environments import Environments, Prepared, Target
-from ampsuite.matrix.fingerprint import circumstances, digest
-from ampsuite.matrix.journal import Journal
 from ampsuite.matrix.summary import exit_status, tally
-from ampsuite.matrix.uv import Unavailable
 from ampsuite.records import Record, read_record, write_record
 from ampsuite.releases import CHANNELS
 

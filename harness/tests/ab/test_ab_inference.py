@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from ampsuite.ab import experiment
-from ampsuite.ab.experiment import Plan, Workload, compare
+from ampsuite.ab.experiment import TimingPlan, WorkOrder, compare
 from ampsuite.ab.inference import Interval, Wave, estimate, judge, summarize
 
 BASE, NEW = [1.0, 1.04, 0.97, 1.01], [1.12, 1.13, 1.05, 1.15]
@@ -55,8 +55,8 @@ def simulate(monkeypatch, sides):
                 row.waves.append(Wave(times[0], times[1] * effects[int(row.workload.name)]))
 
         monkeypatch.setattr(experiment, "_run_wave", run_wave)
-        workloads = [Workload(str(number), ()) for number in range(len(effects))]
-        return compare(*sides, workloads, Plan(**plan))
+        workloads = [WorkOrder(str(number), ()) for number in range(len(effects))]
+        return compare(*sides, workloads, TimingPlan(**plan))
 
     return run
 

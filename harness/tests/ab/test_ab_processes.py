@@ -5,13 +5,13 @@ import psutil
 import pytest
 from filelock import FileLock, Timeout
 
-from ampsuite.ab.experiment import Plan, compare
+from ampsuite.ab.experiment import TimingPlan, compare
 from ampsuite.ab.worker import Worker
 from ampsuite.ab.workloads import step_workloads
 from ampsuite.device_lock import alone_on, lock_path
 
 # With more than one thread the worker goes by the clock alone, which these tests control.
-PLAN = Plan(threads=2)
+PLAN = TimingPlan(threads=2)
 
 
 def test_slower_faster_and_same(sides, step_file):
@@ -73,7 +73,7 @@ def test_a_failure_is_one_workloads_error(sides, step_file, fault, message):
 
 def test_a_hang_is_an_error(sides, step_file):
     file = step_file("def step(): time.sleep(3600)")
-    (row,) = compare(*sides, step_workloads([file]), Plan(timeout=0.5))
+    (row,) = compare(*sides, step_workloads([file]), TimingPlan(timeout=0.5))
     assert row.verdict == "error" and "no answer in 0.5 s" in row.message
     assert not psutil.Process().children()
 

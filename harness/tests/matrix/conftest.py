@@ -11,8 +11,9 @@ import pytest
 from packaging.requirements import Requirement
 
 from ampsuite import cli
-from ampsuite.matrix import cells, disk, fingerprint
-from ampsuite.matrix.requirements import HARNESS
+from ampsuite.envs import disk, fingerprint
+from ampsuite.envs.requirements import HARNESS
+from ampsuite.matrix import cells
 from ampsuite.releases import RELEASES
 
 
@@ -94,7 +95,7 @@ def machine(indexes, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(disk, "free_bytes", lambda folder: 1000 * disk.GB)
     monkeypatch.setattr(cells, "case_files", lambda: [Path("fused_adam.py")])
-    monkeypatch.setattr("ampsuite.matrix.index._PYTHONS", ["3.11"])
+    monkeypatch.setattr("ampsuite.envs.index._PYTHONS", ["3.11"])
     monkeypatch.setattr(fingerprint, "PACKAGE", tmp_path / "harness")
     monkeypatch.setattr(fingerprint, "cases_root", lambda: tmp_path / "cases")
     monkeypatch.chdir(tmp_path)

@@ -3,7 +3,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ampsuite.matrix import disk
+from ampsuite.envs import disk
 from ampsuite.records import find_records, read_record
 
 

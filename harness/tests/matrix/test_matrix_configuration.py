@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from ampsuite.matrix.requirements import HARNESS, requirement_sets
+from ampsuite.envs.requirements import HARNESS, requirement_sets
 from ampsuite.releases import CHANNELS, RELEASES
 
 ROOT = Path(__file__).parents[3]
@@ -32,7 +32,7 @@ def test_environments_get_the_packages_own_bounds():
 
 def test_outside_the_table_a_library_is_bounded_and_then_left_out():
     assert {"torchaudio==2.11.0", "torchvision==0.27.*"} < set(requirement_sets("2.12.0")[0])
-    assert f"torchvision>={RELEASES[-1].torchvision}" in requirement_sets("9.0.0")[0]
+    assert f"torchvision>={RELEASES[-1].torchvision}.dev0" in requirement_sets("9.0.0")[0]
     smallest = requirement_sets("2.1.0")[-1]
     assert [text for text in smallest if "torch" in text] == ["torch==2.1.0"]
     assert "numpy<2" in smallest

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.matrix import Environments, Unavailable, disk, parse_target
-from ampsuite.matrix.pip_settings import with_pip_settings
-from ampsuite.matrix.uv import Uv
+from ampsuite.envs import Environments, Unavailable, disk, parse_target
+from ampsuite.envs.pip_settings import with_pip_settings
+from ampsuite.envs.uv import Uv
 
 pytestmark = pytest.mark.usefixtures("machine")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ampsuite.envs import Prepared, Unavailable
 from ampsuite.errors import UserError
 from ampsuite.locate import child_environment
-from ampsuite.matrix import Prepared, Unavailable
 from ampsuite.matrix.cells import Cell
 
 

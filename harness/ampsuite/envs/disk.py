@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ampsuite.envs.uv import Unavailable
 from ampsuite.errors import UserError
-from ampsuite.matrix.uv import Unavailable
 
 GB = 10**9
 LARGEST_INSTALL = 8 * GB  # CUDA builds take 3.4 to 7 GB

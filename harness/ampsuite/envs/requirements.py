@@ -6,6 +6,8 @@ from ampsuite.releases import RELEASES, Release, same_minor
 
 # What `ampsuite run` needs beside torch. A test holds these to the package's own dependencies.
 HARNESS = (
+    "charset-normalizer>=3",
+    "expecttest",
     "filelock>=3.12",
     "jinja2>=3.1",
     "packaging>=23",
@@ -15,6 +17,7 @@ HARNESS = (
     "pytest-benchmark>=4",
     "pytest-timeout>=2.3",
     "pytest-xdist>=3.6",
+    "pyyaml",
     "rich>=13",
     "typer>=0.15",
 )
@@ -35,12 +38,18 @@ def requirement_sets(version: str) -> list[list[str]]:
         return [[*core, f"torchvision=={row.torchvision}", f"torchaudio=={row.torchaudio}"]]
     # The bounds keep a resolver from backtracking to an ancient release that accepts any torch.
     if same_minor(version) is None or Version(version).is_devrelease:
-        vision, audio = f"torchvision>={row.torchvision}", f"torchaudio>={row.torchaudio}"
+        vision = at_least("torchvision", row.torchvision)
+        audio = at_least("torchaudio", row.torchaudio)
     else:
         vision = f"torchvision=={_any_patch(row.torchvision)}"
         paired = Version(row.torchaudio) < _UNPAIRED_TORCHAUDIO
         audio = f"torchaudio=={_any_patch(row.torchaudio) if paired else row.torchaudio}"
     return [[*core, vision, audio], [*core, vision], [*core, audio], core]
+
+
+def at_least(name: str, version: str) -> str:
+    """A lower bound that also admits the version's own nightlies, which sort before it."""
+    return f"{name}>={version}.dev0"
 
 
 def _any_patch(version: str) -> str:

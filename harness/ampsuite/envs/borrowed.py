@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ampsuite.envs.children import run_child
-from ampsuite.matrix.requirements import HARNESS
-from ampsuite.matrix.uv import OLDEST_PYTHON, Unavailable
+from ampsuite.envs.requirements import HARNESS
+from ampsuite.envs.uv import OLDEST_PYTHON, Unavailable
 
 # Any Python can run this, so that an old one is told apart from a broken one.
 _PROBE = """

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ampsuite.matrix.index import holds
-from ampsuite.matrix.requirements import HARNESS, nearest_row, requirement_sets
-from ampsuite.matrix.uv import NoSolution, Unavailable, Uv
+from ampsuite.envs.index import holds
+from ampsuite.envs.requirements import HARNESS, nearest_row, requirement_sets
+from ampsuite.envs.uv import NoSolution, Unavailable, Uv
 
 _COMPLETE = "ampsuite-complete"  # written last, so an interrupted build is never reused
 

@@ -15,15 +15,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ampsuite.envs import disk
+from ampsuite.envs.borrowed import Borrowed, inspect_interpreter
+from ampsuite.envs.build import Recipe, build, is_built, python_of
+from ampsuite.envs.fingerprint import digest
+from ampsuite.envs.index import channel_version, patches_between
+from ampsuite.envs.package_copy import copy_package
+from ampsuite.envs.requirements import HARNESS, requirement_sets
+from ampsuite.envs.uv import Unavailable, Uv
 from ampsuite.errors import UserError
-from ampsuite.matrix import disk
-from ampsuite.matrix.borrowed import Borrowed, inspect_interpreter
-from ampsuite.matrix.build import Recipe, build, is_built, python_of
-from ampsuite.matrix.fingerprint import digest
-from ampsuite.matrix.index import channel_version, patches_between
-from ampsuite.matrix.package_copy import copy_package
-from ampsuite.matrix.requirements import HARNESS, requirement_sets
-from ampsuite.matrix.uv import Unavailable, Uv
 from ampsuite.releases import CHANNELS, release_name
 
 Target = str | Path  # a release's name, or the user's interpreter

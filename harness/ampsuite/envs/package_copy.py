@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from ampsuite.envs.fingerprint import PACKAGE, contents
 from ampsuite.locate import cases_root
-from ampsuite.matrix.fingerprint import PACKAGE, contents
 
 _KEPT_SECONDS = 30 * 24 * 3600
 _IGNORED = shutil.ignore_patterns("__pycache__")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from ampsuite.matrix.uv import OLDEST_PYTHON, NoSolution, Unavailable, Uv
+from ampsuite.envs.requirements import at_least
+from ampsuite.envs.uv import OLDEST_PYTHON, NoSolution, Unavailable, Uv
 from ampsuite.releases import RELEASES
 
 # An index is asked on behalf of one Python at a time, and a release may drop an old one.
@@ -35,7 +36,7 @@ def channel_version(uv: Uv, channel: str, index: str | None) -> str:
             "pass --nightly-index, or set AMPSUITE_NIGHTLY_INDEX"
         )
     # torchvision's nightly follows torch's by some hours, so prefer a torch that has one.
-    paired = ["torch", f"torchvision>={RELEASES[-1].torchvision}"]
+    paired = ["torch", at_least("torchvision", RELEASES[-1].torchvision)]
     alone = _newest(uv.only(index), ["torch"], "--no-deps", "--prerelease", "allow")
     if alone is None or not Version(alone).is_prerelease:
         raise Unavailable("the nightly index has no pre-release of torch newer than its releases")

@@ -14,8 +14,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from ampsuite.envs.children import Finished, run_child
+from ampsuite.envs.pip_settings import with_pip_settings
 from ampsuite.errors import UserError
-from ampsuite.matrix.pip_settings import with_pip_settings
 
 OLDEST_PYTHON = Version("3.10")
 _OTHER_SOURCES = ("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
