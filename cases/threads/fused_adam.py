@@ -85,8 +85,8 @@ def all_groups_agree(run: Run) -> Steps:
 
 
 def in_one_form(run: Run) -> Steps:
-    model = run.track(Classifier(run.full_size).to(run.device))
-    lr = 1e-6 if run.full_size else 1e-3
+    model = run.track(Classifier(run.full_size, run.timed).to(run.device))
+    lr = 1e-6 if run.timed else 1e-3
     optimizer = torch.optim.Adam(model.parameters(), lr=lr, **FORMS[run.variant])
     batches, criterion = sentences(run, model.width), torch.nn.functional.cross_entropy
     yield from train(run, model, batches, optimizer, run.scaler(), criterion)
@@ -146,8 +146,8 @@ CASE = Case(
     workloads=[
         Workload(
             in_one_form,
-            tiny=("one-layer transformer, width 16", 8),
-            full=("four-layer transformer, width 512", 32),
+            tiny=("one-layer transformer, width 192", 8),
+            full=("12-layer transformer, width 768", 128),
             variant=form,
             needs=[has_the_kernel],
         )

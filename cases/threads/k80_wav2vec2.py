@@ -40,8 +40,8 @@ STEPS = 10
 
 
 def setup(run: Run) -> tuple[Recogniser, torch.optim.Optimizer]:
-    model = run.track(Recogniser(run.full_size).to(run.device))
-    return model, torch.optim.Adam(model.parameters(), lr=1e-5 if run.full_size else 0.01)
+    model = run.track(Recogniser(run.full_size, run.timed).to(run.device))
+    return model, torch.optim.Adam(model.parameters(), lr=1e-5 if run.timed else 0.01)
 
 
 def fine_tunes(run: Run) -> Steps:
@@ -255,6 +255,6 @@ CASE = Case(
     sources=['PyTorch Forums, "NaN loss and loss scale below 0.0001"'],
     needs=[needs.torchaudio],
     workloads=[
-        Workload(fine_tunes, tiny=("one-layer wav2vec2, width 16", 4), full=("wav2vec2-base", 8))
+        Workload(fine_tunes, tiny=("one-layer wav2vec2, width 192", 4), full=("wav2vec2-base", 64))
     ],
 )

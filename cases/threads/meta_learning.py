@@ -28,17 +28,19 @@ Weights = dict[str, torch.Tensor]
 
 
 class Distillation(torch.nn.Module):
-    """Two synthetic sentences and a learning rate, which are to teach a fresh classifier."""
+    """Synthetic sentences and a learning rate, which are to teach a fresh classifier."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
-        learner = Classifier(run.full_size).to(run.device)
+        learner = Classifier(run.full_size, run.timed).to(run.device)
         self.start = {name: weight.detach() for name, weight in learner.named_parameters()}
         self.classify = lambda weights, inputs: functional_call(learner, weights, inputs)
         self.batches = sentences(run, learner.width)
-        self.inputs = torch.nn.Parameter(torch.randn(2, 6, learner.width).to(run.device))
-        self.lr = torch.nn.Parameter(torch.tensor(0.01 if run.full_size else 0.1).to(run.device))
+        count, length = (max(2, (run.batch_size or 0) // 8), 128) if run.full_size else (2, 6)
+        self.inputs = torch.nn.Parameter(torch.randn(count, length, learner.width).to(run.device))
+        self.topics = torch.arange(count, device=run.device) % 2
+        self.lr = torch.nn.Parameter(torch.tensor(0.001 if run.timed else 0.1).to(run.device))
 
     def fresh_weights(self) -> Weights:
         return {name: weight.clone().requires_grad_() for name, weight in self.start.items()}
@@ -46,7 +48,7 @@ class Distillation(torch.nn.Module):
     def inner_gradients(self, weights: Weights) -> Weights:
         with self.run.autocast():
             logits = self.classify(weights, self.inputs)
-            loss = cross_entropy(logits.float(), torch.arange(2, device=self.run.device))
+            loss = cross_entropy(logits.float(), self.topics)
         gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
         return dict(zip(weights, gradients, strict=True))
 
@@ -57,7 +59,11 @@ class Distillation(torch.nn.Module):
 
 def setup(run: Run) -> tuple[Distillation, torch.optim.Optimizer]:
     task = run.track(Distillation(run))
-    groups = [{"params": [task.inputs], "lr": 0.1}, {"params": [task.lr], "lr": 1e-4}]
+    slowed = 1e-3 if run.timed else 1.0  # a timed run goes on for long, and must not converge
+    groups = [
+        {"params": [task.inputs], "lr": 0.1 * slowed},
+        {"params": [task.lr], "lr": 1e-4 * slowed},
+    ]
     return task, torch.optim.Adam(groups)
 
 
@@ -184,8 +190,8 @@ CASE = Case(
     workloads=[
         Workload(
             updates_out_of_place,
-            tiny=("one-layer transformer, width 16", 8),
-            full=("four-layer transformer, width 512", 32),
+            tiny=("one-layer transformer, width 192", 8),
+            full=("12-layer transformer, width 768", 256),
         )
     ],
 )

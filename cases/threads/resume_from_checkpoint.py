@@ -216,7 +216,8 @@ def resumes_and_captures(run: Run) -> Steps:
 def steady(run: Run) -> Steps:
     """For timing: the short growth interval above would make steps overflow."""
     model = resnet(run)
-    yield from second_part(run, model, data(run), optimizer_for(run, model), run.scaler())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    yield from second_part(run, model, data(run), optimizer, run.scaler())
 
 
 EQUALS_UNINTERRUPTED: dict[str, Any] = {"twin": uninterrupted, "exact": True, "steps": STEPS}
@@ -248,5 +249,5 @@ CASE = Case(
         "https://discuss.pytorch.org/t/resume-training-with-mixed-precision-lead-to-no-inf-checks-were-recorded-for-this-optimizer/115828"
     ],
     needs=[needs.torchvision],
-    workloads=[Workload(steady, tiny=("two ResNet blocks, width 4", 8), full=("ResNet-50", 64))],
+    workloads=[Workload(steady, tiny=("two ResNet blocks, width 32", 8), full=("ResNet-50", 256))],
 )

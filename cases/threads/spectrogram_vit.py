@@ -26,8 +26,8 @@ STEPS = 12
 
 
 def setup(run: Run) -> tuple[SpectrogramViT, Batches, torch.optim.Optimizer]:
-    model = run.track(SpectrogramViT(run.full_size).to(run.device))
-    lr = 1e-5 if run.full_size else 2e-3
+    model = run.track(SpectrogramViT(run.full_size, run.timed).to(run.device))
+    lr = 1e-5 if run.timed else 2e-3
     return model, spectrograms(run), torch.optim.Adam(model.parameters(), lr=lr)
 
 
@@ -211,5 +211,5 @@ CASE = Case(
         'Q&A post "Scaler.update() - AssertionError: No inf checks were recorded prior to update"'
     ],
     needs=[needs.torchvision, needs.torchaudio],
-    workloads=[Workload(as_posted, tiny=("one-layer ViT, width 16", 4), full=("ViT-B/16", 128))],
+    workloads=[Workload(as_posted, tiny=("one-layer ViT, width 192", 4), full=("ViT-B/16", 128))],
 )

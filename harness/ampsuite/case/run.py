@@ -15,6 +15,7 @@ from ampsuite.gpus import Card
 # A training form is a generator that yields its loss after each step.
 Steps = Iterator[torch.Tensor]
 Tracked = TypeVar("Tracked")
+NOTHING_TRACKED = "the form trains nothing that it passed to run.track()"
 
 
 class SetupError(Exception):
@@ -40,6 +41,11 @@ class Run:
     last_weights: torch.Tensor | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def timed(self) -> bool:
+        """Whether this is a throughput run, which wants a model large enough to be worth timing."""
+        return self.batch_size is not None
 
     def autocast(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         if self.dtype == torch.float32:
@@ -70,17 +76,21 @@ class Run:
         self.last_weights = self.weights()
         return trained
 
-    def weights(self) -> torch.Tensor:
-        tensors = [torch.zeros(0)]
+    def tracked_tensors(self) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
         for each in self.tracked:
             tensors += each.parameters() if isinstance(each, torch.nn.Module) else [each]
+        return tensors
+
+    def weights(self) -> torch.Tensor:
+        tensors = [torch.zeros(0), *self.tracked_tensors()]
         return torch.cat([tensor.detach().cpu().float().flatten() for tensor in tensors])
 
     def moved(self) -> bool:
         """Whether a tracked weight changed since the last call."""
         before, self.last_weights = self.last_weights, self.weights()
         if before is None:
-            raise SetupError("the form trains nothing that it passed to run.track()")
+            raise SetupError(NOTHING_TRACKED)
         return not torch.equal(before.nan_to_num(), self.last_weights.nan_to_num())
 
     def note(self, **measured: Any) -> None:

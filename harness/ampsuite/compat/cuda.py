@@ -1,6 +1,7 @@
 """What a CUDA build can tell about CUDA with no card in the machine."""
 
 import contextlib
+import os
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ampsuite.compat.api import autocast_state, set_autocast_state
+from ampsuite.compat.api import at_least, autocast_state, set_autocast_state
 
 
 def arch_flags() -> list[str] | None:
@@ -68,3 +69,26 @@ def has_native_bf16() -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     except TypeError:
         return bool(torch.cuda.is_bf16_supported())
+
+
+def kernel_switches() -> dict[str, bool]:
+    """The settings that decide which kernels the card runs. With TF32, fp32 has 10 bits."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
+    has_tf32 &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    if at_least("2.9"):  # where reading the old switches raises once the new ones were set
+        allowed = [each.fp32_precision == "tf32" for each in (matmul, cudnn.conv)]
+    else:
+        allowed = [matmul.allow_tf32, cudnn.allow_tf32]
+    return {
+        "tf32_matmul": has_tf32 and allowed[0],
+        "tf32_convolution": has_tf32 and allowed[1],
+        "cudnn_enabled": cudnn.enabled,
+        "cudnn_benchmark": cudnn.benchmark,
+        "cudnn_deterministic": cudnn.deterministic,
+    }
+
+
+def allocations_on_the_card() -> int:
+    """How many tensors this process has ever put there."""
+    return int(torch.cuda.memory_stats().get("allocation.all.allocated", 0))

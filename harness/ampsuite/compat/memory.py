@@ -1,5 +1,6 @@
 """Peak tensor memory of a piece of work, on either device."""
 
+import gc
 import itertools
 from collections.abc import Callable
 
@@ -18,3 +19,9 @@ def peak_bytes(device: str, work: Callable[[], object]) -> int:
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: (getattr(event, "start_ns", None) or event.start_us)())
     return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))
+
+
+def release_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

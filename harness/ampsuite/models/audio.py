@@ -15,31 +15,43 @@ def tones(pitches: torch.Tensor, samples: int) -> torch.Tensor:
 
 
 def spectrograms(run: Run) -> Batches:
-    """Inputs of shape [1, 80, 128], each with its tone's pitch as the target."""
+    """Inputs of [1, 80, 128], or [1, 224, 224] at full size, with each tone's pitch as target."""
     from torchaudio.transforms import MelSpectrogram
 
+    bands, frames, window = (224, 224, 2048) if run.full_size else (80, 128, 512)
     targets = torch.linspace(-1, 1, run.batch_size or 4)
-    waves = tones(2000 + 1500 * targets, 127 * 160)
-    mel = MelSpectrogram(SAMPLE_RATE, n_fft=512, hop_length=160, n_mels=80)
+    waves = tones(2000 + 1500 * targets, (frames - 1) * 160)
+    mel = MelSpectrogram(SAMPLE_RATE, n_fft=window, hop_length=160, n_mels=bands)
     inputs = mel(waves + 0.01 * torch.randn_like(waves)).log1p().unsqueeze(1) / 4
     return run.batches(inputs, targets.unsqueeze(1), size=4)
 
 
 class SpectrogramViT(nn.Module):
-    def __init__(self, full_size: bool = False) -> None:
+    """At full size, ViT-B/16 on one channel: 196 patches and a class token."""
+
+    def __init__(self, full_size: bool = False, timed: bool = False) -> None:
         from torchvision.models.vision_transformer import Encoder
 
         super().__init__()
-        layers, heads, width, patch = (12, 12, 768, (16, 16)) if full_size else (1, 2, 16, (40, 32))
-        tokens = (80 // patch[0]) * (128 // patch[1])
-        self.patch = patch
-        self.embed = nn.Linear(patch[0] * patch[1], width)
+        layers, heads, width, self.patch, tokens = (
+            (12, 12, 768, (16, 16), 197)
+            if full_size
+            else (1, 4, 192, (16, 16), 40)
+            if timed
+            else (1, 2, 16, (40, 32), 8)
+        )
+        self.embed = nn.Linear(self.patch[0] * self.patch[1], width)
         self.encoder = Encoder(tokens, layers, heads, width, 4 * width, 0.0, 0.0)
         self.head = nn.Linear(width, 1)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, width)) if full_size else None
 
     def forward(self, spectrograms: torch.Tensor) -> torch.Tensor:
         patches = nn.functional.unfold(spectrograms, self.patch, stride=self.patch)
-        return self.head(self.encoder(self.embed(patches.transpose(1, 2))).mean(dim=1))
+        tokens = self.embed(patches.transpose(1, 2))
+        if self.class_token is None:
+            return self.head(self.encoder(tokens).mean(dim=1))
+        tokens = torch.cat([self.class_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        return self.head(self.encoder(tokens)[:, 0])
 
 
 def _untranspose_gradient(module: nn.Module, inputs: object, output: torch.Tensor) -> None:
@@ -51,25 +63,26 @@ def _untranspose_gradient(module: nn.Module, inputs: object, output: torch.Tenso
 class Recogniser(nn.Module):
     """wav2vec2 with a CTC head over a blank and four letters."""
 
-    def __init__(self, full_size: bool = False) -> None:
+    def __init__(self, full_size: bool = False, timed: bool = False) -> None:
         from torchaudio.models import wav2vec2_base, wav2vec2_model
 
         super().__init__()
         if full_size:
             self.wav2vec2 = wav2vec2_base(encoder_layer_drop=0.0, aux_num_out=5)
             return
+        width, hidden = (192, 768) if timed else (16, 32)
         self.wav2vec2 = wav2vec2_model(
             extractor_mode="layer_norm",
             extractor_conv_layer_config=[(8, 16, 16), (8, 2, 2)],
             extractor_conv_bias=False,
-            encoder_embed_dim=16,
+            encoder_embed_dim=width,
             encoder_projection_dropout=0.0,
             encoder_pos_conv_kernel=3,
-            encoder_pos_conv_groups=1,
+            encoder_pos_conv_groups=width // 16,
             encoder_num_layers=1,
             encoder_num_heads=2,
             encoder_attention_dropout=0.0,
-            encoder_ff_interm_features=32,
+            encoder_ff_interm_features=hidden,
             encoder_ff_interm_dropout=0.0,
             encoder_dropout=0.0,
             encoder_layer_norm_first=False,
@@ -91,7 +104,8 @@ def utterances(run: Run) -> tuple[torch.Tensor, torch.Tensor]:
     """Waveforms, and their transcripts of two letters, each letter spoken as a tone."""
     first = torch.arange(run.batch_size or 4) % 4
     letters = torch.stack([first, (first + 1) % 4], dim=1) + 1
-    return tones(1000.0 * letters, 32_000 if run.full_size else 96).flatten(1), letters
+    samples = 32_000 if run.full_size else 640 if run.timed else 96
+    return tones(1000.0 * letters, samples).flatten(1), letters
 
 
 def ctc(logits: torch.Tensor, letters: torch.Tensor, zero_infinity: bool = False) -> torch.Tensor:

@@ -25,9 +25,11 @@ class Block(nn.Module):
 class Classifier(nn.Module):
     """Takes embedded tokens, so that synthetic inputs can be learned."""
 
-    def __init__(self, full_size: bool = False) -> None:
+    def __init__(self, full_size: bool = False, timed: bool = False) -> None:
         super().__init__()
-        layers, heads, self.width = (4, 8, 512) if full_size else (1, 2, 16)
+        layers, heads, self.width = (
+            (12, 12, 768) if full_size else (1, 4, 192) if timed else (1, 2, 16)
+        )
         self.blocks = nn.Sequential(*(Block(self.width, heads) for _ in range(layers)))
         self.head = nn.Linear(self.width, 2)
 
@@ -37,7 +39,7 @@ class Classifier(nn.Module):
 
 def sentences(run: Run, width: int) -> Batches:
     """Embedded sentences of two topics, which share no word."""
-    count, length = run.batch_size or 8, 128 if run.full_size else 6
+    count, length = run.batch_size or 8, 128 if run.full_size else 20 if run.timed else 6
     topics = torch.arange(count) % 2
     words = torch.randint(4, (count, length)) + 4 * topics.unsqueeze(1)
     return run.batches(torch.randn(8, width)[words], topics, size=8)

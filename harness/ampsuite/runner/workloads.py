@@ -1,4 +1,4 @@
-"""The fixed forms as things to time: warmed up, and stepped one step at a time."""
+"""The fixed forms as things to time: warmed up, and stepped in a steady stream."""
 
 import contextlib
 import sys
@@ -10,7 +10,8 @@ import torch
 
 from ampsuite import case
 from ampsuite.case import Run, Steps, needs
-from ampsuite.compat.memory import peak_bytes
+from ampsuite.case.run import NOTHING_TRACKED, SetupError
+from ampsuite.compat.memory import peak_bytes, release_memory
 from ampsuite.compat.shim import needs_shim
 from ampsuite.locate import case_files, case_id
 from ampsuite.runner.loading import load
@@ -19,6 +20,7 @@ from ampsuite.runner.observe import is_out_of_memory, prepared
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SETTLED_AFTER = 3  # applied steps in a row
 _MAX_WARM_UP = 60
+_WATCHED_ELEMENTS = 16
 
 
 class Unmeasurable(Exception):
@@ -26,32 +28,53 @@ class Unmeasurable(Exception):
 
 
 class Trainer:
+    """Steps a form without reading anything back from the device until it is asked to."""
+
     def __init__(self, run: Run, steps: Steps, size: str) -> None:
         self._run, self._steps, self.size = run, steps, size
-        self.batch = run.batch_size or 0
+        self._watched: list[torch.Tensor] = []  # views of a few elements of each trained tensor
+        self._snapshots: list[torch.Tensor] = []
         self.peak_memory_bytes = 0
 
-    def step(self) -> None:
-        next(self._steps)
+    @property
+    def batch(self) -> int:
+        return self._run.batch_size or 0
+
+    def advance(self, count: int = 1) -> None:
+        """Queues `count` steps, and waits for the device once."""
+        for _ in range(count):
+            next(self._steps)
+            self._watched = self._watched or self._views()
+            self._snapshots.append(torch.cat(self._watched))
         if self._run.device == "cuda":
             torch.cuda.synchronize()
 
-    def applied(self) -> bool:
-        """Whether the weights moved since the last call, and are finite. Not to be timed."""
-        return self._run.moved() and bool(self._run.weights().isfinite().all())
+    def skipped(self) -> int:
+        """The steps since the last call that moved no weight, or left one non-finite."""
+        seen, self._snapshots = torch.stack(self._snapshots), self._snapshots[-1:]
+        applied = (seen[1:] != seen[:-1]).any(dim=1) & seen[1:].isfinite().all(dim=1)
+        return int((~applied).sum())
 
-    def _two_steps(self) -> None:
-        self.step()
-        self.step()
+    def step(self) -> None:
+        self.advance()
+
+    def applied(self) -> bool:
+        return len(self._snapshots) - 1 > self.skipped()
+
+    def _views(self) -> list[torch.Tensor]:
+        tensors = self._run.tracked_tensors()
+        trained = [each for each in tensors if each.requires_grad] or tensors
+        if not trained:
+            raise SetupError(NOTHING_TRACKED)
+        return [t.detach().as_strided([min(t.numel(), _WATCHED_ELEMENTS)], [1]) for t in trained]
 
     def warm_up(self) -> None:
         # From the first step, so that the model and the optimizer's state count too.
-        self.peak_memory_bytes = peak_bytes(self._run.device, self._two_steps)
-        self.applied()
-        in_a_row = 0
+        self.peak_memory_bytes = peak_bytes(self._run.device, lambda: self.advance(2))
+        in_a_row = 1 - self.skipped()
         for _ in range(_MAX_WARM_UP):
-            self.step()
-            in_a_row = in_a_row + 1 if self.applied() else 0
+            self.advance()
+            in_a_row = 0 if self.skipped() else in_a_row + 1
             if in_a_row == _SETTLED_AFTER:
                 return
         raise Unmeasurable(f"steps were still being skipped after {_MAX_WARM_UP}")
@@ -73,11 +96,13 @@ class Workload:
             run = Run(device, PRECISIONS[precision], precision == "fp16", self.spec.variant)
             run.steps, run.full_size, run.batch_size = sys.maxsize, device == "cuda", batch
             self._require(run)
+            release_memory()  # or what came before would count against this, and crowd it out
             with prepared(run), contextlib.closing(self.spec.form(run)) as steps:  # type: ignore[type-var]
                 trainer = Trainer(run, steps, size)
                 if _fits(trainer):
                     yield trainer
                     return
+            del trainer
             batch //= 2
         raise Unmeasurable(f"{size} does not fit in this device's memory")
 
