@@ -1,0 +1,163 @@
+"""The sweep's baselines: a file for each kind of hardware, and the triage of their findings."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from ampsuite.errors import UserError
+from ampsuite.files import write_atomically
+from ampsuite.records.decode import decode
+from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.releases import release_order
+
+T = TypeVar("T")
+FOLDER = Path(__file__).parent / "known"
+_TRIAGE = "triage.json"
+DTYPE_FACT = "returns: "  # starts the key of each fact that a baseline holds torch to
+CHANGED_DTYPE = "eager-dtype-changed-"  # starts the id of the finding that such a fact changed
+
+
+@dataclass(frozen=True)
+class KnownFinding:
+    """Described as on the newest release that shows it."""
+
+    subject: str
+    mode: str
+    kind: str
+    detail: str
+    releases: list[str]
+    also: list[str] = field(default_factory=list)  # on any of those releases
+    emulated: bool = False
+    script: list[str] = field(default_factory=list)  # in lines, for the sake of diffs
+
+
+@dataclass(frozen=True)
+class Baseline:
+    swept: dict[str, list[str]] = field(default_factory=dict)  # mode: releases, oldest first
+    findings: dict[str, KnownFinding] = field(default_factory=dict)
+    # For each release, the dtype facts that differ from the release before; "" for one that ends.
+    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def release_for(self, mode: str, release: str) -> str | None:
+        """The release itself, or the newest one if it is newer than all."""
+        swept = self.swept.get(mode, [])
+        if release in swept:
+            return release
+        return swept[-1] if swept and release_order(release) > release_order(swept[-1]) else None
+
+    def dtypes_on(self, release: str) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        for each, changes in self.dtypes.items():
+            if release_order(each) <= release_order(release):
+                facts |= changes
+        return {key: value for key, value in facts.items() if value}
+
+
+@dataclass(frozen=True)
+class Triage:
+    verdict: Literal["real", "by design"]
+    upstream: str = ""  # the report's address, or "none found"; empty if nobody has searched
+    first_release: str = ""
+    title: str = ""
+    note: str = ""  # why it is by design, or a text that is ready to file
+    case: str = ""  # the case that shows a way round it
+
+
+def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
+    """By kind of hardware."""
+    paths = sorted(path for path in folder.glob("*.json") if path.name != _TRIAGE)
+    return {path.stem: _read(Baseline, path) for path in paths}
+
+
+def triage(folder: Path = FOLDER) -> dict[str, Triage]:
+    """By finding."""
+    path = folder / _TRIAGE
+    return _read(dict[str, Triage], path) if path.exists() else {}
+
+
+def _read(kind: type[T], path: Path) -> T:
+    try:
+        return decode(kind, json.loads(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as known findings: {error}") from None
+
+
+def judged(sweep: Sweep, release: str, baseline: Baseline | None) -> Sweep:
+    """Says which findings are known and which are gone. One that has spread is not known."""
+    baseline = baseline or Baseline()
+    held_to = {mode: to for mode in sweep.modes if (to := baseline.release_for(mode, release))}
+    expected = {
+        name: {each.subject, *each.also}
+        for name, each in baseline.findings.items()
+        if held_to.get(each.mode) in each.releases
+    }
+    findings = []
+    for each in sweep.findings:
+        known = {each.subject, *each.also} <= expected.get(each.id, set())
+        findings.append(dataclasses.replace(each, known=known, script="" if known else each.script))
+    complete = not sweep.selection and not sweep.problems
+    gone = sorted(expected.keys() - {each.id for each in findings}) if complete else []
+    return dataclasses.replace(sweep, findings=findings, baselines=held_to, gone=gone)
+
+
+def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
+    """The baseline with this sweep in the place of what it said of the release and its modes."""
+    swept = baseline.swept | {
+        mode: _in_order([*baseline.swept.get(mode, []), release]) for mode in sweep.modes
+    }
+    findings = dict(baseline.findings)
+    for name, old in baseline.findings.items():
+        if old.mode in sweep.modes:
+            others = [each for each in old.releases if each != release]
+            findings[name] = dataclasses.replace(old, releases=others)
+    for each in sweep.findings:
+        if not each.id.startswith(CHANGED_DTYPE):  # accepted as a fact, below
+            findings[each.id] = _merged(findings.get(each.id), each, release)
+    dtypes = _with_dtypes(baseline, sweep, release) if "eager" in sweep.modes else baseline.dtypes
+    kept = {name: each for name, each in sorted(findings.items()) if each.releases}
+    return Baseline(swept, kept, dtypes)
+
+
+def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> KnownFinding:
+    script = found.script.splitlines() or (old.script if old else [])
+    new = KnownFinding(
+        found.subject, found.mode, found.kind, found.detail, [], found.also, found.emulated, script
+    )
+    if old is None or not old.releases:
+        return dataclasses.replace(new, releases=[release])
+    releases = _in_order([*old.releases, release])
+    newest = new if releases[-1] == release else old
+    also = {old.subject, *old.also, new.subject, *new.also} - {newest.subject}
+    return dataclasses.replace(newest, releases=releases, also=sorted(also))
+
+
+def _with_dtypes(baseline: Baseline, sweep: Sweep, release: str) -> dict[str, dict[str, str]]:
+    whole = {each: baseline.dtypes_on(each) for each in baseline.dtypes}
+    whole[release] = {key: fact for key, fact in sweep.facts.items() if key.startswith(DTYPE_FACT)}
+    changes: dict[str, dict[str, str]] = {}
+    before: dict[str, str] = {}
+    for each in _in_order(whole):
+        now = whole[each]
+        keys = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
+        changes[each], before = {key: now.get(key, "") for key in keys}, now
+    return changes
+
+
+def _in_order(releases: Iterable[str]) -> list[str]:
+    return sorted(set(releases), key=release_order)
+
+
+def write_baseline(baseline: Baseline, hardware: str, folder: Path = FOLDER) -> Path:
+    path = folder / f"{hardware}.json"
+    write_atomically(path, json.dumps(dataclasses.asdict(baseline), indent=1) + "\n")
+    return path
+
+
+def known_script(finding_id: str, folder: Path = FOLDER) -> str | None:
+    for baseline in baselines(folder).values():
+        if finding_id in baseline.findings:
+            return "\n".join(baseline.findings[finding_id].script) + "\n"
+    return None

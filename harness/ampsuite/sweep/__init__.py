@@ -1,0 +1,8 @@
+"""Takes many subjects through several modes, and compares each with its twin.
+
+This module and `launch` import no torch: the work is done in child processes.
+"""
+
+from ampsuite.sweep.launch import parse_modes, run, script
+
+__all__ = ["parse_modes", "run", "script"]

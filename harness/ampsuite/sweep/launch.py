@@ -1,0 +1,81 @@
+"""Starts a sweep in a process of its own, and holds its findings to the baseline."""
+
+import dataclasses
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ampsuite.envs.children import run_child
+from ampsuite.errors import UserError
+from ampsuite.locate import child_environment
+from ampsuite.records import known_findings
+from ampsuite.records.decode import decode
+from ampsuite.records.sweep import MODES, Sweep
+
+SAMPLE = "sample"  # the selection that CI sweeps
+
+_VARIABLES = {
+    "OMP_NUM_THREADS": "1",  # a pool of threads does not survive a fork, and its sums vary
+    "MKL_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asks for cards without spoiling CUDA for the forks
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    modes: list[str]
+    device: str
+    workers: list[dict[str, str]]  # the environment variables of each
+    selection: str
+    known: str  # the folder of baselines
+
+
+def parse_modes(text: str) -> list[str]:
+    """The modes of a comma-separated list; "all" or nothing stands for every one."""
+    names = {name.strip() for name in text.lower().split(",")} - {""}
+    if unknown := sorted(names - {*MODES, "all"}):
+        raise UserError(f"the sweep has no mode {unknown[0]!r}; its modes are {', '.join(MODES)}")
+    return [mode for mode in MODES if mode in names or "all" in names or not names]
+
+
+def run(
+    modes: Sequence[str] = MODES,
+    device: str = "cpu",
+    workers: int = 1,
+    variables_of_worker: Callable[[int], Mapping[str, str]] = lambda worker: {},
+    selection: str = "",
+    known: Path = known_findings.FOLDER,
+) -> Sweep:
+    """`selection` is "sample", or subjects' names with wildcards, separated by commas."""
+    started = time.monotonic()
+    baselines = known_findings.baselines(known)
+    variables = [dict(variables_of_worker(worker)) for worker in range(max(1, workers))]
+    request = Request(list(modes), device, variables, selection, str(known))
+    with tempfile.TemporaryDirectory(prefix="ampsuite-sweep-") as folder:
+        answer = Path(folder, "answer.json")
+        asked = json.dumps(dataclasses.asdict(request))
+        command = [sys.executable, "-m", "ampsuite.sweep.server", asked, str(answer)]
+        # A fresh cache, or code that another release or fault compiled would be run.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "inductor"))}
+        finished = run_child(command, {**child_environment(), **_VARIABLES, **cache})
+        if not answer.exists():
+            problem = f"the sweep {finished.ending}: {finished.last_words}"
+            return Sweep(list(modes), [], problems=[problem], selection=selection)
+        release, found = json.loads(answer.read_bytes())
+    sweep = dataclasses.replace(decode(Sweep, found), seconds=round(time.monotonic() - started, 1))
+    return known_findings.judged(sweep, release, baselines.get(sweep.hardware))
+
+
+def script(finding_id: str, sweeps: Iterable[Sweep] = ()) -> str | None:
+    """A finding's script, from the first of these sweeps that has it or from the baselines."""
+    for sweep in sweeps:
+        for finding in sweep.findings:
+            if finding.id == finding_id and finding.script:
+                return finding.script
+    return known_findings.known_script(finding_id)
