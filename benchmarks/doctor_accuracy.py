@@ -1,11 +1,9 @@
 """Scores the doctor on scripts that were written apart from the cases.
 
-    python benchmarks/doctor_accuracy.py [BATCH...] [-k TEXT] [--verbose]
-
-A batch is a file in doctor_corpus/, whose README gives the format. Each script runs in a fork of
-this process, under the same in-process doctor as `ampsuite doctor`. With --plain it also runs
-unwatched, and the two outputs must be equal. The batches `frameworks` and `ranks` need --python:
-for the first, an environment with lightning, accelerate and transformers.
+A GROUP is a file in doctor_corpus/. Each script runs in a fork of this process, under the same
+in-process doctor as `ampsuite doctor`, so only torch 2.4 or later and NumPy need be installed.
+The groups `frameworks` and `ranks` need --python: for the first, an environment with lightning,
+accelerate and transformers. Exit status: 1 on a miss, 2 on bad input.
 """
 
 import argparse
@@ -13,66 +11,44 @@ import json
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "harness"))
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process that starts CUDA cannot fork
 
 import torch
+from doctor_scripts import GROUPS, NEED_AN_ENVIRONMENT, Script, scripts
 
-from ampsuite.doctor import launch, process
+from ampsuite.compat.api import at_least, set_autocast_state
+from ampsuite.doctor import process, ranks
 from ampsuite.doctor.findings import Diagnosis
+from ampsuite.doctor.observe import trail
 from ampsuite.doctor.render import render
 
-CORPUS = Path(__file__).with_name("doctor_corpus")
-BATCHES = ("first", "second", "third", "fourth", "fifth")
-_MARK = re.compile(r"\s*#([-+!]+)$")
+_SECONDS_A_SCRIPT = 120
 
 
-@dataclass(frozen=True)
-class Script:
-    name: str
-    cause: str | None  # None for a healthy one
-    source: str
-    lines: frozenset[int]  # where the fault was made
-
-
-def scripts(batch: Path) -> Iterator[Script]:
-    _, *parts = re.split(r"^== (.*) ==\n", batch.read_text(encoding="utf-8"), flags=re.M)
-    entries = [(head.split(), body) for head, body in zip(parts[::2], parts[1::2], strict=True)]
-    prelude = entries.pop(0)[1] if entries[0][0] == ["prelude"] else ""
-    for (name, *cause), body in entries:
-        if cause:
-            yield _form(name, cause[0], prelude + body, without="+")
-        if not cause or re.search(r"#[-+]!?$", body, flags=re.M):
-            yield _form(f"{name}{'/fixed' * len(cause)}", None, prelude + body, without="-")
-
-
-def _form(name: str, cause: str | None, text: str, without: str) -> Script:
-    kept, faulty = [], set()
-    for line in text.splitlines():
-        marks = found[1] if (found := _MARK.search(line)) else ""
-        if without not in marks:
-            kept.append(_MARK.sub("", line))
-            faulty |= {len(kept)} if "!" in marks else set()
-    return Script(name, cause, "\n".join(kept) + "\n", frozenset(faulty))
-
-
-def run(script: Script, watched: bool = True) -> tuple[Diagnosis, str]:
+def run(script: Script, device: str, watched: bool = True) -> tuple[Diagnosis, str]:
     """The diagnosis, and everything that the script printed."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "train.py").write_text(script.source, encoding="utf-8")
+        (folder / "train.py").write_text(script.source_for(device), encoding="utf-8")
         (folder / "reports").mkdir()
         sys.stdout.flush()
         if (child := os.fork()) == 0:
-            os._exit(_run_here(folder, watched))
+            os._exit(_run_here(folder, device, watched))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         output = (folder / "output").read_text(encoding="utf-8").replace(name, "")
-        return launch.collect(folder / "reports", status), output
+        diagnosis = ranks.merge(folder / "reports", failed=status != 0)
+        if status and not diagnosis.crash:
+            diagnosis.crash = f"wait status {status}"
+        return diagnosis, output
 
 
 def run_for_real(script: Script, python: str) -> Diagnosis:
@@ -85,12 +61,16 @@ def run_for_real(script: Script, python: str) -> Diagnosis:
         return Diagnosis.from_json(json.loads(answer.read_text(encoding="utf-8")))
 
 
-def _run_here(folder: Path, watched: bool) -> int:
+def _run_here(folder: Path, device: str, watched: bool) -> int:
     os.chdir(folder)
     output = os.open("output", os.O_WRONLY | os.O_CREAT)
     for descriptor in (1, 2):
         os.dup2(output, descriptor)
+    signal.alarm(_SECONDS_A_SCRIPT)
     sys.argv = [str(folder / "train.py")]
+    if device == "cuda":
+        torch.set_default_device(device)
+        set_autocast_state(device, False, torch.bfloat16)  # the CPU's default dtype
     reporter = process.Reporter(folder / "reports", None) if watched else None
     status = 0
     try:
@@ -106,48 +86,99 @@ def _run_here(folder: Path, watched: bool) -> int:
     return status
 
 
-def score(batch: Path, options: argparse.Namespace) -> dict[str, int]:
-    tally = dict.fromkeys(("broken", "cause", "line", "healthy", "false_alarms", "harmed"), 0)
-    for script in scripts(batch):
-        if options.k not in script.name:
-            continue
-        diagnosis, output = (
-            (run_for_real(script, options.python), "") if options.python else run(script)
-        )
-        first = diagnosis.findings[0] if diagnosis.findings else None
-        problems = [note for note in diagnosis.notes if "doctor itself" in note]
-        if script.cause is None:
-            tally["healthy"] += 1
-            tally["false_alarms"] += first is not None
-            problems += ["false alarm"] * (first is not None) + ["crashed"] * bool(diagnosis.crash)
-        else:
-            named = first is not None and first.cause == script.cause
-            placed = named and first is not None and first.line in script.lines
-            tally["broken"] += 1
-            tally["cause"] += named
-            tally["line"] += placed
-            problems += [] if placed else [f"wanted {script.cause} at {sorted(script.lines)}"]
-        if options.plain and (plain := run(script, watched=False)[1]) != output:
-            tally["harmed"] += 1
-            problems.append(f"unwatched, it prints:\n{plain[-1500:]}\nwatched:\n{output[-1500:]}")
-        if problems or options.verbose:
-            print(f"--- {script.name}: {'; '.join(problems) or 'right'}\n{render(diagnosis)}")
-    return tally
+def examine(script: Script, options: argparse.Namespace) -> list[str]:
+    if options.python:
+        diagnosis, output = run_for_real(script, options.python), ""
+    else:
+        diagnosis, output = run(script, options.device)
+    problems = script.problems(diagnosis)
+    if options.plain and (plain := run(script, options.device, watched=False)[1]) != output:
+        problems.append(f"unwatched, it prints:\n{plain[-1500:]}\nwatched:\n{output[-1500:]}")
+    if problems or options.verbose:
+        wanted = f"{script.cause} at {sorted(script.lines)}" if script.cause else "no finding"
+        print(f"--- {script.name}, wanted {wanted}: {'; '.join(problems) or 'right'}")
+        print(render(diagnosis))
+    return problems
 
 
-def main() -> None:
+def score(chosen: list[Script], options: argparse.Namespace) -> dict[str, Any]:
+    results = {
+        script: examine(script, options)
+        for script in chosen
+        if options.device == "cpu" or not script.cpu_only
+    }
+    broken = [problems for script, problems in results.items() if script.cause]
+    return {
+        "device": options.device,
+        "torch": str(torch.__version__),
+        "part": "{}/{}".format(*options.part),
+        "large": options.large,
+        "broken": len(broken),
+        "right_cause": sum("wrong cause" not in problems for problems in broken),
+        "right_line": sum(not {"wrong cause", "wrong line"} & set(each) for each in broken),
+        "healthy": len(results) - len(broken),
+        "false_alarms": sum("false alarm" in problems for problems in results.values()),
+        "misses": {
+            script.name: problems or ["right, though marked as a known miss"]
+            for script, problems in results.items()
+            if bool(problems) != script.known_miss
+        },
+        "known_misses": [each.name for each in results if each.known_miss and results[each]],
+        "passed_over": [script.name for script in chosen if script not in results],
+    }
+
+
+def part(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 2/3")
+    return int(found[1]), int(found[2])
+
+
+def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Script]:
+    known = [*GROUPS, *(NEED_AN_ENVIRONMENT if options.python else ())]
+    if unknown := set(options.groups) - set(known):
+        parser.error(f"cannot run {', '.join(unknown)}: the groups are {', '.join(known)}")
+    if options.python and (options.device != "cpu" or options.large or options.plain):
+        parser.error("--python goes with none of --device cuda, --large and --plain")
+    if not options.python and not at_least("2.4"):
+        parser.error(f"the scripts need torch 2.4 or later, and this is {torch.__version__}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: this torch finds no usable card")
+    number, parts = options.part
+    named = [script for script in scripts(options.groups) if options.k in script.name]
+    return named[number - 1 :: parts] or parser.error("no script is chosen")
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("batches", nargs="*", default=BATCHES)
-    parser.add_argument("-k", default="", help="only scripts whose name has this text")
-    parser.add_argument("--python", help="run the real command, in this environment")
-    parser.add_argument("--plain", action="store_true")
-    parser.add_argument("--verbose", action="store_true")
+    add = parser.add_argument
+    add("groups", nargs="*", default=GROUPS, metavar="GROUP")
+    add("-k", default="", help="only scripts whose name has this text")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--part", type=part, default=(1, 1), metavar="N/M", help="every Mth script, from the Nth")
+    add("--large", action="store_true", help="as if each activation alone overfilled the trail")
+    add("--json", type=Path, metavar="FILE", help="also write the score there")
+    add("--python", help="run the real command, in this environment")
+    add("--plain", action="store_true", help="also run unwatched, and compare what is printed")
+    add("--verbose", action="store_true")
     options = parser.parse_args()
+    chosen = choose(parser, options)
+    if options.large:
+        trail.MOST_BYTES = 0
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)], lr=1).step()  # imports the compiler once, for every fork
-    for batch in options.batches:
-        print(batch, json.dumps(score(CORPUS / f"{batch}.txt", options)))
+    torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler once, for every fork
+    result = score(chosen, options)
+    print(
+        "{device}, part {part}: right cause {right_cause} and line {right_line} of {broken}; "
+        "{false_alarms} false alarms in {healthy};".format(**result),
+        f"{len(result['misses'])} new misses, {len(result['passed_over'])} passed over",
+    )
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    return int(bool(result["misses"]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

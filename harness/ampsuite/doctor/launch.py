@@ -1,7 +1,6 @@
 """Runs a script under the doctor in another process, and collects what was seen. Needs no torch."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -74,11 +73,10 @@ def diagnose(python: str, arguments: list[str], max_steps: int | None) -> tuple[
 
 
 def collect(folder: Path, status: int) -> Diagnosis:
-    reports = [json.loads(path.read_text(encoding="utf-8")) for path in folder.glob("*.json")]
-    diagnosis = ranks.merge(reports, failed=status != 0)
+    diagnosis = ranks.merge(folder, failed=status != 0)
     if (failed := folder / "failed.txt").exists():
         diagnosis.notes.append(f"The doctor could not start: {failed.read_text(encoding='utf-8')}")
-    elif not reports and not status:
+    elif not status and not any(folder.glob("*.json")):
         diagnosis.notes.append("The script never imported torch.")
     if status and not diagnosis.crash:
         diagnosis.crash_explained = bool(

@@ -13,7 +13,6 @@ from typing import Any
 from ampsuite.doctor.findings import Diagnosis
 from ampsuite.doctor.observe.patching import erase_frames
 from ampsuite.doctor.session import Session
-from ampsuite.files import write_atomically
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 _PROMPT_REPORTS = 64
@@ -75,6 +74,8 @@ class Reporter:
             "log": self._session.log.to_json(),
         }
         try:
-            write_atomically(self._path, json.dumps(report))
+            draft = self._path.with_suffix(".draft")
+            draft.write_text(json.dumps(report), encoding="utf-8")
+            draft.replace(self._path)
         except OSError:  # the disk is full: that must not stop the training
             return

@@ -1,12 +1,14 @@
 """Merges what each process of a run saw into one diagnosis. Needs no torch."""
 
 import dataclasses
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ampsuite.doctor.findings import Diagnosis, Finding, arrange
 
 
-class Row(NamedTuple):
+class RankStep(NamedTuple):
     """One step of one rank, as `checks.rank_log` wrote it."""
 
     number: int
@@ -17,7 +19,8 @@ class Row(NamedTuple):
     line: int
 
 
-def merge(reports: list[dict[str, Any]], failed: bool) -> Diagnosis:
+def merge(folder: Path, failed: bool) -> Diagnosis:
+    reports = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
     reports = sorted(reports, key=lambda report: report["log"]["rank"] or 0)
     parts = [
         Diagnosis.from_json(report["if_it_failed" if failed else "diagnosis"]) for report in reports
@@ -52,7 +55,7 @@ def merge(reports: list[dict[str, Any]], failed: bool) -> Diagnosis:
 
 
 def _disagreement(one: dict[str, Any], other: dict[str, Any]) -> Finding | None:
-    mine, theirs = ([Row(*row) for row in log["steps"]] for log in (one, other))
+    mine, theirs = ([RankStep(*row) for row in log["steps"]] for log in (one, other))
     ranks = (one["rank"], other["rank"])
     # With uneven inputs a step's number differs between ranks; the count of collectives does not.
     by_number = one["done"] == other["done"] or not all(row.collectives for row in mine + theirs)
@@ -74,5 +77,5 @@ def _disagreement(one: dict[str, Any], other: dict[str, Any]) -> Finding | None:
     return None
 
 
-def _keyed(rows: list[Row], by_number: bool) -> dict[tuple[Any, ...], Row]:
+def _keyed(rows: list[RankStep], by_number: bool) -> dict[tuple[Any, ...], RankStep]:
     return {(row.number if by_number else row.collectives, row.line): row for row in rows}

@@ -1,27 +1,26 @@
 """The benchmark's scripts, each run in this process as the command would watch it."""
 
+import ast
 import runpy
 from pathlib import Path
 
 import pytest
 
+from ampsuite.causes import CAUSES
 from ampsuite.doctor.session import Session
 
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-ACCURACY = runpy.run_path(str(BENCHMARKS / "doctor_accuracy.py"))
-MISSED = {"only-rank-zero-restores-scaler": pytest.mark.xfail(reason="one process", strict=True)}
-SCRIPTS = [
-    pytest.param(script, id=script.name, marks=MISSED.get(script.name, ()))
-    for batch in ACCURACY["BATCHES"]
-    for script in ACCURACY["scripts"](BENCHMARKS / "doctor_corpus" / f"{batch}.txt")
-]
+READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
+SCRIPTS = list(READER["scripts"]())
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_script(script, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    path = tmp_path / "train.py"
+def each_of(scripts):
+    missed = pytest.mark.xfail(reason="a known miss", strict=True)
+    cases = [pytest.param(s, id=s.name, marks=[missed] * s.known_miss) for s in scripts]
+    return pytest.mark.parametrize("script", cases)
+
+
+def diagnose(script, folder):
+    path = folder / "train.py"
     path.write_text(script.source)
     session, crash = Session(), None
     session.start(midway=False)
@@ -31,11 +30,24 @@ def test_script(script, tmp_path, monkeypatch):
         crash = error
     finally:
         diagnosis = session.stop(crash)
+    return diagnosis
 
-    assert not [note for note in diagnosis.notes if "doctor itself" in note]
-    if script.cause is None:
-        assert (diagnosis.findings, crash) == ([], None)
-    else:
-        first = diagnosis.findings[0]
-        assert (first.cause, first.file) == (script.cause, str(path))
-        assert first.line in script.lines
+
+@pytest.mark.filterwarnings("ignore")
+@each_of(SCRIPTS)
+def test_script(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    diagnosis = diagnose(script, tmp_path)
+    assert script.problems(diagnosis) == [], diagnosis
+
+
+def test_names_are_unique_and_causes_are_real():
+    assert len({script.name for script in SCRIPTS}) == len(SCRIPTS)
+    assert {script.cause for script in SCRIPTS} <= {None, *CAUSES}
+
+
+def test_a_script_for_cuda_names_no_cpu_and_keeps_its_lines():
+    for script in SCRIPTS:
+        source = script.source_for("cuda")
+        assert "cpu" not in source.replace(".cpu().numpy()", ""), script.name
+        assert ast.parse(source).body[-1].end_lineno == ast.parse(script.source).body[-1].end_lineno

@@ -1,0 +1,77 @@
+"""Reads the scripts in doctor_corpus/, whose README gives the format, and judges a diagnosis."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ampsuite.doctor.findings import Diagnosis
+
+CORPUS = Path(__file__).with_name("doctor_corpus")
+NEED_AN_ENVIRONMENT = ("frameworks", "ranks")
+GROUPS = sorted({path.stem for path in CORPUS.glob("*.txt")} - {"preludes", *NEED_AN_ENVIRONMENT})
+
+_MARK = re.compile(r"\s*#([-+!]+)$")
+# The scripts are written for the CPU. Each edit keeps the line numbers.
+_FOR_CUDA = {
+    '"cpu"': '"cuda"',
+    "torch.cpu.amp": "torch.cuda.amp",
+    ".numpy()": ".cpu().numpy()",
+    "torch.from_numpy(": "torch.as_tensor(",
+    "shuffle=True": 'shuffle=True, generator=torch.Generator("cuda")',
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    cause: str | None  # None for a healthy one
+    source: str
+    lines: frozenset[int]  # where the fault was made
+    cpu_only: bool
+    known_miss: bool
+
+    def source_for(self, device: str) -> str:
+        source = self.source
+        for old, new in _FOR_CUDA.items() if device == "cuda" else ():
+            source = source.replace(old, new)
+        return source
+
+    def problems(self, diagnosis: Diagnosis) -> list[str]:
+        problems = [note for note in diagnosis.notes if "doctor itself" in note]
+        first = diagnosis.findings[0] if diagnosis.findings else None
+        if self.cause is None:
+            return problems + ["false alarm"] * bool(first) + ["crashed"] * bool(diagnosis.crash)
+        if first is None or first.cause != self.cause:
+            return [*problems, "wrong cause"]
+        is_placed = Path(first.file).name == "train.py" and first.line in self.lines
+        return problems if is_placed else [*problems, "wrong line"]
+
+
+def scripts(groups: Iterable[str] = GROUPS) -> Iterator[Script]:
+    preludes = {f"+{name}": body for (name,), body in _entries("preludes")}
+    for (name, *words), body in (entry for group in groups for entry in _entries(group)):
+        cause = next((word for word in words if word[0] not in "+!"), None)
+        text = "".join(preludes[word] for word in words if word[0] == "+") + body
+        cpu_only = "!cpu-only" in words
+        if cause:
+            yield Script(name, cause, *_form(text, "+"), cpu_only, "!known-miss" in words)
+        if not cause or re.search(r"#[-+]!?$", body, flags=re.M):
+            healthy = f"{name}/fixed" if cause else name
+            yield Script(healthy, None, *_form(text, "-"), cpu_only, known_miss=False)
+
+
+def _entries(group: str) -> Iterator[tuple[list[str], str]]:
+    text = (CORPUS / f"{group}.txt").read_text(encoding="utf-8")
+    _, *parts = re.split(r"^== (.*) ==\n", text, flags=re.M)
+    return zip(map(str.split, parts[::2]), parts[1::2], strict=True)
+
+
+def _form(text: str, without: str) -> tuple[str, frozenset[int]]:
+    kept, faulty = [], set()
+    for line in text.splitlines():
+        marks = found[1] if (found := _MARK.search(line)) else ""
+        if without not in marks:
+            kept.append(_MARK.sub("", line))
+            faulty |= {len(kept)} if "!" in marks else set()
+    return "\n".join(kept) + "\n", frozenset(faulty)
