@@ -14,31 +14,76 @@ class Format(str, enum.Enum):
     text = "text"
     markdown = "markdown"
     json = "json"
+    junit = "junit"
 
 
 def command(
-    old: Annotated[str, typer.Argument(help="A record, a folder of them, or a torch release.")],
-    new: Annotated[str, typer.Argument(help="The same, for the later side.")],
+    old: Annotated[
+        str | None,
+        typer.Argument(help="A record, a folder or a release. Default: the settings' first."),
+    ] = None,
+    new: Annotated[
+        str | None, typer.Argument(help="The same, for the later side. Default: their last.")
+    ] = None,
     form: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
     json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
     reports: Annotated[
         Path, typer.Option("--in", metavar="DIR", help="Where a release's records are looked up.")
     ] = Path("reports"),
+    accept: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Changes that have been accepted.")
+    ] = None,
+    write_accepted: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Accept the present findings, in this file.")
+    ] = None,
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="The reason that --write-accepted gives them.")
+    ] = "Accepted with --write-accepted; no reason was given.",
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND,...", help="What fails: blocking, stale, or kinds of change."),
+    ] = None,
 ) -> None:
-    """Say what changed between two runs or two releases. Exits 1 on a finding."""
-    from ampsuite.compare import compare_columns, render
-    from ampsuite.compare.sides import read_side
+    """Say whether a move between two runs or releases is safe, and why. Exits 1 on a finding."""
+    from ampsuite.compare import accepted, junit, render
+    from ampsuite.compare.gate import Gate, parse_fail_on
+    from ampsuite.compare.sides import compare_sides
     from ampsuite.compare.wording import one_line
 
-    complaints: list[str] = []
-    sides = [read_side(side, reports, complaints.append) for side in (old, new)]
-    for complaint in dict.fromkeys(complaints):
-        print(f"ampsuite: {one_line(complaint, 900)}", file=sys.stderr)
-    if not all(sides):
-        if complaints:
-            raise typer.Exit(2)
-        raise UserError(f"{new if sides[0] else old} holds no run of the cases, only `ab` records")
-    columns = compare_columns(*sides)
-    forms = {"text": render.as_text, "markdown": render.as_markdown, "json": render.as_json}
-    print(forms["json" if json else form.value](columns))
-    raise typer.Exit(2 if complaints else min(render.count_findings(columns), 1))
+    if not reason.strip():
+        raise UserError("--reason is empty")
+    kinds = parse_fail_on(fail_on or [])
+    entries = accepted.accepted_by_team(accept, may_be_new=accept == write_accepted)
+    columns, unread = compare_sides(*_sides(old, new), reports)
+    for problem in unread:
+        print(f"ampsuite: {one_line(problem.detail, 900)}", file=sys.stderr)
+    gate = Gate(*accepted.apply_accepted(columns, entries), kinds)
+    if write_accepted:
+        if unread:
+            raise UserError("nothing was accepted, since a record could not be read")
+        earlier = accepted.accepted_by_team(write_accepted, may_be_new=True)
+        entries = gate.accepting(accepted.without_stale(earlier, columns), reason)
+        accepted.save_accepted(write_accepted, entries)
+        print(f"ampsuite: {write_accepted} accepts {len(entries)} in all", file=sys.stderr)
+        gate = Gate(*accepted.apply_accepted(columns, entries), kinds)
+    forms = {
+        Format.text: render.as_text,
+        Format.markdown: render.as_markdown,
+        Format.json: render.as_json,
+        Format.junit: junit.as_junit,
+    }
+    print(forms[Format.json if json else form](gate))
+    raise typer.Exit(2 if unread else int(not gate.passes))
+
+
+def _sides(old: str | None, new: str | None) -> tuple[str, str]:
+    from ampsuite.releases import release_names
+    from ampsuite.settings import load_settings
+
+    if old and new:
+        return old, new
+    listed = ",".join(load_settings().releases) if old is None else ""
+    releases = release_names(listed) if listed else []
+    if len(releases) < 2:
+        raise UserError("name OLD and NEW, or list two releases under [tool.ampsuite]")
+    return releases[0], releases[-1]

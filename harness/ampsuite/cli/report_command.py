@@ -15,6 +15,9 @@ def command(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the site goes.")] = Path(
         "reports"
     ),
+    accept: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Accepted changes, as for compare.")
+    ] = None,
 ) -> None:
     """Merge records into a static site, at DIR/index.html.
 
@@ -22,7 +25,7 @@ def command(
     """
     from ampsuite.report import build_report
 
-    complaints = build_report(paths, out)
+    complaints = build_report(paths, out, accept)
     for complaint in complaints:
         print(f"ampsuite: left out {complaint}", file=sys.stderr)
     print(f"Report: {out / 'index.html'}")

@@ -1,11 +1,13 @@
 """The changes between two records: two nights of one column, or two releases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ampsuite.compare.wording import stable_wording
+from ampsuite.compare.wording import failure_of
 from ampsuite.records import ENVIRONMENT, OK_VERDICTS, Record, Result, Verdict
+from ampsuite.records.problems import Problem, broken_environment, ran_something, run_problem
+from ampsuite.records.timeline import Timeline
 
 Kind = Literal[
     "regressed",
@@ -59,6 +61,8 @@ class Change:
     known: bool = False  # both results are ok: the cases record that these releases differ
     emulated: bool = False  # either result is
     facts: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # old, new
+    failure: str = ""  # how it fails or what moved, free of measurements
+    accepted: str = ""  # the reason for which a team has accepted it
 
     @property
     def finding(self) -> bool:
@@ -75,27 +79,49 @@ def changes(old: Record | None, new: Record) -> list[Change]:
     """
     if new.comparison:
         return []
-    if broken := broken_environment(new):
-        return [Change("environment", detail=broken.message)]
-    if not ran_something(new):
-        return [Change("incomplete", detail="no case ran")]
-    if old is None or not ran_something(old):
-        found = [_change(None, result) for result in new.results if not result.ok]
-        found.append(Change("not-compared", detail="there is no earlier run in which a case ran"))
-    else:
-        found = [*_between(old, new), *_lacking(old, new)]
-    if new.partial:
-        found.append(Change("incomplete", detail="the run was cut short"))
+    found = [as_change(problem)] if (problem := run_problem(new)) else []
+    if ran_something(new) and not broken_environment(new):
+        found += differences(old, new)
+    return in_order(found)
+
+
+def differences(old: Record | None, new: Record) -> list[Change]:
+    """The changes to results. What is wrong with `new` as a whole is left to the caller."""
+    if old is not None and ran_something(old):
+        return [*_between(old, new), *_lacking(old, new), *_without_a_past(old, new)]
+    return [
+        *unexpected(new),
+        Change("not-compared", detail="there is no earlier run in which a case ran"),
+    ]
+
+
+def unexpected(record: Record) -> list[Change]:
+    return [_change(None, r) for r in record.results if not r.ok and r.id != ENVIRONMENT]
+
+
+def lapses(column: Timeline) -> list[Change]:
+    """What a column once showed and no longer does, however long ago that changed."""
+    if not column.before:
+        return []
+    found = list(_between(column.baseline, column.current))
+    gone = [result for name, result in column.lost.items() if name not in column.results]
+    return [*(c for c in found if c.kind in ("unsupported", "moved")), *map(missing, gone)]
+
+
+def missing(result: Result) -> Change:
+    emulated = result.evidence == "emulated"
+    return Change("missing", result.id, result.case, result.verdict, emulated=emulated)
+
+
+def as_change(problem: Problem) -> Change:
+    if problem.kind == "environment":
+        return Change("environment", detail=problem.detail)
+    return Change("incomplete", detail=str(problem))
+
+
+def in_order(found: Iterable[Change]) -> list[Change]:
     order = list(HEADINGS)
     return sorted(found, key=lambda change: (order.index(change.kind), change.id))
-
-
-def ran_something(record: Record) -> bool:
-    return any(r.id != ENVIRONMENT and r.verdict != "unsupported" for r in record.results)
-
-
-def broken_environment(record: Record) -> Result | None:
-    return next((r for r in record.results if r.id == ENVIRONMENT and not r.ok), None)
 
 
 def _between(old: Record, new: Record) -> Iterator[Change]:
@@ -123,30 +149,40 @@ def _lacking(old: Record, new: Record) -> list[Change]:
     if new.selection and new.selection != old.selection:
         detail = f"{len(lacking)} earlier results are outside the selection {new.selection}"
         return [Change("not-compared", detail=detail)]
-    return [
-        Change("missing", r.id, r.case, r.verdict, emulated=r.evidence == "emulated")
-        for r in lacking
-    ]
+    return list(map(missing, lacking))
+
+
+def _without_a_past(old: Record, new: Record) -> list[Change]:
+    """A move that was judged on a few results must not read as judged on all."""
+    extra = {result.id for result in new.results} - {result.id for result in old.results}
+    if not extra or old.selection in ("", new.selection):
+        return []
+    detail = f"{len(extra)} results are outside the earlier selection {old.selection}"
+    return [Change("not-compared", detail=detail)]
 
 
 def _breaks_differently(old: Result, new: Result) -> bool:
     return (
         new.verdict == "reproduced"
         and old.expected != new.expected
-        and stable_wording(old.message) != stable_wording(new.message)
+        and failure_of(old) != failure_of(new)
     )
 
 
 def _change(old: Result | None, new: Result) -> Change:
     was = old.verdict if old else None
     kind = _kind(was, new.verdict)
+    if old and kind == "still-failing" and failure_of(old) != failure_of(new):
+        kind = "changed"
     detail = new.message
     if old and kind == "vanished":
         detail = f"was: {old.message}"
     elif old and kind == "changed":
         detail = f"{new.message} (was: {old.message})"
     known = new.ok and kind in ("regressed", "vanished", "changed")
-    return Change(kind, new.id, new.case, was, new.verdict, detail, known, _emulated(old, new))
+    failure = "" if kind in ("vanished", "recovered") else failure_of(new)
+    emulated = _emulated(old, new)
+    return Change(kind, new.id, new.case, was, new.verdict, detail, known, emulated, {}, failure)
 
 
 def _kind(old: Verdict | None, new: Verdict) -> Kind:
@@ -176,7 +212,7 @@ def _moved(old: Result, new: Result) -> Change | None:
     detail = "; ".join(f"{name}: {a or 'none'} -> {b or 'none'}" for name, (a, b) in facts.items())
     emulated = _emulated(old, new)
     return Change(
-        "moved", new.id, new.case, old.verdict, new.verdict, detail, False, emulated, facts
+        "moved", new.id, new.case, old.verdict, new.verdict, detail, False, emulated, facts, detail
     )
 
 

@@ -4,66 +4,122 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ampsuite.compare.columns import Column
+from ampsuite.compare.accepted import Accepted
 from ampsuite.compare.difference import HEADINGS, Change, Kind
-from ampsuite.compare.wording import one_line
+from ampsuite.compare.gate import Gate, Group
+from ampsuite.compare.pairing import Column
+from ampsuite.compare.wording import counted, one_line
+from ampsuite.records.timeline import Entry
 
 # GitHub drops a job summary that is over 1 MB.
 _MARKDOWN_ROWS = 40
 # These can run to hundreds, and call for no action.
 _ONLY_COUNTED: tuple[Kind, ...] = ("supported", "added")
+_GROUPS: dict[Group, str] = {
+    "blocks": "What blocks",
+    "better": "What got better",
+    "rest": "The rest",
+    "accepted": "Accepted",
+}
+_STALE = "Stale: accepted, and not found"
 
-_Entry = tuple[Column, Change]
-
-
-def count_findings(columns: Sequence[Column]) -> int:
-    return sum(change.finding for column in columns for change in column.changes)
-
-
-def as_text(columns: Sequence[Column]) -> str:
-    lines = []
-    for kind, entries in _sections(columns):
-        lines.append(f"{HEADINGS[kind]} ({len(entries)})")
-        heading = None
-        for column, change in [] if kind in _ONLY_COUNTED else entries:
-            if column is not heading:
-                heading = column
-                lines.append(f"  {one_line(column.name)}")
-            if change.id:
-                lines.append(f"    {one_line(change.id)}: {_transition(change)}")
-            if change.detail:
-                lines.append(f"    {'  ' * bool(change.id)}{one_line(change.detail, 900)}")
-        lines.append("")
-    return "\n".join([*lines, _headline(columns)])
+_Section = tuple[str, list[tuple[Column, Change]]]  # its heading, and the changes that it lists
 
 
-def as_markdown(columns: Sequence[Column]) -> str:
-    lines = [f"## {_headline(columns)}"]
-    for kind, entries in _sections(columns):
-        lines += ["", f"### {HEADINGS[kind]} ({len(entries)})"]
-        if kind in _ONLY_COUNTED:
-            continue
-        lines += ["", "| Column | Result | Verdict | Detail |", "| --- | --- | --- | --- |"]
-        for column, change in entries[:_MARKDOWN_ROWS]:
-            cells = (code(column.name), code(change.id), _transition(change), code(change.detail))
-            lines.append(f"| {' | '.join(cells)} |")
-        if len(entries) > _MARKDOWN_ROWS:
-            lines += ["", f"And {len(entries) - _MARKDOWN_ROWS} more: text and JSON list them all."]
+def answer(gate: Gate) -> list[str]:
+    """The plain answer, then what qualifies it."""
+    open_changes = [change for _, change in gate.entries() if not change.accepted]
+    blocking = sum(gate.group(change) == "blocks" for change in open_changes)
+    move = _move(gate)
+    if gate.answer == "no":
+        harm = f"block{'s' * (blocking == 1)} {move}" if move else "to look into"
+        lines = [f"No: {counted(blocking, 'change')} {harm}."]
+    elif gate.answer == "unknown":
+        lines = ["No answer: some of what was expected was not seen."]
+    else:
+        lines = [f"Yes: nothing blocks {move}." if move else "Yes: nothing new blocks."]
+    passing = [change for change in open_changes if gate.group(change) != "blocks"]
+    if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
+        lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
+    if any(change.kind == "not-compared" for change in passing):
+        lines.append("Not everything could be compared.")
+    if gate.answer == "yes" and not gate.passes and not gate.fail_on:
+        lines.append("The exit status is 1 for any finding. `--fail-on blocking` passes these.")
+    if gate.stale:
+        lines.append(f"Stale: {counted(len(gate.stale), 'accepted change')} did not occur.")
+    return lines
+
+
+def as_text(gate: Gate) -> str:
+    lines = [*answer(gate), ""]
+    for title, sections in _groups(gate):
+        lines.append(f"== {title} ==")
+        for heading, entries in sections:
+            lines.append(heading)
+            shown = None
+            for column, change in entries:
+                if column is not shown:
+                    shown = column
+                    lines.append(f"  {one_line(column.name)}")
+                if change.id:
+                    lines.append(f"    {one_line(change.id)}: {transition(change)}")
+                if detail := change.accepted or change.detail:
+                    lines.append(f"    {'  ' * bool(change.id)}{one_line(detail, 900)}")
+            lines.append("")
+    if gate.stale:
+        lines += [f"== {_STALE} ==", *(f"  {stale_line(entry)}" for entry in gate.stale), ""]
+    if used := _records(gate):
+        lines += ["== Records used ==", *(f"  {one_line(each, 900)}" for each in used), ""]
+    return "\n".join([*lines, _tally(gate)])
+
+
+def as_markdown(gate: Gate) -> str:
+    first, *notes = answer(gate)
+    lines = [f"## {first}", "", " ".join([f"{_tally(gate)}.", *notes])]
+    for title, sections in _groups(gate):
+        lines += ["", f"### {title}"]
+        for heading, entries in sections:
+            lines += ["", f"#### {heading}"]
+            if entries:
+                lines += ["", "| Column | Result | Verdict | Detail |", "| --- | --- | --- | --- |"]
+            for column, change in entries[:_MARKDOWN_ROWS]:
+                detail = code(change.accepted or change.detail)
+                cells = (code(column.name), code(change.id), transition(change), detail)
+                lines.append(f"| {' | '.join(cells)} |")
+            lines += _left_out(len(entries))
+    for title, items in (
+        (_STALE, [*map(stale_line, gate.stale)]),
+        ("Records used", _records(gate)),
+    ):
+        if items:
+            lines += ["", f"### {title}", "", *(f"- {code(i)}" for i in items[:_MARKDOWN_ROWS])]
+            lines += _left_out(len(items))
     return "\n".join(lines)
 
 
-def as_json(columns: Sequence[Column]) -> str:
-    entries = [
-        {"column": column.name, **dataclasses.asdict(change), "finding": change.finding}
-        for column in columns
-        for change in column.changes
+def as_json(gate: Gate) -> str:
+    changes = [
+        {
+            "column": column.name,
+            **dataclasses.asdict(change),
+            "finding": change.finding,
+            "group": gate.group(change),
+            "fails": gate.fails(change),
+        }
+        for column, change in gate.entries()
     ]
-    names = [column.name for column in columns]
-    return json.dumps(
-        {"findings": count_findings(columns), "columns": names, "changes": entries}, indent=2
-    )
+    data = {
+        "answer": gate.answer,
+        "passes": gate.passes,
+        "findings": gate.findings,
+        "columns": [column.name for column in gate.columns],
+        "changes": changes,
+        "stale": list(map(dataclasses.asdict, gate.stale)),
+        "records": [str(entry.path) for entry in _sources(gate)],
+    }
+    return json.dumps(data, indent=2)
 
 
 def code(text: str) -> str:
@@ -72,15 +128,7 @@ def code(text: str) -> str:
     return f"`{shown}`" if shown else ""
 
 
-def _sections(columns: Sequence[Column]) -> Iterator[tuple[Kind, list[_Entry]]]:
-    by_kind = defaultdict(list)
-    for column in columns:
-        for change in column.changes:
-            by_kind[change.kind].append((column, change))
-    return ((kind, by_kind[kind]) for kind in HEADINGS if kind in by_kind)
-
-
-def _transition(change: Change) -> str:
+def transition(change: Change) -> str:
     if not change.id:
         return ""
     marks = ["known for these releases"] * change.known + ["emulated"] * change.emulated
@@ -90,9 +138,55 @@ def _transition(change: Change) -> str:
     return f"{verdicts} ({', '.join(marks)})" if marks else verdicts
 
 
-def _headline(columns: Sequence[Column]) -> str:
-    findings = count_findings(columns)
-    return (
-        f"{findings or 'No'} finding{'s' * (findings != 1)} "
-        f"in {len(columns)} column{'s' * (len(columns) != 1)}"
-    )
+def stale_line(entry: Accepted) -> str:
+    place = f"torch {entry.torch or '(any)'} on {entry.hardware or 'any hardware'}"
+    return one_line(f"{entry.id}: {entry.kind}, {place}: {entry.reason}", 400)
+
+
+def _groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
+    found = defaultdict(list)
+    for column, change in gate.entries():
+        found[gate.group(change), change.kind].append((column, change))
+    for group, title in _GROUPS.items():
+        sections = [
+            (
+                f"{heading} ({len(found[group, kind])})",
+                [] if kind in _ONLY_COUNTED and group != "blocks" else found[group, kind],
+            )
+            for kind, heading in HEADINGS.items()
+            if (group, kind) in found
+        ]
+        if sections:
+            yield title, sections
+
+
+def _move(gate: Gate) -> str:
+    """Empty unless one release is compared with one other."""
+    pairs = {(c.old.release, c.new.release) for c in gate.columns if c.old and c.new}
+    old, new = pairs.pop() if len(pairs) == 1 else ("", "")
+    # A version comes from a record, and this goes into Markdown outside a code span.
+    return re.sub(r"[^\w. ]", "?", f"the move from torch {old} to {new}") if old != new else ""
+
+
+def _sources(gate: Gate) -> list[Entry]:
+    return list({e.path: e for column in gate.columns for e in column.sources if e.path}.values())
+
+
+def _records(gate: Gate) -> list[str]:
+    return [
+        f"{entry.path}{' (shipped with ampsuite)' * entry.shipped}"
+        f"{' (undated, or dated in the future)' * entry.misdated}"
+        for entry in _sources(gate)
+    ]
+
+
+def _left_out(count: int) -> list[str]:
+    more = count - _MARKDOWN_ROWS
+    return ["", f"And {more} more: text and JSON list them all."] if more > 0 else []
+
+
+def _tally(gate: Gate) -> str:
+    findings = counted(gate.findings, "finding") if gate.findings else "No findings"
+    accepted = sum(bool(change.accepted) for _, change in gate.entries())
+    columns = sum(bool(column.old or column.new) for column in gate.columns)
+    return f"{findings} in {counted(columns, 'column')}{f', {accepted} accepted' * bool(accepted)}"

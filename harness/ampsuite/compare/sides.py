@@ -1,39 +1,72 @@
-"""Reads one side of a comparison: a record, a folder of them, or a release's name."""
+"""Reads the two sides of a comparison: records, folders of them, or releases' names."""
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ampsuite.compare.pairing import Column, compare_timelines, gap
 from ampsuite.errors import UserError
-from ampsuite.records import Record, read_records
-from ampsuite.releases import CHANNELS, release_name
+from ampsuite.records import Environment
+from ampsuite.records.history import SHIPPED_FOLDER, History, build_columns
+from ampsuite.records.problems import Problem
+from ampsuite.records.timeline import Timeline
+from ampsuite.releases import CHANNELS, release_name, release_order
 
 
-def read_side(side: str, reports: Path, complain: Callable[[str], None]) -> list[Record]:
-    """A release is looked up in `reports`. Files that cannot be read go to `complain`."""
-    is_release = side in CHANNELS or re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+]*)?(?<!\.json)", side)
-    if Path(side).exists() or not is_release:
-        return list(read_runs(Path(side), complain))
-    name = release_name(side)
-    folders = [folder for name in ("runs", "recorded") if (folder := reports / name).is_dir()]
-    found = [
-        record
-        for folder in folders or [reports]
-        for record in read_runs(folder, complain)
-        if name
-        in (record.environment.channel or record.environment.release, record.environment.torch)
-    ]
+def compare_sides(old: str, new: str, reports: Path) -> tuple[list[Column], list[Problem]]:
+    """The comparison, and the files that it could not read. A release is looked up in `reports`."""
+    stored = History()
+    if _is_release(old) or _is_release(new):
+        folders = [reports / name for name in ("runs", SHIPPED_FOLDER) if (reports / name).is_dir()]
+        for folder in folders or [reports]:
+            stored.read(folder)
+    problems, sides = list(stored.problems), []
+    for side in (old, new):
+        if _is_release(side):
+            sides.append(_look_up(release_name(side), stored, reports))
+            continue
+        given = History()
+        given.read(Path(side))
+        if not (columns := given.columns()):
+            complaints = "\n".join(problem.detail for problem in given.problems)
+            raise UserError(complaints or f"{side} holds no run of the cases, only `ab` records")
+        problems += given.problems
+        sides.append(columns)
+    if _is_release(old):
+        sides[0] = _asked_for(sides[0], sides[1])
+    if _is_release(new):
+        sides[1] = _asked_for(sides[1], sides[0])
+    problems = list(dict.fromkeys(problems))
+    return [*compare_timelines(*sides), *map(gap, problems)], problems
+
+
+def _is_release(side: str) -> bool:
+    version = re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+-]*)?(?<!\.json)", side)
+    return bool(side in CHANNELS or version) and not Path(side).exists()
+
+
+def _look_up(name: str, stored: History, reports: Path) -> list[Timeline]:
+    found = build_columns(e for e in stored.entries if _is_named(e.record.environment, name))
     if not found:
-        raise UserError(
-            f"{reports} holds no run of torch {name}; `ampsuite matrix --torch {name}` makes one"
-        )
+        hint = f"{reports} holds no run of torch {name}; `ampsuite matrix --torch {name}` makes one"
+        raise UserError("\n".join([hint, *(problem.detail for problem in stored.problems)]))
     return found
 
 
-def read_runs(path: Path, complain: Callable[[str], None]) -> Iterator[Record]:
-    """Without the sources and curves, which are most of a record and are not compared."""
-    for record in read_records([path], complain):
-        if record.comparison is None:
-            results = [dataclasses.replace(r, curves={}) if r.curves else r for r in record.results]
-            yield dataclasses.replace(record, results=results, cases={}, throughput=[])
+def _is_named(environment: Environment, name: str) -> bool:
+    """Versions are compared as versions: `nv24.08` and `nv24.8` are the same build."""
+    spellings = environment.channel or environment.release, environment.torch
+    if name in CHANNELS:
+        return name in spellings
+    return any(release_order(each)[:2] == release_order(name)[:2] for each in spellings)
+
+
+def _asked_for(side: list[Timeline], other: list[Timeline]) -> list[Timeline]:
+    """Shipped columns answer only for the hardware that the other side ran, if the user ran it."""
+    ran = {column.environment.hardware for column in other if _is_own(column)}
+    if not ran:
+        return side
+    return [c for c in side if _is_own(c) or c.environment.hardware in ran] or side
+
+
+def _is_own(column: Timeline) -> bool:
+    return not column.entries[-1].shipped

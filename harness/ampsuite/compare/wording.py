@@ -3,6 +3,7 @@
 import re
 
 from ampsuite.files import strip_colour
+from ampsuite.records import Result
 
 _PATH = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|\.{1,2}|~)?(?:[/\\][^\s/\\'":,()]+)+[/\\]?""")
 # Digits inside a name stay: float16 and float32 are different failures.
@@ -14,8 +15,24 @@ def stable_wording(text: str) -> str:
     return " ".join(_NUMBER.sub("<n>", _PATH.sub("<path>", strip_colour(text))).split())
 
 
+def failure_of(result: Result) -> str:
+    """How a result fails, in words that stay the same from run to run.
+
+    Older records have neither `raised` nor `symptom`. Their message gives the same words.
+    """
+    if raised := result.raised:
+        text = " ".join(raised.text.split())[:400] or "(no text)"
+        return stable_wording(f"{raised.type}: {text} [in {raised.function}()]")
+    as_expected = result.expected and result.message.startswith(result.expected)
+    return stable_wording(result.symptom or (result.expected if as_expected else result.message))
+
+
 def one_line(text: str, limit: int = 200) -> str:
     """The start of a text, with nothing in it that a terminal would obey."""
     words = " ".join(strip_colour(text).split())
     shown = "".join(letter if letter.isprintable() else "?" for letter in words[:limit])
     return shown if len(words) <= limit else f"{shown}..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,23 +2,25 @@
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ampsuite.compare import Change, Column, compare_columns, render
-from ampsuite.compare.sides import read_runs
+from ampsuite.compare import render
+from ampsuite.compare.accepted import accepted_by_team, apply_accepted, save_accepted
+from ampsuite.compare.gate import Gate
 from ampsuite.errors import UserError
-from ampsuite.records import Record, read_records
-from ampsuite.releases import RELEASES
-from ampsuite.report import build_report
+from ampsuite.matrix.nights import Nights
+from ampsuite.releases import RELEASES, release_names, release_order
+from ampsuite.report.build import write_site
+from ampsuite.settings import load_settings
 
 HOSTED_RUNNER = "ubuntu-latest"
 AB_JOB = "ab"
-NIGHTS_KEPT = 30
+# The gate asks what is new. A night is also red for what has failed before.
+_FAIL_ON = frozenset({"findings", "still-failing"})
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 GpuRunners = Annotated[str, typer.Option(envvar="GPU_RUNNERS", help="Labels, such as a100,t4.")]
@@ -31,19 +33,30 @@ def jobs(gpu_runners: str, nightly_index: str) -> list[dict[str, Any]]:
     for label in labels:
         if not re.fullmatch(r"[\w.-]+", label, re.ASCII):
             raise UserError(f"GPU_RUNNERS holds {label!r}; write labels as in a100,t4")
-    runners = {"cpu": {"runner": [HOSTED_RUNNER], "device": "cpu", "profiles": "all"}}
+    own = _own_releases()
+    # A team's profiles are the cards in its settings, which `ampsuite matrix` reads itself.
+    hosted = {"runner": [HOSTED_RUNNER], "device": "cpu", "profiles": "" if own else "all"}
+    runners = {"cpu": {**hosted, "label": ""}}
     for label in labels:
-        runners[f"gpu-{label}"] = {
-            "runner": ["self-hosted", label],
-            "device": "cuda",
-            "profiles": "",
-        }
-    releases = [*(row.torch for row in RELEASES), "latest", *["nightly"] * bool(nightly_index)]
+        card = {"runner": ["self-hosted", label], "device": "cuda", "profiles": ""}
+        runners[f"gpu-{label}"] = {**card, "label": label}
+    releases = own or [*(row.torch for row in RELEASES), "latest"]
     return [
         {"name": f"{release}-{runner}", "torch": release, **settings}
         for runner, settings in runners.items()
-        for release in releases
+        for release in dict.fromkeys([*releases, *["nightly"] * bool(nightly_index)])
     ]
+
+
+def _own_releases() -> list[str]:
+    listed = load_settings().releases
+    return release_names(",".join(listed)) if listed else []
+
+
+def _timed_pair() -> list[str]:
+    """The two newest releases; none, if a team has only one."""
+    releases = sorted(_own_releases() or [row.torch for row in RELEASES], key=release_order)
+    return releases[-2:] if len(releases) > 1 else []
 
 
 @app.command()
@@ -52,7 +65,8 @@ def plan(gpu_runners: GpuRunners = "", nightly_index: NightlyIndex = "") -> None
     if not nightly_index:
         print("AMPSUITE_NIGHTLY_INDEX is not set, so torch's nightly is left out", file=sys.stderr)
     print(f"jobs={json.dumps(jobs(gpu_runners, nightly_index))}")
-    print(f"base={RELEASES[-2].torch}\nnew={RELEASES[-1].torch}")
+    base, new = _timed_pair() or ("", "")
+    print(f"base={base}\nnew={new}")
 
 
 @app.command()
@@ -63,68 +77,30 @@ def publish(
     site: Annotated[Path, typer.Option(help="Where the report goes.")],
     gpu_runners: GpuRunners = "",
     nightly_index: NightlyIndex = "",
+    accept: Annotated[Path | None, typer.Option(help="Accepted changes, as for compare.")] = None,
+    write_accepted: Annotated[
+        Path | None, typer.Option(help="Gets a copy of that file, with tonight's findings added.")
+    ] = None,
 ) -> None:
     """Print what changed as Markdown, add tonight to the history, and build the report."""
-    expected = [*(job["name"] for job in jobs(gpu_runners, nightly_index)), AB_JOB]
-    earlier = [folder for folder in _nights(history) if int(folder.name) < night]
-    complaints: list[str] = []
-    runs = list(read_runs(tonight, complaints.append)) if tonight.exists() else []
-    columns = _against_history(runs, earlier)
-    columns += [
-        _gap(f"job {job}", "it never reported") for job in expected if _silent(tonight, job)
-    ]
-    columns += [_gap("a file", complaint) for complaint in complaints]
-    print(render.as_markdown(columns), flush=True)
-
-    _add_to_history(tonight, history / str(night))
-    for folder in _nights(history)[:-NIGHTS_KEPT]:
-        shutil.rmtree(folder)
-    if _nights(history):
-        for complaint in build_report([history], site):
-            _warn(complaint)
-    raise typer.Exit(min(render.count_findings(columns), 1))
-
-
-def _against_history(runs: list[Record], nights: list[Path]) -> list[Column]:
-    """A column that broke last night is compared with the last night on which it ran."""
-    by_night = [list(read_runs(folder, _warn)) for folder in nights]
-    last_night = [record.environment for night in by_night[-1:] for record in night]
-    columns = compare_columns((record for night in by_night for record in night), runs)
-    # A column that was retired is told once, not for as long as the history remembers it.
-    return [column for column in columns if column.new or column.old in last_night]
-
-
-def _nights(history: Path) -> list[Path]:
-    folders = [folder for folder in history.glob("*") if folder.name.isdecimal()]
-    return sorted(folders, key=lambda folder: int(folder.name))
-
-
-def _silent(tonight: Path, job: str) -> bool:
-    return not _readable(tonight / f"records-{job}")
-
-
-def _readable(path: Path) -> bool:
-    return any(read_records([path], lambda complaint: None))
-
-
-def _add_to_history(tonight: Path, folder: Path) -> None:
-    """A damaged file stays out, or it would fail the report of each night to come."""
-    for file in filter(_readable, tonight.rglob("*.json")):
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, folder)
-
-
-def _gap(name: str, detail: str) -> Column:
-    return Column(name, None, None, [Change("incomplete", detail=detail)])
-
-
-def _warn(complaint: str) -> None:
-    print(f"ampsuite: {complaint}", file=sys.stderr)
+    expected = [job["name"] for job in jobs(gpu_runners, nightly_index)]
+    nights = Nights(history, night, tonight, expected + [AB_JOB] * bool(_timed_pair()))
+    accepted = accepted_by_team(accept)
+    # The file also holds what a move between releases changes, which no night would find.
+    columns, _stale = apply_accepted(nights.compare(), accepted)
+    gate = Gate(columns, fail_on=_FAIL_ON)
+    print(render.as_markdown(gate), flush=True)
+    if write_accepted:
+        save_accepted(write_accepted, gate.accepting(accepted, f"Seen on night {night}."))
+    if nights.history.entries:
+        write_site(lambda: nights.history, site, accepted)
+    nights.prune()
+    raise typer.Exit(int(not gate.passes))
 
 
 if __name__ == "__main__":
     try:
         app()
     except UserError as error:
-        _warn(str(error))
+        print(f"ampsuite: {error}", file=sys.stderr)
         sys.exit(2)

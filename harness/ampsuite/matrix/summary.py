@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from ampsuite.compare import changes
-from ampsuite.compare.difference import broken_environment, ran_something
 from ampsuite.compare.wording import one_line
 from ampsuite.records import Record
+from ampsuite.records.problems import broken_environment, column_problem, is_profile
+from ampsuite.records.timeline import hardware_of
 from ampsuite.releases import release_order
 
 _Row = tuple[str, Record]  # with its label
@@ -38,9 +39,9 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
     rows = [
         (_label(target, record), record) for target in by_target for record in by_target[target]
     ]
-    ordinary = [row for row in rows if not _is_profile(row[1])]
+    ordinary = [row for row in rows if not is_profile(row[1].environment)]
     console.print(_columns_table(ordinary))
-    if profiles := [row for row in rows if _is_profile(row[1])]:
+    if profiles := [row for row in rows if is_profile(row[1].environment)]:
         console.print("Kernels in the wheel, by GPU profile (emulated: no card ran anything)")
         console.print(_profiles_table(profiles))
     for line in (*_between_releases([record for _, record in ordinary]), *_problems(rows)):
@@ -48,17 +49,10 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
 
 
 def _trouble(record: Record) -> str | None:
-    """Why the column gives no full answer."""
-    if broken := broken_environment(record):
-        return one_line(broken.message, 900)
-    if record.partial:
-        return "the run was cut short"
-    # A profile may answer for the wheel's kernels and have no case to run.
-    return None if ran_something(record) or _is_profile(record) else "no case ran"
-
-
-def _is_profile(record: Record) -> bool:
-    return record.environment.gpu is not None and record.environment.gpu.emulated
+    problem = column_problem(record)
+    if problem is None:
+        return None
+    return one_line(problem.detail if problem.kind == "environment" else str(problem), 900)
 
 
 def _label(target: str | Path, record: Record) -> str:
@@ -83,7 +77,7 @@ def _columns_table(rows: Sequence[_Row]) -> Table:
         figures = [str(count) for count in (*(counts[verdict] for verdict in _COUNTED), emulated)]
         table.add_row(
             label,
-            one_line(record.environment.hardware),
+            one_line(hardware_of(record.environment)),
             *(["-"] * len(figures) if broken_environment(record) else figures),
             outcome,
             style=None if outcome == "ok" else "red",
@@ -112,20 +106,20 @@ def _between_releases(records: Sequence[Record]) -> Iterator[str]:
     by_hardware = defaultdict(list)
     for record in sorted(records, key=lambda record: release_order(record.environment.release)):
         if not _trouble(record):
-            by_hardware[record.environment.hardware].append(record)
+            by_hardware[hardware_of(record.environment)].append(record)
     for old, new in itertools.chain(*map(itertools.pairwise, by_hardware.values())):
         known = [change for change in changes(old, new) if change.known]
         for kind, words in (("regressed", "arrive"), ("vanished", "leave")):
             if cases := sorted({change.case for change in known if change.kind == kind}):
                 step = f"{old.environment.release} -> {new.environment.release}"
-                where = f" on {new.environment.hardware}" * (len(by_hardware) > 1)
+                where = f" on {hardware_of(new.environment)}" * (len(by_hardware) > 1)
                 yield one_line(f"{step}{where}, known failures {words}: {', '.join(cases)}", 900)
 
 
 def _problems(rows: Sequence[_Row]) -> Iterator[str]:
     told = set()
     for label, record in rows:
-        name = f"torch {label} on {one_line(record.environment.hardware)}"
+        name = f"torch {label} on {one_line(hardware_of(record.environment))}"
         if trouble := _trouble(record):
             if (label, trouble) not in told:  # and not again for each profile
                 told.add((label, trouble))

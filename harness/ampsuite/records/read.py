@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ampsuite.errors import UserError
-from ampsuite.files import detect_encoding
 from ampsuite.records.decode import ShapeError, decode
 from ampsuite.records.model import SCHEMA, Record
 
@@ -31,29 +30,34 @@ def find_records(path: Path) -> list[Path]:
 
 
 def read_record(path: Path) -> Record:
-    return _build(path, _parse(path))
+    return _build(path, read_json(path))
 
 
 def read_records(paths: Iterable[Path], complain: Callable[[str], None]) -> Iterator[Record]:
     """Each distinct record once, one at a time. What cannot be read goes to `complain`."""
     seen: set[bytes] = set()
     for path in paths:
-        try:
-            files = find_records(path)
-        except UserError as error:
-            complain(str(error))
-            continue
-        for file in files:
-            try:
-                data = _parse(file)
-                record = _build(file, data)
-            except UserError as error:
-                complain(str(error))
-                continue
-            digest = _digest(data)
+        for _, record, digest in open_records(path, complain):
             if digest not in seen:
                 seen.add(digest)
                 yield record
+
+
+def open_records(
+    path: Path, complain: Callable[[str], None]
+) -> Iterator[tuple[Path, Record, bytes]]:
+    """Each file, its record, and a digest that is the same however the record was saved."""
+    try:
+        files = find_records(path)
+    except UserError as error:
+        complain(str(error))
+        return
+    for file in files:
+        try:
+            data = read_json(file)
+            yield file, _build(file, data), _digest(data)
+        except UserError as error:
+            complain(str(error))
 
 
 def _digest(data: dict[str, Any]) -> bytes:
@@ -62,25 +66,22 @@ def _digest(data: dict[str, Any]) -> bytes:
     return hashlib.sha256(json.dumps(data | {"results": results}, sort_keys=True).encode()).digest()
 
 
-def _parse(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
-        raise UserError(f"{path}: larger than the {MAX_BYTES // 2**20} MB limit for a record")
-    try:
-        text = raw.decode(detect_encoding(raw))
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: not UTF-8 or UTF-16 text, so not a record") from None
-    if not text.strip():
+        raise UserError(f"{path}: larger than the {MAX_BYTES // 2**20} MB limit")
+    if not raw.strip():
         raise UserError(f"{path}: the file is empty")
     try:
-        return json.loads(text)
+        return json.loads(raw)
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8 or UTF-16 text") from None
     except (ValueError, RecursionError) as error:
-        cause = "truncated or damaged JSON" if text.lstrip()[0] == "{" else "not JSON"
-        raise UserError(f"{path}: {cause} ({error})") from None
+        raise UserError(f"{path}: truncated or damaged, or not JSON ({error})") from None
 
 
 def _build(path: Path, data: Any) -> Record:

@@ -1,34 +1,46 @@
 """Read the records, render the pages, put them in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
+from ampsuite.compare.accepted import Accepted, accepted_by_team
 from ampsuite.errors import UserError
-from ampsuite.records import read_records
-from ampsuite.report.archive import Archive
+from ampsuite.records.history import History
 from ampsuite.report.pages import render_site
 from ampsuite.report.publish import publish
 
 
-def build_report(paths: Sequence[Path], out: Path) -> list[str]:
-    """Writes `out`/index.html and its pages, and returns a line for each unreadable file."""
+def build_report(paths: Sequence[Path], out: Path, accept: Path | None = None) -> list[str]:
+    """Writes `out`/index.html and its pages, and returns a line for each unreadable file.
+
+    `accept` is a file of accepted changes, by default the one that the project's settings name.
+    """
     if not any(path.exists() for path in paths):
         raise UserError(f"{', '.join(map(str, paths))}: no such file or folder")
+
+    def read() -> History:
+        history = History(details=True)
+        for path in paths:
+            history.read(path)
+        return history
+
+    return write_site(read, out, accepted_by_team(accept))
+
+
+def write_site(read: Callable[[], History], out: Path, accepted: Sequence[Accepted]) -> list[str]:
+    """`read` is called under the lock, so that the last build to finish has seen every record."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out}: not a folder, so the report cannot go there")
-    complaints: list[str] = []
     try:
         out.mkdir(parents=True, exist_ok=True)
-        # Reading is inside the lock, so that the last build to finish has seen every record.
         with FileLock(out / ".report.lock"):
-            archive = Archive()
-            for record in read_records(paths, complaints.append):
-                archive.add(record)
-            if not archive.record_count:
+            history = read()
+            complaints = [each.detail for each in history.problems if each.kind == "unreadable"]
+            if not history.entries:
                 raise UserError("\n".join(["no record could be read", *complaints]))
-            publish(render_site(archive, complaints), out)
+            publish(render_site(history, accepted), out)
     except OSError as error:
         raise UserError(f"cannot write the report into {out}: {error.strerror or error}") from None
     return complaints

@@ -5,6 +5,8 @@ import re
 from markupsafe import Markup, escape
 
 from ampsuite.files import strip_colour
+from ampsuite.records import Record
+from ampsuite.records.problems import UNDATED, started
 
 
 def inline(text: str) -> Markup:
@@ -33,8 +35,9 @@ def pairs(values: dict[str, str], separator: str = "; ") -> str:
     return separator.join(f"{name}: {value}" for name, value in values.items())
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def date(record: Record) -> str:
+    time = started(record)
+    return "an unknown date" if time == UNDATED else f"{time:%Y-%m-%d %H:%M} UTC"
 
 
 def rate(value: float) -> str:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from ampsuite.gpus import PROFILES, holds_kernels, native_precisions
-from ampsuite.report.columns import Column, version_order
+from ampsuite.records.history import version_order
+from ampsuite.records.timeline import Timeline
 
 
 @dataclass
@@ -21,7 +22,7 @@ class GpuSupport:
     cards: list[CardRow]
 
 
-def build_gpu_support(columns: list[Column]) -> GpuSupport:
+def build_gpu_support(columns: list[Timeline]) -> GpuSupport:
     """A CPU run of a CUDA build lists the wheel's architectures, which answers for each profile."""
     builds: dict[str, list[str] | None] = {}
     cards = {
@@ -33,7 +34,7 @@ def build_gpu_support(columns: list[Column]) -> GpuSupport:
     environments = [
         column.environment
         for column in sorted(columns, key=version_order)
-        if column.runs or column.environment.gpu or column.environment.arch_flags
+        if column.results or column.environment.gpu or column.environment.arch_flags
     ]
     for environment in environments:
         builds[environment.torch] = environment.arch_flags or builds.get(environment.torch)

@@ -8,15 +8,17 @@ from markupsafe import Markup
 
 from ampsuite.causes import FAMILIES
 from ampsuite.records import Result
+from ampsuite.records.history import version_order
+from ampsuite.records.timeline import Timeline
 from ampsuite.report.archive import KnownCase
-from ampsuite.report.columns import Column, by_hardware, version_order
+from ampsuite.report.columns import by_hardware
 from ampsuite.report.states import SEVERITY, STATES
 
-_Slots = Sequence[Column | None]
+_Slots = Sequence[Timeline | None]
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     id: str
     causes: list[str]
     cells: Markup
@@ -26,7 +28,7 @@ class Row:
 class CaseRows:
     case: KnownCase
     cells: Markup
-    rows: list[Row]
+    rows: list[ResultRow]
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,12 @@ class Section:
 
 @dataclass(frozen=True)
 class Grid:
-    heads: list[Column]
+    heads: list[Timeline]
     sections: list[Section]
     profiles: bool = False
 
 
-def build_grids(columns: list[Column], cases: dict[str, KnownCase]) -> list[Grid]:
+def build_grids(columns: list[Timeline], cases: dict[str, KnownCase]) -> list[Grid]:
     """One grid for real devices, by family, and one for GPU profiles, by card.
 
     A profile runs two or three cases. Beside the others, its columns would be nearly all blank.
@@ -91,7 +93,7 @@ def _case_rows(cases: list[KnownCase], slots: _Slots) -> list[CaseRows]:
         for result_id in dict.fromkeys(each for results in reversed(by_id) for each in results):
             across = [results.get(result_id) for results in by_id]
             causes = sorted({result.cause for result in across if result and result.cause})
-            rows.append(Row(result_id, causes, _join(map(_result_cell, across))))
+            rows.append(ResultRow(result_id, causes, _join(map(_result_cell, across))))
         if rows:
             found.append(CaseRows(case, _join(map(_case_cell, groups)), rows))
     return found

@@ -7,8 +7,10 @@ from datetime import timedelta
 
 from ampsuite.compare import HEADINGS, Change, changes
 from ampsuite.records import Result
-from ampsuite.report.archive import started
-from ampsuite.report.columns import Column, by_hardware, describe, version_order
+from ampsuite.records.history import version_order
+from ampsuite.records.problems import started
+from ampsuite.records.timeline import Timeline
+from ampsuite.report.columns import by_hardware, describe
 from ampsuite.report.states import STATES
 
 # Shorter than a day, since one night's jobs start hours apart.
@@ -41,24 +43,24 @@ class Item:
     state: str
     words: str
     ids: set[str] = field(default_factory=set)
-    columns: set[Column] = field(default_factory=set)
+    columns: set[Timeline] = field(default_factory=set)
     emulated: bool = False
     where: str = ""
 
 
 @dataclass(frozen=True)
-class Step:
+class ReleaseStep:
     old: str
     new: str
     items: list[Item]
 
 
-def since_last_run(columns: list[Column]) -> list[Item]:
+def since_last_run(columns: list[Timeline]) -> list[Item]:
     found = [
         (column, change)
         for column in columns
         if column.before
-        for change in changes(column.before, column.latest)
+        for change in changes(column.before.answers, column.latest)
     ]
     items = _group(found, _BETWEEN_RUNS)
     for item in items:
@@ -66,17 +68,17 @@ def since_last_run(columns: list[Column]) -> list[Item]:
     return items
 
 
-def left_behind(columns: list[Column]) -> str:
+def left_behind(columns: list[Timeline]) -> str:
     """The columns that sat out the latest night, in words."""
     times = {column: started(column.latest) for column in columns}
     newest = max(times.values(), default=None)
     return describe({c for c, time in times.items() if newest and newest - time > _NIGHT}, columns)
 
 
-def between_releases(columns: list[Column]) -> list[Step]:
+def between_releases(columns: list[Timeline]) -> list[ReleaseStep]:
     """Newest first."""
     only_cpu = {column.hardware for column in columns if not column.is_profile} == {"cpu"}
-    steps: dict[tuple[str, str], list[tuple[Column, Change]]] = defaultdict(list)
+    steps: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
     for group in by_hardware(columns).values():
         for old, new, change in _along(group):
             steps[old.label, new.label].append((new, change))
@@ -89,18 +91,18 @@ def between_releases(columns: list[Column]) -> list[Step]:
             names = sorted({column.hardware for column in item.columns})
             item.where = "" if names == ["cpu"] and only_cpu else ", ".join(names)
         if items:
-            found.append(Step(old_label, new_label, items))
+            found.append(ReleaseStep(old_label, new_label, items))
     return found
 
 
-def _along(columns: list[Column]) -> Iterator[tuple[Column, Column, Change]]:
+def _along(columns: list[Timeline]) -> Iterator[tuple[Timeline, Timeline, Change]]:
     """Compares each result with the nearest older release that has an answer for it.
 
     So a release that crashed, or ran only some cases, widens a step and does not hide it.
     """
-    answered: dict[str, Column] = {}
+    answered: dict[str, Timeline] = {}
     for previous, column in zip([None, *columns], columns, strict=False):
-        shares: dict[Column, list[Result]] = defaultdict(list)
+        shares: dict[Timeline, list[Result]] = defaultdict(list)
         for result in column.results.values():
             old = answered.get(result.id)
             has_answer = result.verdict not in ("unsupported", "error")
@@ -114,7 +116,7 @@ def _along(columns: list[Column]) -> Iterator[tuple[Column, Column, Change]]:
                 yield old, column, change
 
 
-def _group(found: list[tuple[Column, Change]], wording: dict[str, tuple[str, str]]) -> list[Item]:
+def _group(found: list[tuple[Timeline, Change]], wording: dict[str, tuple[str, str]]) -> list[Item]:
     items: dict[tuple[str, str, str], Item] = {}
     for column, change in found:
         if change.kind not in wording or not change.id:

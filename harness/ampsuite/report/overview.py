@@ -1,20 +1,26 @@
-"""The front page's answer: what needs attention, what is broken in torch, and on what evidence."""
+"""The front page's answer: what needs attention, and on what evidence."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ampsuite.records import Ratio, Record, Result
-from ampsuite.report.archive import KnownCase
-from ampsuite.report.columns import Column, describe, version_order
-from ampsuite.report.states import SEVERITY, is_unexpected, occurs
+from ampsuite.compare import Change
+from ampsuite.compare.accepted import Accepted, reason_for
+from ampsuite.compare.difference import lapses, missing, unexpected
+from ampsuite.records import Ratio, Record
+from ampsuite.records.problems import Problem
+from ampsuite.records.timeline import Timeline
+from ampsuite.report.columns import by_hardware, describe
+from ampsuite.report.states import SEVERITY
 
 
 @dataclass(frozen=True)
-class Surprise:
-    """One unexpected verdict in one case, wherever it was given."""
+class Concern:
+    """One kind of thing that is wrong in one case, wherever it is so."""
 
-    first: Result
+    first: Change
     ids: set[str]
+    count: int
     where: str
     emulated: bool
 
@@ -24,31 +30,46 @@ class Overview:
     ran: int
     unsupported: int
     failing: int
-    unexpected: int
     evidence: Counter[str]
-    surprises: list[Surprise]
-    troubled: list[Column]
+    surprises: list[Concern]
+    lapses: list[Concern]
+    accepted: int
+    troubled: list[Timeline]
+    gaps: list[Problem]
     slowdowns: list[tuple[Record, Ratio]]
-    newest: Column | None
-    live_bugs: list[KnownCase]  # torch's own, in `newest`
+
+    @property
+    def green(self) -> bool:
+        return bool(self.ran) and not (self.surprises or self.lapses or self.troubled or self.gaps)
 
 
 def build_overview(
-    columns: list[Column], cases: dict[str, KnownCase], comparisons: list[Record]
+    columns: list[Timeline],
+    comparisons: Sequence[Record] = (),
+    gaps: Sequence[Problem] = (),
+    accepted: Sequence[Accepted] = (),
 ) -> Overview:
     results = [result for column in columns for result in column.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
-    real = [column for column in columns if column.runs and not column.is_profile]
-    newest = max(real, key=version_order, default=None)
-    live = {r.case for r in newest.results.values() if occurs(r)} if newest else set()
+    found = [(c, change) for c in columns for change in (*unexpected(c.current), *lapses(c))]
+    found += _unseen_on_the_newest(columns)
+    groups: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
+    for column, change in found:
+        if not reason_for(change, column.environment, accepted):
+            groups[change.kind, change.case].append((column, change))
+    concerns = [_concern(group, columns) for _, group in sorted(groups.items())]
+    lapsed = [each for each in concerns if each.first.kind in ("missing", "unsupported", "moved")]
+    surprises = [each for each in concerns if each not in lapsed]
     return Overview(
         ran=len(ran),
         unsupported=len(results) - len(ran),
         failing=sum(result.verdict == "reproduced" for result in ran),
-        unexpected=sum(map(is_unexpected, results)),
         evidence=Counter(result.evidence for result in ran),
-        surprises=_surprises(columns),
-        troubled=[column for column in columns if column.trouble],
+        surprises=sorted(surprises, key=lambda each: SEVERITY[each.first.new or "not-run"]),
+        lapses=lapsed,
+        accepted=len(found) - sum(map(len, groups.values())),
+        troubled=[column for column in columns if column.problems],
+        gaps=list(gaps),
         slowdowns=[
             (record, ratio)
             for record in comparisons
@@ -56,22 +77,24 @@ def build_overview(
             for ratio in record.comparison.ratios
             if ratio.verdict == "slower"
         ],
-        newest=newest,
-        live_bugs=[cases[case] for case in sorted(live) if cases[case].family == "torch-bugs"],
     )
 
 
-def _surprises(columns: list[Column]) -> list[Surprise]:
-    groups: dict[tuple[int, str], list[tuple[Column, Result]]] = defaultdict(list)
-    for column in columns:
-        for result in filter(is_unexpected, column.results.values()):
-            groups[SEVERITY[result.verdict], result.case].append((column, result))
-    return [
-        Surprise(
-            first=pairs[-1][1],
-            ids={result.id for _, result in pairs},
-            where=describe({column for column, _ in pairs}, columns),
-            emulated=any(result.evidence == "emulated" for _, result in pairs),
-        )
-        for _, pairs in sorted(groups.items(), key=lambda group: group[0])
-    ]
+def _unseen_on_the_newest(columns: list[Timeline]) -> Iterator[tuple[Timeline, Change]]:
+    """Results that the release before has, and that a full run of the newest one lacks."""
+    for group in by_hardware([column for column in columns if column.results]).values():
+        newest, run = group[-1], group[-1].current
+        if len(group) > 1 and not run.partial and not run.selection:
+            known = {*newest.results, *newest.lost, *run.too_slow}
+            lacking = [r for r in group[-2].results.values() if r.id not in known]
+            yield from ((newest, missing(r)) for r in lacking if r.verdict != "unsupported")
+
+
+def _concern(group: list[tuple[Timeline, Change]], columns: list[Timeline]) -> Concern:
+    return Concern(
+        first=group[-1][1],
+        ids={change.id for _, change in group},
+        count=len(group),
+        where=describe({column for column, _ in group}, columns),
+        emulated=any(change.emulated for _, change in group),
+    )

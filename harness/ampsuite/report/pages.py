@@ -1,7 +1,8 @@
 """Renders every file of the site."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -9,10 +10,16 @@ import jinja2
 
 from ampsuite import __version__
 from ampsuite.causes import CAUSES, FAMILIES
+from ampsuite.compare.accepted import Accepted
+from ampsuite.compare.wording import counted
+from ampsuite.records.history import History
+from ampsuite.records.problems import started
+from ampsuite.records.torch_bugs import torch_bugs
 from ampsuite.records.write import anonymous
+from ampsuite.releases import release_order
 from ampsuite.report import addresses, filters, news, plots, throughput
-from ampsuite.report.archive import Archive, date, started
-from ampsuite.report.columns import build_columns, by_hardware
+from ampsuite.report.archive import known_cases
+from ampsuite.report.columns import anchor, by_hardware, spans, trouble
 from ampsuite.report.diff import diff_lines
 from ampsuite.report.gpu_support import build_gpu_support
 from ampsuite.report.grid import build_grids, split_by_case
@@ -22,17 +29,19 @@ from ampsuite.report.search import search_script
 from ampsuite.report.states import STATES
 
 
-def render_site(archive: Archive, complaints: list[str]) -> Iterator[tuple[str, str]]:
+def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tuple[str, str]]:
     """(address, text) of each file. The front page is last, so its links are never early."""
-    columns, cases = build_columns(archive), archive.cases
-    grids = build_grids(columns, cases)
-    comparisons = throughput.latest_comparisons(archive.comparisons)
+    columns, cases, comparisons = history.columns(), known_cases(history), history.comparisons()
+    grids, bugs = build_grids(columns, cases), torch_bugs(columns)
+    records = [entry.record for entry in history.entries]
+    gaps = [replace(each, detail=anonymous(each.detail)) for each in history.gaps()]
     common = {
         "columns": columns,
         "cases": cases,
-        "record_count": archive.record_count,
-        "last_run": max([*(column.latest for column in columns), *comparisons], key=started),
-        "complaints": [anonymous(complaint) for complaint in complaints],
+        "record_count": len(records),
+        "last_run": max(records, key=started),
+        "gaps": gaps,
+        "bugs": bugs,
     }
 
     def page(address: str, template: str = "", **values: Any) -> tuple[str, str]:
@@ -59,12 +68,14 @@ def render_site(archive: Archive, complaints: list[str]) -> Iterator[tuple[str, 
     yield page("causes.html", causes_of=causes)
     yield page("gpus.html", support=build_gpu_support(columns))
     yield page(
-        "throughput.html", machines=throughput.build_tables(archive.timed), comparisons=comparisons
+        "throughput.html", machines=throughput.build_tables(records), comparisons=comparisons
     )
+    releases = sorted({c.environment.release for c in columns if c.results}, key=release_order)
+    yield page("bugs.html", releases=releases)
     yield page("runs.html")
     yield page(
         "index.html",
-        overview=build_overview(columns, cases, comparisons),
+        overview=build_overview(columns, comparisons, gaps, accepted),
         recent=news.since_last_run(columns),
         behind=news.left_behind(columns),
         steps=news.between_releases(columns),
@@ -85,9 +96,9 @@ def _environment() -> jinja2.Environment:
     )
     functions = (
         *(filters.inline, filters.prose, filters.clip, filters.rate, filters.memory),
-        *(filters.counted, filters.pairs),
+        *(filters.date, filters.pairs, counted, anchor, spans, trouble),
         *(addresses.slug, addresses.case_address, addresses.short_name, addresses.result_anchor),
-        *(date, by_hardware, diff_lines, plots.plot_rows, plots.sparkline, throughput.machine_of),
+        *(by_hardware, diff_lines, plots.plot_rows, plots.sparkline, throughput.machine_of),
     )
     environment.filters.update({function.__name__: function for function in functions})
     environment.tests["web_address"] = addresses.is_web_address

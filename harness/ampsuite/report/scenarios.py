@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 from ampsuite.compare.wording import stable_wording
 from ampsuite.records import Result, ScenarioText
+from ampsuite.records.timeline import Timeline
+from ampsuite.records.torch_bugs import occurs
 from ampsuite.report.archive import KnownCase
-from ampsuite.report.columns import Column, describe
-from ampsuite.report.states import SEVERITY, is_unexpected, occurs
+from ampsuite.report.columns import describe
+from ampsuite.report.states import SEVERITY, is_unexpected
 
-_Cell = tuple[Column, Result]
+_Cell = tuple[Timeline, Result]
 _stable_wording = functools.lru_cache(maxsize=256)(stable_wording)
 
 
 @dataclass(frozen=True)
-class Observation:
+class Agreement:
     """What one or more columns saw alike, measurements aside."""
 
     cells: list[_Cell]
@@ -30,14 +32,14 @@ class Variant:
     """One result id: a scenario with one value of its parameter."""
 
     id: str
-    observations: list[Observation]
+    observations: list[Agreement]
     plotted: _Cell | None
     commands: list[tuple[str, str]]  # purpose, command
     unexpected: bool
 
 
 @dataclass(frozen=True)
-class Scenario:
+class ScenarioView:
     name: str
     text: ScenarioText
     cause: str | None
@@ -46,7 +48,7 @@ class Scenario:
     variants: list[Variant]
 
 
-def build_scenarios(case: KnownCase, columns: list[Column]) -> list[Scenario]:
+def build_scenarios(case: KnownCase, columns: list[Timeline]) -> list[ScenarioView]:
     columns = [column for column in columns if not column.is_profile or case.id in column.by_case]
     cells: dict[str, list[_Cell]] = {name: [] for name in case.text.scenarios}
     for column in columns:
@@ -55,14 +57,16 @@ def build_scenarios(case: KnownCase, columns: list[Column]) -> list[Scenario]:
     return [_scenario(case, name, found, columns) for name, found in cells.items()]
 
 
-def _scenario(case: KnownCase, name: str, cells: list[_Cell], columns: list[Column]) -> Scenario:
+def _scenario(
+    case: KnownCase, name: str, cells: list[_Cell], columns: list[Timeline]
+) -> ScenarioView:
     texts = [case.text.scenarios.get(name), *map(_text_as_run, reversed(cells))]
     text = next(filter(None, texts), ScenarioText())
     by_id: dict[str, list[_Cell]] = defaultdict(list)
     for cell in cells:
         by_id[cell[1].id].append(cell)
     failing = [cell for cell in cells if occurs(cell[1]) and cell[1].message]
-    return Scenario(
+    return ScenarioView(
         name=name,
         text=text,
         cause=text.cause or next((result.cause for _, result in cells if result.cause), None),
@@ -74,8 +78,7 @@ def _scenario(case: KnownCase, name: str, cells: list[_Cell], columns: list[Colu
 
 def _text_as_run(cell: _Cell) -> ScenarioText | None:
     column, result = cell
-    run = column.run_of.get(result.id, column.latest)
-    case = run.cases.get(result.case)
+    case = column.run_of(result).cases.get(result.case)
     return case.scenarios.get(result.scenario) if case else None
 
 
@@ -87,8 +90,8 @@ def _most_telling(cells: list[_Cell]) -> _Cell:
     )
 
 
-def _reach(cells: list[_Cell], columns: list[Column]) -> list[tuple[str, str]]:
-    worst: dict[Column, str] = {}
+def _reach(cells: list[_Cell], columns: list[Timeline]) -> list[tuple[str, str]]:
+    worst: dict[Timeline, str] = {}
     for column, result in sorted(cells, key=lambda cell: -SEVERITY[cell[1].verdict]):
         worst[column] = result.verdict
     emulated = {column for column, result in cells if result.evidence == "emulated"}
@@ -103,7 +106,7 @@ def _reach(cells: list[_Cell], columns: list[Column]) -> list[tuple[str, str]]:
     return reach
 
 
-def _variant(cells: list[_Cell], text: ScenarioText, columns: list[Column]) -> Variant:
+def _variant(cells: list[_Cell], text: ScenarioText, columns: list[Timeline]) -> Variant:
     alike: dict[tuple[object, ...], list[_Cell]] = defaultdict(list)
     for cell in cells:
         r, as_run = cell[1], _text_as_run(cell) or text
@@ -111,7 +114,7 @@ def _variant(cells: list[_Cell], text: ScenarioText, columns: list[Column]) -> V
         wording = _stable_wording(r.message[:2_000])
         alike[other_code, r.verdict, r.evidence, r.expected, r.unverified, wording].append(cell)
     observations = [
-        Observation(
+        Agreement(
             cells=group,
             where=describe({column for column, _ in group}, columns),
             varies=any(_details(r) != _details(group[0][1]) for _, r in group),

@@ -1,31 +1,30 @@
 """The data behind the search box: what `explain` knows, and the failures in these records."""
 
 import json
-import re
 from collections import defaultdict
 
 from ampsuite.causes import CAUSES
 from ampsuite.explain import for_browser
 from ampsuite.explain.phrases import words
+from ampsuite.records import Result
+from ampsuite.records.timeline import Timeline
+from ampsuite.records.torch_bugs import occurs
 from ampsuite.report.addresses import case_address
 from ampsuite.report.archive import KnownCase
-from ampsuite.report.columns import Column
-from ampsuite.report.states import occurs
 
-# The exception's name before a message, and the raising function after it.
-_FRAME = re.compile(r"^\w+(?:Error|Exception|Warning)\b|\[in \S+\].*")
+_OF_A_CAUSE = ("id", "summary", "fix", "tell_apart", "case")
 _FEWEST_WORDS, _MOST_WORDS = 4, 12
 
 
-def search_script(columns: list[Column], cases: dict[str, KnownCase]) -> str:
+def search_script(columns: list[Timeline], cases: dict[str, KnownCase]) -> str:
     """A script and not JSON, since a page that is opened from disk cannot fetch."""
     messages: dict[str, set[str]] = defaultdict(set)
     for column in columns:
         for result in filter(occurs, column.results.values()):
-            messages[result.case].add(result.message[:400])
+            messages[result.case].add(_said(result)[:400])
     data = {
         "knowledge": for_browser(),
-        "causes": [vars(cause) for cause in CAUSES.values()],
+        "causes": [{key: getattr(cause, key) for key in _OF_A_CAUSE} for cause in CAUSES.values()],
         "cases": [
             {
                 "id": case.id,
@@ -40,7 +39,12 @@ def search_script(columns: list[Column], cases: dict[str, KnownCase]) -> str:
     return f"const SEARCH = {text};\n"
 
 
+def _said(result: Result) -> str:
+    """What a user would have seen. Older records hold it only inside their message."""
+    return result.raised.text if result.raised else result.symptom or result.message
+
+
 def _opening(message: str) -> str:
     """A message's first words, numbers aside; empty if they are too few to identify it."""
-    found = [word for word in words(_FRAME.sub("", message)).split() if not word.isdigit()]
+    found = [word for word in words(message).split() if not word.isdigit()]
     return " ".join(found[:_MOST_WORDS]) if len(found) >= _FEWEST_WORDS else ""

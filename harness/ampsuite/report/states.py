@@ -6,11 +6,10 @@ from ampsuite.records import Result
 
 
 @dataclass(frozen=True)
-class State:
+class Appearance:
     id: str
     glyph: str
     label: str
-    occurs: bool | None = None
     unexpected: bool = False
 
 
@@ -18,22 +17,18 @@ class State:
 STATES = {
     state.id: state
     for state in (
-        State("regressed", "✕!", "fails, and should work", True, True),
-        State("fix-broken", "↯!", "the fix fails", None, True),
-        State("changed", "≠!", "fails in a new way", True, True),
-        State("error", "?!", "crashed", None, True),
-        State("vanished", "✓!", "works, and used to fail", False, True),
-        State("reproduced", "✕", "fails, as expected", True),
-        State("absent", "✓", "works, as expected", False),
-        State("unsupported", "\N{EN DASH}", "cannot run here"),
-        State("not-run", "·", "not run"),
+        Appearance("regressed", "✕!", "fails, and should work", unexpected=True),
+        Appearance("fix-broken", "↯!", "the fix fails", unexpected=True),
+        Appearance("changed", "≠!", "fails in a new way", unexpected=True),
+        Appearance("error", "?!", "crashed", unexpected=True),
+        Appearance("vanished", "✓!", "works, and used to fail", unexpected=True),
+        Appearance("reproduced", "✕", "fails, as expected"),
+        Appearance("absent", "✓", "works, as expected"),
+        Appearance("unsupported", "\N{EN DASH}", "cannot run here"),
+        Appearance("not-run", "·", "not run"),
     )
 }
 SEVERITY = {name: place for place, name in enumerate(STATES)}
-
-
-def occurs(result: Result) -> bool | None:
-    return STATES[result.verdict].occurs if result.occurs is None else result.occurs
 
 
 def is_unexpected(result: Result) -> bool:

@@ -1,12 +1,13 @@
-"""Throughput tables. Figures share a table only if hardware, model size and batch all agree."""
+"""Throughput tables. Figures share a table only if hardware, size, batch and switches agree."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ampsuite.records import Environment, Record, Throughput
+from ampsuite.records.problems import is_profile, started
+from ampsuite.records.timeline import hardware_of
 from ampsuite.releases import release_order
-from ampsuite.report.archive import started
 
 _PRECISIONS = ("fp32", "fp16", "bf16")
 
@@ -16,12 +17,13 @@ class Machine(NamedTuple):
     name: str
 
 
-class Workload(NamedTuple):
+class Setup(NamedTuple):
     case: str
     name: str
     size: str
     batch: int
     threads: int
+    switches: tuple[tuple[str, bool], ...]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Table:
-    workload: Workload
+    workload: Setup
     precisions: list[str]
     rows: dict[str, dict[str, Figure]]  # build -> precision -> figure
     fastest: float
@@ -41,7 +43,7 @@ class Table:
 
 def machine_of(environment: Environment) -> Machine:
     if environment.gpu:
-        return Machine(False, environment.gpu.name)
+        return Machine(False, hardware_of(environment))
     if environment.device == "cpu":
         return Machine(True, environment.cpu or "a CPU of unrecorded model")
     return Machine(False, environment.device)
@@ -49,13 +51,15 @@ def machine_of(environment: Environment) -> Machine:
 
 def build_tables(timed: list[Record]) -> dict[Machine, list[Table]]:
     """Cards first."""
-    runs: dict[tuple[Machine, Workload], list[tuple[Record, dict[str, Throughput]]]]
+    runs: dict[tuple[Machine, Setup], list[tuple[Record, dict[str, Throughput]]]]
     runs = defaultdict(list)
     for record in sorted(timed, key=started):
-        workloads: dict[Workload, dict[str, Throughput]] = defaultdict(dict)
+        workloads: dict[Setup, dict[str, Throughput]] = defaultdict(dict)
         for f in record.throughput:
-            if f.samples_per_s > 0:
-                workload = Workload(f.case, f.workload or f.case, f.size, f.batch, f.threads)
+            if f.samples_per_s > 0 and not is_profile(record.environment):
+                switches = tuple(sorted(f.switches.items()))
+                name = f.workload or f.case
+                workload = Setup(f.case, name, f.size, f.batch, f.threads, switches)
                 workloads[workload][f.precision] = f
         for workload, figures in workloads.items():
             runs[machine_of(record.environment), workload].append((record, figures))
@@ -65,19 +69,7 @@ def build_tables(timed: list[Record]) -> dict[Machine, list[Table]]:
     return tables
 
 
-def latest_comparisons(records: list[Record]) -> list[Record]:
-    """Of paired comparisons that repeat one another, the last. Newest first."""
-    latest = {}
-    for record in sorted(records, key=started):
-        if record.comparison:
-            sides = (record.comparison.base, record.environment)
-            workloads = frozenset(ratio.workload for ratio in record.comparison.ratios)
-            versions = tuple(side.channel or side.torch for side in sides)
-            latest[versions, machine_of(record.environment), workloads] = record
-    return sorted(latest.values(), key=started, reverse=True)
-
-
-def _table(workload: Workload, runs: list[tuple[Record, dict[str, Throughput]]]) -> Table:
+def _table(workload: Setup, runs: list[tuple[Record, dict[str, Throughput]]]) -> Table:
     rows: dict[str, dict[str, Figure]] = defaultdict(dict)
     for record, figures in runs:
         row = rows[record.environment.channel or record.environment.torch]

@@ -11,6 +11,7 @@ from ampsuite.records import (
     Curve,
     Environment,
     Gpu,
+    Raised,
     Ratio,
     Record,
     Result,
@@ -19,9 +20,9 @@ from ampsuite.records import (
     environment_error,
     write_record,
 )
+from ampsuite.records.history import History
 from ampsuite.report import build_report
-from ampsuite.report.archive import Archive
-from ampsuite.report.columns import build_columns
+from ampsuite.report.archive import known_cases
 
 
 def result(name, verdict="reproduced", evidence="cpu", **fields):
@@ -33,13 +34,6 @@ def result(name, verdict="reproduced", evidence="cpu", **fields):
 def run(torch, *results, day=1, on=None, **fields):
     environment = Environment(torch, **{"device": "cpu", **(on or {})})
     return Record(environment, list(results), started=f"2026-03-{day:02}T02:00:00Z", **fields)
-
-
-def archive(*records):
-    made = Archive()
-    for record in records:
-        made.add(record)
-    return made
 
 
 def site(folder, *records):
@@ -55,9 +49,9 @@ def make():
     return SimpleNamespace(
         result=result,
         run=run,
-        archive=archive,
+        cases=lambda *records: known_cases(History(records)),
         site=site,
-        columns=lambda *records: build_columns(archive(*records)),
+        columns=lambda *records: History(records, details=True).columns(),
     )
 
 
@@ -80,7 +74,7 @@ def sample(tmp_path_factory):
                 for name in ("clip[norm-sgd]", "clip[norm-adam]")
             ),
             result(
-                "cache[a]", cache, evidence, message="OSError: a rare text of 12 words [in f()]"
+                "cache[a]", cache, evidence, raised=Raised("OSError", "a rare text of 12 words")
             ),
             result("meta-learning[a]", inner, evidence, cause="graph-detached"),
         )

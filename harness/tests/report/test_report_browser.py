@@ -219,4 +219,7 @@ def test_text_from_records_stays_text(visit, make, tmp_path):
     for path in site.rglob("*.html"):
         page.goto(path.as_uri())
         assert page.locator("x-marker, [onclick], [href^=javascript]").count() == 0, path.name
-        assert "<x-marker>{{7*7}}" in page.locator("main").text_content() or path.stem == "causes"
+        assert "<x-marker>{{7*7}}" in page.locator("main").text_content() or path.stem in (
+            "causes",
+            "bugs",
+        )

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 from ampsuite.records import CaseText, Environment, Gpu, ScenarioText, Throughput, environment_error
 from ampsuite.report import news
+from ampsuite.report.columns import trouble
 from ampsuite.report.gpu_support import build_gpu_support
 from ampsuite.report.grid import build_grids
 from ampsuite.report.overview import build_overview
@@ -36,7 +37,7 @@ def test_narrowed_and_partial_runs_lie_over_the_last_complete_one_in_any_order(m
         (column,) = make.columns(*order)
         assert verdicts(column) == {"a": "vanished", "b": "error", "c": "reproduced"}
         assert [item.first.id for item in news.since_last_run([column])] == ["b"]
-        assert column.trouble == "The run was cut short."
+        assert trouble(column) == "The run was cut short."
 
 
 def test_times_are_compared_across_zones(make):
@@ -48,12 +49,12 @@ def test_times_are_compared_across_zones(make):
 def test_a_broken_night_is_flagged_and_hides_no_regression(make):
     good = make.run("2.4.1+cu121", make.result("a", "absent"))
     (column,) = make.columns(good, broken_on(2))
-    assert "no wheel" in column.trouble
+    assert "no wheel" in trouble(column)
     assert news.since_last_run([column]) == []
 
     bad = make.run("2.4.1+cu121", make.result("a", "regressed"), day=4)
     (column,) = make.columns(good, broken_on(2), broken_on(3), bad)
-    assert column.trouble == ""
+    assert trouble(column) == ""
     assert [item.first.kind for item in news.since_last_run([column])] == ["regressed"]
 
 
@@ -69,7 +70,7 @@ def test_a_channel_is_one_column_whose_version_moves(make):
         make.run("2.17.0.dev1", make.result("a"), make.result("b"), on=on),
         make.run("2.17.0.dev2", make.result("a", "vanished"), on=on, day=2, selection="-k a"),
     )
-    assert verdicts(column) == {"a": "vanished"}
+    assert verdicts(column) == {"a": "vanished", "b": "reproduced"}
     assert [item.first.kind for item in news.since_last_run([column])] == ["vanished"]
 
 
@@ -90,21 +91,11 @@ def test_a_release_with_no_answer_widens_the_step(make):
     assert [(item.first.id, item.words) for item in step.items] == [("a", "no longer fails")]
 
 
-def test_a_long_history_keeps_two_runs_and_every_timing(make):
-    speed = [Throughput("a", "fp32", 1)]
-    days = range(1, 29)
-    archive = make.archive(
-        *(make.run("2.4.1", make.result("a"), day=day, throughput=speed) for day in days)
-    )
-    assert len(archive.runs["2.4.1", "cpu"]["2.4.1"]) == 2
-    assert len(archive.timed) == 28
-
-
 def test_a_case_of_which_only_the_control_ran_gets_no_tick(make):
     run = make.run(
         "2.3.1", make.result("a[control]", "absent"), make.result("a[b]", "unsupported", cause="x")
     )
-    (grid,) = build_grids(make.columns(run), make.archive(run).cases)
+    (grid,) = build_grids(make.columns(run), make.cases(run))
     assert 'class="unsupported"' in grid.sections[0].cases[0].cells
 
 
@@ -113,8 +104,8 @@ def test_what_did_not_run_is_no_evidence(make):
         make.run("2.4.1", make.result("a", "unsupported", "gpu"), make.result("b")),
         broken_on(1, "2.5.1", "cuda"),
     )
-    overview = build_overview(make.columns(*runs), make.archive(*runs).cases, [])
-    assert (overview.evidence, overview.unsupported, overview.unexpected) == ({"cpu": 1}, 1, 0)
+    overview = build_overview(make.columns(*runs))
+    assert (overview.evidence, overview.unsupported, overview.surprises) == ({"cpu": 1}, 1, [])
 
 
 def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
@@ -123,7 +114,7 @@ def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
         return make.run(torch, make.result("a[s-$(x)]"), day=day, cases=cases)
 
     runs = ran("2.4.1", "new", 2), ran("2.5.1", "old", 1)
-    (scenario,) = build_scenarios(make.archive(*runs).cases["a"], make.columns(*runs))
+    (scenario,) = build_scenarios(make.cases(*runs)["a"], make.columns(*runs))
     (variant,) = scenario.variants
     assert scenario.text.fixed == "new"
     assert [seen.other_code for seen in variant.observations] == [False, True]
@@ -151,7 +142,14 @@ def test_only_like_figures_share_a_table_and_a_speed_up_is_within_one_run(make):
 
 def test_a_profile_never_shows_throughput(make):
     on = {"device": "t4", "gpu": Gpu("Tesla T4", emulated=True)}
-    assert not make.archive(make.run("2.4.1", on=on, throughput=[Throughput("a", "fp32", 1)])).timed
+    assert not build_tables([make.run("2.4.1", on=on, throughput=[Throughput("a", "fp32", 1)])])
+
+
+def test_figures_of_another_size_or_other_switches_are_kept_apart(make):
+    settings = [("small", {}), ("large", {}), ("large", {"tf32": True}), ("large", {"tf32": True})]
+    figures = [Throughput("a", "fp32", 1, size=size, switches=on) for size, on in settings]
+    (tables,) = build_tables([make.run("2.4.1", throughput=[each]) for each in figures]).values()
+    assert [len(table.rows["2.4.1"]["fp32"].history) for table in tables] == [1, 2, 1]
 
 
 def test_kernels_come_from_the_wheel_and_a_cpu_build_does_not_know(make):

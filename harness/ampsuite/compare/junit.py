@@ -1,0 +1,123 @@
+"""JUnit XML, for runs and for comparisons. It holds only what Ant's and Jenkins' schemas share."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal
+from xml.etree import ElementTree
+
+from ampsuite.compare.difference import HEADINGS, Change
+from ampsuite.compare.gate import Gate
+from ampsuite.compare.pairing import column_name
+from ampsuite.compare.render import stale_line, transition
+from ampsuite.compare.wording import one_line
+from ampsuite.errors import UserError
+from ampsuite.files import write_atomically
+from ampsuite.records import ENVIRONMENT, Record, Result
+from ampsuite.records.problems import column_problem
+
+_LONGEST_MESSAGE = 4_000
+_Outcome = Literal["failure", "error", "skipped"]
+
+
+@dataclass(frozen=True)
+class _Test:
+    name: str
+    outcome: _Outcome | None = None  # None: it passed
+    kind: str = ""
+    message: str = ""
+    seconds: float = 0.0
+
+
+def write_junit(records: Iterable[Record], path: Path) -> None:
+    """A suite for each run and a test for each result. A run with no full answer has an error."""
+    suites = [(column_name(record.environment), list(_of_run(record))) for record in records]
+    try:
+        write_atomically(path, _document(suites) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def as_junit(gate: Gate) -> str:
+    """A suite for each column and a test for each change. It fails where the gate does."""
+    suites = [
+        (column.name, [_of_change(gate, each) for each in column.changes] or [_Test("no change")])
+        for column in gate.columns
+    ]
+    if gate.stale:
+        outcome: _Outcome = "failure" if gate.fails_as_stale else "skipped"
+        stale = [_Test(each.id, outcome, "stale", stale_line(each)) for each in gate.stale]
+        suites.append(("stale accepted changes", stale))
+    return _document(suites)
+
+
+def _of_run(record: Record) -> Iterator[_Test]:
+    if problem := column_problem(record):
+        yield _Test(ENVIRONMENT, "error", problem.kind, str(problem))
+    yield from (_of_result(result) for result in record.results if result.id != ENVIRONMENT)
+    yield from (_Test(name, "error", "cut-short", "it was never judged") for name in record.not_run)
+
+
+def _of_result(result: Result) -> _Test:
+    outcome: _Outcome | None = None
+    if not result.ok:
+        outcome = "error" if result.verdict == "error" else "failure"
+    elif result.verdict == "unsupported":
+        outcome = "skipped"
+    name = f"{result.id} (emulated)" if result.evidence == "emulated" else result.id
+    return _Test(name, outcome, result.verdict, result.message, result.seconds)
+
+
+def _of_change(gate: Gate, change: Change) -> _Test:
+    outcome: _Outcome | None = None
+    if gate.fails(change):
+        outcome = "failure" if change.id else "error"
+    elif gate.group(change) != "better":
+        outcome = "skipped"  # it passes the gate, and is still no success
+    accepted = change.accepted and f"accepted: {change.accepted}"
+    parts = (accepted, HEADINGS[change.kind], transition(change), change.detail)
+    name = f"{change.id}: {change.kind}" if change.id else change.kind
+    return _Test(name, outcome, change.kind, "; ".join(filter(None, parts)))
+
+
+def _document(suites: list[tuple[str, list[_Test]]]) -> str:
+    root = ElementTree.Element("testsuites")
+    for number, (name, tests) in enumerate(suites):
+        root.append(_suite(number, one_line(name), tests))
+    ElementTree.indent(root)
+    # In ASCII, so that a pipe or a file in any encoding holds it.
+    return ElementTree.tostring(root, "us-ascii", xml_declaration=True).decode()
+
+
+def _suite(number: int, name: str, tests: list[_Test]) -> ElementTree.Element:
+    outcomes = Counter(test.outcome for test in tests)
+    suite = ElementTree.Element(
+        "testsuite",
+        name=name,
+        package="ampsuite",
+        id=str(number),
+        timestamp=f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%S}",
+        hostname="localhost",  # the schema's word for a host that is not told
+        tests=str(len(tests)),
+        failures=str(outcomes["failure"]),
+        errors=str(outcomes["error"]),
+        skipped=str(outcomes["skipped"]),
+        time=f"{sum(test.seconds for test in tests):.3f}",
+    )
+    properties = ElementTree.SubElement(suite, "properties")
+    ElementTree.SubElement(properties, "property", name="column", value=name)
+    for test in tests:
+        # Viewers split a class's name at its dots.
+        names = {"classname": name.replace(".", "_"), "name": one_line(test.name)}
+        case = ElementTree.SubElement(suite, "testcase", names, time=f"{test.seconds:.3f}")
+        if test.outcome:
+            message = one_line(test.message, _LONGEST_MESSAGE)
+            told = ElementTree.SubElement(case, test.outcome, message=message)
+            if test.outcome != "skipped":
+                told.set("type", test.kind)
+                told.text = message
+    for stream in ("system-out", "system-err"):
+        ElementTree.SubElement(suite, stream)
+    return suite

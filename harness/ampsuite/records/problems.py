@@ -1,0 +1,105 @@
+"""What can be wrong with a run, apart from its verdicts."""
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Literal
+
+from ampsuite.records.model import ENVIRONMENT, Environment, Record, Result
+
+UNDATED = datetime.min.replace(tzinfo=timezone.utc)
+
+ProblemKind = Literal[
+    "unreadable",
+    "silent",
+    "environment",
+    "nothing-ran",
+    "cut-short",
+    "mostly-unsupported",
+    "misdated",
+    "untimed",
+]
+_WORDS: dict[ProblemKind, str] = {
+    "unreadable": "it could not be read",
+    "silent": "it never reported",
+    "environment": "the environment is broken",
+    "nothing-ran": "no case ran",
+    "cut-short": "the run was cut short",
+    "mostly-unsupported": "most results are unsupported",
+    "misdated": "a run is undated or dated in the future, so the newest is not known",
+    "untimed": "the paired comparison gave no answer",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A reason why something that was expected has not been seen."""
+
+    kind: ProblemKind
+    detail: str = ""
+    subject: str = ""  # what it is about, where that is not a column
+
+    def __str__(self) -> str:
+        return f"{_WORDS[self.kind]}: {self.detail}" if self.detail else _WORDS[self.kind]
+
+
+def started(record: Record) -> datetime:
+    try:
+        time = datetime.fromisoformat(record.started.replace("Z", "+00:00"))
+        return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
+    except (ValueError, OverflowError):
+        return UNDATED
+
+
+def is_profile(environment: Environment) -> bool:
+    return environment.gpu is not None and environment.gpu.emulated
+
+
+def ran_something(record: Record) -> bool:
+    return any(r.id != ENVIRONMENT and r.verdict != "unsupported" for r in record.results)
+
+
+def is_complete(record: Record) -> bool:
+    return not record.partial and not record.selection and ran_something(record)
+
+
+def broken_environment(record: Record) -> Result | None:
+    return next((r for r in record.results if r.id == ENVIRONMENT and not r.ok), None)
+
+
+def run_problem(record: Record) -> Problem | None:
+    """Why a run of the cases gives no full answer."""
+    if broken := broken_environment(record):
+        return Problem("environment", broken.message)
+    if record.partial:
+        return Problem("cut-short", f"{len(record.not_run)} never judged" if record.not_run else "")
+    if not ran_something(record):
+        return Problem("nothing-ran")
+    reasons = [result.message for result in record.results if result.verdict == "unsupported"]
+    # A selection or a profile runs a few cases, and those may well all need one thing.
+    whole_suite = not record.selection and not is_profile(record.environment)
+    if whole_suite and 2 * len(reasons) > len(record.results):
+        commonest = max(dict.fromkeys(reasons), key=reasons.count)
+        share = f"{len(reasons)} of {len(record.results)}"
+        return Problem("mostly-unsupported", f"{share} ({commonest})" if commonest else share)
+    return None
+
+
+def column_problem(record: Record) -> Problem | None:
+    """The same, for a matrix, in which a profile may answer for the wheel's kernels alone."""
+    problem = run_problem(record)
+    no_case_needed = problem and problem.kind == "nothing-ran" and is_profile(record.environment)
+    return None if no_case_needed else problem
+
+
+def timing_problem(record: Record) -> Problem | None:
+    """Why a record of `ampsuite ab` gives no full answer."""
+    assert record.comparison is not None
+    ratios = record.comparison.ratios
+    subject = f"ab {record.comparison.base.torch} -> {record.environment.torch}"
+    if crashed := [f"{r.workload}: {r.message}" for r in ratios if r.verdict == "error"]:
+        return Problem("untimed", "; ".join(crashed), subject)
+    if record.partial:
+        return Problem("cut-short", subject=subject)
+    if all(ratio.ratio is None for ratio in ratios):
+        return Problem("untimed", "no workload was timed", subject)
+    return None

@@ -1,0 +1,153 @@
+import shutil
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from ampsuite.compare.gate import Gate
+from ampsuite.compare.sides import compare_sides
+from ampsuite.matrix.nights import Nights
+from ampsuite.records import CaseText, Curve, Record, Throughput
+from ampsuite.records.history import History
+from ampsuite.records.torch_bugs import torch_bugs
+from ampsuite.report.overview import build_overview
+
+IDS = "abcd"
+WORKS = dict.fromkeys(IDS, "absent")
+PLACES = {
+    "2.4.1-cpu": {},
+    "2.4.1-gpu-east": {"card": "A100", "runner": "east"},
+    "2.4.1-gpu-west": {"card": "A100", "runner": "west"},
+}
+DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone")
+
+
+def test_older_runs_keep_their_verdicts_and_timings_and_not_their_curves(record):
+    curved = {"a": {"verdict": "absent", "curves": {"fixed": Curve([1.0])}}}
+    runs = [record(curved, throughput=[Throughput("a", "fp32", 1)]) for _ in range(3)]
+    (column,) = History(reversed(runs), details=True).columns()
+    kept = [entry.record for entry in column.entries]
+    assert [bool(run.results[0].curves) for run in kept] == [False, False, True]
+    assert all(run.throughput for run in kept)
+
+
+@pytest.mark.parametrize("started", ["2099-01-01T00:00:00Z", "", "yesterday"])
+def test_a_misdated_pass_hides_no_failure_and_is_named(record, started):
+    (column,) = History([record(WORKS, started=started), record(WORKS | {"a": "error"})]).columns()
+    assert (column.results["a"].verdict, column.problems[0].kind) == ("error", "misdated")
+
+
+def test_a_slow_failure_stands_under_a_run_that_left_it_out(record):
+    runs = record({"a": "absent", "slow": "error"}), record({"a": "absent"}, too_slow=["slow"])
+    (column,) = History(runs).columns()
+    assert (column.results["slow"].verdict, column.lost) == ("error", {})
+
+
+@pytest.mark.parametrize("later", ["2.4.1", "2.5.1"])
+@pytest.mark.parametrize("lesser", [{}, {"bug": "error"}, {"bug": "unsupported"}])
+def test_a_bug_that_was_not_seen_is_not_mended(record, save, front_page, later, lesser):
+    cases = {"bug": CaseText(family="torch-bugs")}
+    runs = (
+        record(WORKS | {"bug": "reproduced"}, "2.4.1", cases=cases),
+        record(WORKS | lesser, later),
+    )
+    save("reports", *runs)
+    green, page = front_page("reports")
+    assert "1 of torch's own bugs is alive" in page
+    assert green == ((later, lesser) == ("2.5.1", {"bug": "unsupported"}))
+    (bug,) = torch_bugs(History([*runs, record({"bug": "absent"}, "2.6.0")]).columns())
+    assert bug.status == "mended"
+
+
+def test_an_unreadable_record_spoils_the_headline(record, save, front_page):
+    _, newest = save("reports", record(WORKS), record(WORKS))
+    assert front_page("reports")[0]
+    newest.write_bytes(newest.read_bytes()[:99])
+    assert not front_page("reports")[0]
+
+
+@dataclass
+class Stored:
+    night: int
+    job: str
+    record: Record
+    damage: str | None
+
+
+def random_run(chance, record, place):
+    verdicts = ["absent"] * 16 + ["regressed", "error", "unsupported"]
+    results = {name: chance.choice(verdicts) for name in IDS}
+    some = {name: results[name] for name in chance.sample(IDS, 2)}
+    return chance.choice(
+        [record(results, **place)] * 6
+        + [
+            record(some, **place),
+            record(some, **place, partial=True),
+            record(some, **place, selection=f"-k {''.join(sorted(some))}"),
+            record({"environment": "error"}, "2.4.1", "cuda" if place else "cpu"),
+        ]
+    )
+
+
+def damaged(run, damage):
+    elsewhere = datetime.fromisoformat(run.started).astimezone(timezone(timedelta(hours=14)))
+    dates = {"future": "2099-01-01T00:00:00Z", "undated": "", "zone": elsewhere.isoformat()}
+    return replace(run, started=dates.get(damage, run.started))
+
+
+def is_unmended(stored):
+    """The truth, from the true order. A failure whose only record is gone cannot be known."""
+    failing = set()
+    for each in stored:
+        for result in each.record.results:
+            if result.verdict == "absent":
+                failing.discard((each.job, result.id))
+            elif not result.ok and result.id in IDS and each.damage != "drop":
+                failing.add((each.job, result.id))
+    return bool(failing)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, seed):
+    outcomes = set()
+    for trial in range(50):
+        chance, root = Random(f"{seed} {trial}"), Path(str(trial))
+        jobs = chance.sample(list(PLACES), chance.randint(1, 2))
+        stored = [Stored(0, job, record(WORKS, **PLACES[job]), None) for job in jobs]
+        last = chance.randint(1, 3)
+        for night in range(1, last + 1):
+            for job in jobs:
+                damage = chance.choice(DAMAGE) if chance.random() < 0.3 else None
+                stored.append(Stored(night, job, random_run(chance, record, PLACES[job]), damage))
+        for each in (each for each in stored if each.damage != "drop"):
+            folder = root / "all" / str(each.night) / f"records-{each.job}"
+            (file,) = save(folder, damaged(each.record, each.damage))
+            if each.damage == "cut":
+                file.write_bytes(file.read_bytes()[: chance.randrange(200)])
+            elif each.damage == "reorder":
+                file.rename(file.with_name(f"{chance.random()}.json"))
+            elif each.damage == "duplicate":
+                again = root / "all" / str(last) / folder.name
+                again.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, again / f"again-{file.name}")
+
+        history = History()
+        history.read(root / "all")
+        report = build_overview(history.columns(), gaps=history.gaps()).green
+        columns, _ = compare_sides(str(root / "all/0"), str(root / "all"), root)
+        tonight = root / "all" / str(last)
+        tonight.mkdir(exist_ok=True)
+        nights = Nights(root / "all", last, tonight.rename(root / "tonight"), jobs)
+        nightly = Gate(nights.compare(), fail_on=frozenset({"findings", "still-failing"})).passes
+        its_report = build_overview(nights.history.columns(), gaps=nights.history.gaps()).green
+
+        assert Gate(columns).passes == report, (trial, stored)
+        assert nightly == its_report, (trial, stored)
+        assert not (is_unmended(stored) and (report or nightly)), (trial, stored)
+        # The nightly also knows which jobs were due, and the order of the nights.
+        if not {each.damage for each in stored} & {"drop", "future", "undated"}:
+            assert nightly == report, (trial, stored)
+        outcomes.add((is_unmended(stored), report))
+    assert outcomes == {(True, False), (False, False), (False, True)}

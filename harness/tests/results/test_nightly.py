@@ -1,0 +1,145 @@
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from ampsuite.errors import UserError
+from ampsuite.matrix import nightly, nights
+from ampsuite.records import Comparison, Environment, Ratio
+from ampsuite.releases import RELEASES
+
+WORKS = {"a": "absent", "b": "absent", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
+FAILS = WORKS | {"a": "regressed"}
+BROKEN = {"environment": {"verdict": "error", "message": "no disk"}}
+
+
+def plan(**variables):
+    variables = {"GPU_RUNNERS": "", "AMPSUITE_NIGHTLY_INDEX": "", **variables}
+    output = CliRunner().invoke(nightly.app, ["plan"], env=variables, catch_exceptions=False).stdout
+    return dict(line.split("=", 1) for line in output.splitlines() if "=" in line)
+
+
+def test_with_no_label_nothing_waits_for_a_gpu_runner():
+    outputs = plan()
+    jobs = json.loads(outputs["jobs"])
+    assert [job["torch"] for job in jobs] == [*(row.torch for row in RELEASES), "latest"]
+    assert {(*job["runner"], job["device"]) for job in jobs} == {("ubuntu-latest", "cpu")}
+    assert (outputs["base"], outputs["new"]) == (RELEASES[-2].torch, RELEASES[-1].torch)
+
+
+def test_each_label_gets_each_release_and_must_use_its_card():
+    jobs = json.loads(plan(GPU_RUNNERS="a100, t4", AMPSUITE_NIGHTLY_INDEX="file:///x")["jobs"])
+    assert len({job["name"] for job in jobs}) == 3 * (len(RELEASES) + 2)
+    assert {job["device"] for job in jobs if "self-hosted" in job["runner"]} == {"cuda"}
+    with pytest.raises(UserError, match="write labels as"):
+        plan(GPU_RUNNERS='["a100"]')
+
+
+def test_a_teams_releases_replace_the_table():
+    Path("pyproject.toml").write_text('[tool.ampsuite]\nreleases = ["latest", "2.4"]')
+    outputs = plan()
+    assert [job["torch"] for job in json.loads(outputs["jobs"])] == ["latest", "2.4.1"]
+    assert (outputs["base"], outputs["new"]) == ("2.4.1", "latest")
+
+
+def test_a_broken_night_does_not_hide_a_regression(night, record):
+    assert night(8, {"job": [record(WORKS)]}).exit_code == 0
+    broken = night(9, {"job": [record(BROKEN, "2.4.1")]})
+    assert (broken.exit_code, "Regressed" in broken.stdout) == (1, False)
+    for _attempt in range(2):  # a night that is run again is not compared with itself
+        assert "absent -> regressed" in night(10, {"job": [record(FAILS)]}).stdout
+
+
+@pytest.mark.parametrize(
+    "lapsed",
+    [
+        FAILS,
+        WORKS | {"a": "unsupported"},
+        WORKS | {"c": {"verdict": "absent", "facts": {"mm": "fp32"}}},
+        {"b": "absent", "c": WORKS["c"]},
+    ],
+)
+def test_what_went_wrong_stays_red_until_it_is_mended_or_accepted(
+    night, record, front_page, monkeypatch, lapsed
+):
+    monkeypatch.setattr(nights, "NIGHTS_KEPT", 2)
+
+    def is_green(number, results, options=""):
+        torch = f"2.9.0.dev{number}"
+        done = night(number, {"job": [record(results, torch, channel="nightly")]}, options)
+        assert front_page()[0] == (done.exit_code == 0)
+        return done.exit_code == 0
+
+    assert is_green(1, WORKS)
+    assert not any(is_green(n, lapsed, "--write-accepted ok.json") for n in range(2, 6))
+    assert is_green(6, lapsed, "--accept ok.json")
+    assert is_green(7, WORKS)
+    assert {folder.name for folder in Path("history").iterdir()} == {"6", "7"}
+
+
+def test_a_mostly_unsupported_column_is_not_green(night, record, front_page):
+    done = night(1, {"job": [record(WORKS | {"a": "unsupported", "b": "unsupported"})]})
+    assert (done.exit_code, "2 of 3" in done.stdout, front_page()[0]) == (1, True, False)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_two_runners_with_the_same_card_are_two_columns(night, record, front_page, labelled):
+    def jobs(east):
+        return {
+            f"2.4.1-gpu-{name}": [record(results, card="A100", runner=name if labelled else None)]
+            for name, results in (("east", east), ("west", WORKS))
+        }
+
+    assert night(1, jobs(WORKS)).exit_code == 0
+    assert "A100 [east]` | `a` | absent -> regressed" in night(2, jobs(FAILS)).stdout
+    assert not front_page("history")[0]
+
+
+def test_a_history_from_before_the_labels_is_still_compared_with(night, record, save):
+    (file,) = save("old", record(WORKS, card="A100"))
+    Path("history/1").mkdir(parents=True)
+    file.rename(f"history/1/{file.name}")
+    done = night(2, {"2.4.1-gpu-a": [record(FAILS, card="A100", runner="a")]})
+    assert ("absent -> regressed" in done.stdout, "1 finding " in done.stdout) == (True, True)
+
+
+@pytest.mark.parametrize("ran_before", [True, False])
+def test_the_night_after_a_gpu_install_is_repaired_is_green(night, record, front_page, ran_before):
+    job = "2.4.1-gpu-a100"
+    if ran_before:
+        night(1, {job: [record(WORKS, card="A100")]})
+    assert night(2, {job: [record(BROKEN, "2.4.1", "cuda")]}).exit_code == 1
+    assert night(3, {job: [record(WORKS, card="A100")]}).exit_code == 0
+    assert front_page()[0]
+
+
+def test_silent_jobs_and_damaged_files_are_findings(night, record, front_page):
+    nothing = night(1, {"one": [], "two": []})
+    assert (nothing.exit_code, "`job one`" in nothing.stdout) == (1, True)
+    damaged = night(2, {"one": [record(WORKS)], "two": "{"})
+    assert damaged.exit_code == 1
+    assert "truncated or damaged" in damaged.stdout
+    assert "job two it never reported" in front_page()[1]
+    assert night(3, {"one": [record(WORKS)], "two": [record(WORKS, "2.5.1")]}).exit_code == 0
+
+
+def test_a_column_is_expected_for_as_long_as_its_job(night, record):
+    def jobs(*devices, retired=False):
+        planned = {"kept": [record(WORKS, device=device) for device in devices]}
+        return planned if retired else planned | {"old": [record(WORKS, "2.3.1")]}
+
+    assert night(1, jobs("cpu", "t4")).exit_code == 0
+    assert [night(number, jobs("cpu")).exit_code for number in (2, 3)] == [1, 1]
+    assert [night(n, jobs("cpu", "t4", retired=True)).exit_code for n in (4, 5)] == [1, 0]
+
+
+def test_a_crashed_ab_is_a_finding_on_its_night(night, record, front_page):
+    def jobs(ratio):
+        paired = Comparison(Environment("2.3.1", "cpu"), [ratio])
+        return {"job": [record(WORKS)], "ab": [record({}, comparison=paired)]}
+
+    assert night(1, jobs(Ratio("mlp", "error", message="killed"))).exit_code == 1
+    green, page = front_page()
+    assert (green, "mlp: killed" in page, "Nothing:" in page) == (False, True, False)
+    assert night(2, jobs(Ratio("resnet", "same", 1.0))).exit_code == 0
