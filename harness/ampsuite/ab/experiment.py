@@ -6,7 +6,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ampsuite.ab.inference import Wave, estimate, judge, summarize
@@ -17,8 +17,10 @@ from ampsuite.records import Ratio
 CONFIDENCE = 0.95  # that every interval in the table, at every look, holds its true ratio
 PROCESSES_PER_LOOK = 3  # on each side
 
-# Blocks are short so that both sides meet the same disturbances.
-_BLOCK_SECONDS = 0.012
+# Blocks are short so that both sides meet the same disturbances. A card idles until a block's first
+# step is queued, so there a block is a stream of steps, long enough to hide that.
+_BLOCK_SECONDS = {"cpu": 0.012, "cuda": 0.2}
+_MIN_BLOCK_STEPS = {"cpu": 1, "cuda": 8}
 _SECONDS_PER_PROCESS = 0.7
 _MIN_ROUNDS = 3
 # Another process has just emptied the caches. Refilling them costs both sides the same, which would
@@ -40,11 +42,24 @@ class TimingPlan:
     looks: int = 4
     seconds: float = 60.0  # for each workload; the first look is always finished
     timeout: float = 600.0  # for one request
+    together: bool = True  # False: the device takes one process at a time
 
     @property
     def width(self) -> int:
         """Processes a side that are alive together. A card has room for few full-size models."""
         return PROCESSES_PER_LOOK if self.device == "cpu" else 1
+
+    def start(self, side: Side) -> "contextlib.closing[Process]":
+        return contextlib.closing(Process(side, self.device, self.threads, self.timeout))
+
+
+@dataclass(frozen=True)
+class _Figure:
+    """One process's time for a step."""
+
+    side: Side
+    seconds: float
+    batch: int | None
 
 
 @dataclass
@@ -97,50 +112,48 @@ def _ratio(row: _Timings, error_rate: float, plan: TimingPlan) -> Ratio:
 
 
 def _run_wave(base: Side, new: Side, rows: Sequence[_Timings], plan: TimingPlan) -> None:
-    """Workloads share a wave's processes, and so its imports. A failure gets the rest new ones."""
+    sides = random.sample([base, new] * plan.width, 2 * plan.width)
+    figures: dict[WorkOrder, list[_Figure]] = {row.workload: [] for row in rows}
+    for group in [sides] if plan.together else [[side] for side in sides]:
+        for workload, found in _time_group(group, rows, plan).items():
+            figures[workload] += found
+    for row in (row for row in rows if not row.failure):
+        found = figures[row.workload]
+        if len({figure.batch for figure in found}) > 1:
+            reason = "the device's memory does not hold the same batch for both sides"
+            row.failure = Ratio(row.workload.name, "inconclusive", message=reason)
+        else:
+            times = ([each.seconds for each in found if each.side is side] for side in (base, new))
+            row.waves.append(Wave(*times))
+
+
+def _time_group(
+    sides: Sequence[Side], rows: Sequence[_Timings], plan: TimingPlan
+) -> dict[WorkOrder, list[_Figure]]:
+    """Workloads share fresh processes, and so their imports. A failure gets the rest new ones."""
+    figures = {}
     waiting = [row for row in rows if not row.failure]
     while waiting:
-        with _fresh_processes([base, new] * plan.width, plan) as processes:
-            while waiting:
-                row = waiting.pop(0)
-                try:
-                    figures = _measure(processes, row.workload)
-                except NotTimed as reason:
-                    row.failure = Ratio(row.workload.name, "inconclusive", message=str(reason))
-                    break
-                except WorkerError as error:
-                    row.failure = Ratio(row.workload.name, "error", message=str(error))
-                    break
-                timed = list(zip(processes, figures, strict=True))
-                row.waves.append(
-                    Wave(
-                        base=[seconds for process, seconds in timed if process.side is base],
-                        new=[seconds for process, seconds in timed if process.side is new],
-                    )
-                )
+        with contextlib.ExitStack() as stack:
+            processes = [stack.enter_context(plan.start(side)) for side in sides]
+            try:
+                while waiting:
+                    row = waiting.pop(0)
+                    figures[row.workload] = _measure(processes, row.workload, plan.device)
+            except NotTimed as reason:
+                row.failure = Ratio(row.workload.name, "inconclusive", message=str(reason))
+            except WorkerError as error:
+                row.failure = Ratio(row.workload.name, "error", message=str(error))
+    return figures
 
 
-@contextlib.contextmanager
-def _fresh_processes(sides: list[Side], plan: TimingPlan) -> Iterator[list[Process]]:
-    random.shuffle(sides)
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                contextlib.closing(Process(side, plan.device, plan.threads, plan.timeout))
-            )
-            for side in sides
-        ]
-
-
-def _measure(processes: Sequence[Process], workload: WorkOrder) -> list[float]:
-    """Each process's step time. They load side by side, and then run one at a time."""
+def _measure(processes: Sequence[Process], workload: WorkOrder, device: str) -> list[_Figure]:
+    """The processes load side by side, and then run one at a time."""
     for process in processes:
         process.send(*workload.request)
     loaded = [process.receive() for process in processes]
-    if len({reply.get("batch") for reply in loaded}) > 1:
-        raise NotTimed("the device's memory does not hold the same batch for both sides")
     step_seconds = statistics.geometric_mean(reply["seconds"] for reply in loaded)
-    steps = math.ceil(_BLOCK_SECONDS / step_seconds)
+    steps = max(_MIN_BLOCK_STEPS[device], math.ceil(_BLOCK_SECONDS[device] / step_seconds))
     lead_in = math.ceil(steps / 2) if step_seconds < _SHORT_STEP_SECONDS else 0
     block = ("time_block", lead_in, steps, random.randrange(os.cpu_count() or 1))
     rounds = []
@@ -148,4 +161,7 @@ def _measure(processes: Sequence[Process], workload: WorkOrder) -> list[float]:
         order = random.sample(processes, len(processes))
         seconds = {process: process.ask(*block)["seconds"] for process in order}
         rounds.append([seconds[process] for process in processes])
-    return summarize(rounds)
+    return [
+        _Figure(process.side, each, reply.get("batch"))
+        for process, each, reply in zip(processes, summarize(rounds), loaded, strict=True)
+    ]

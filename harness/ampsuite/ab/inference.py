@@ -41,7 +41,8 @@ def summarize(rounds: Sequence[Sequence[float]]) -> list[float]:
     """
     logs = np.log(rounds)
     mood = np.median(logs, axis=1, keepdims=True)
-    return [float(each) for each in np.exp(stats.trim_mean(logs - mood, _TRIM) + mood.mean())]
+    figures = stats.trim_mean(logs - mood, _TRIM) + stats.trim_mean(mood, _TRIM)
+    return [float(each) for each in np.exp(figures)]
 
 
 def estimate(waves: Sequence[Wave], error_rate: float) -> Interval:

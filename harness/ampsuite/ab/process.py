@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from ampsuite.files import strip_colour
+from ampsuite.envs.children import Finished, end_of, started
 
 _WORKER = Path(__file__).with_name("worker.py")
 
@@ -24,6 +22,7 @@ class Side:
     name: str  # "base" or "new"
     python: Path
     variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    packages: Mapping[str, str] = field(default_factory=dict)
 
 
 class WorkerError(Exception):
@@ -38,15 +37,19 @@ class Process:
     def __init__(self, side: Side, device: str, threads: int, timeout: float) -> None:
         self.side = side
         self._timeout = timeout
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        self._child = subprocess.Popen(
-            [side.python, _WORKER, device, str(threads)],
-            env={**side.variables, **limits, "AMPSUITE_DEVICE": device},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-        )
+        with contextlib.ExitStack() as resources:
+            self._log = resources.enter_context(tempfile.TemporaryFile())
+            self._child = resources.enter_context(
+                started(
+                    [side.python, _WORKER, device, str(threads)],
+                    {**side.variables, **limits, "AMPSUITE_DEVICE": device},
+                    subprocess.PIPE,
+                    self._log,
+                    source=subprocess.PIPE,
+                )
+            )
+            self._resources = resources.pop_all()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -75,15 +78,10 @@ class Process:
         return reply
 
     def close(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(self._child.pid).children(recursive=True):
-                descendant.kill()
-        self._child.kill()
-        self._child.wait()
+        self._resources.close()
         assert self._child.stdin is not None
         with contextlib.suppress(OSError):
             self._child.stdin.close()
-        self._log.close()
 
     def _listen(self) -> None:
         assert self._child.stdout is not None
@@ -98,8 +96,6 @@ class Process:
         return WorkerError(f"{self.side.name} side: {cause}")
 
     def _cause_of_death(self) -> str:
-        status = self._child.wait()
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
-        said = strip_colour(self._log.read().decode(errors="replace")).strip().splitlines()
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"the process {how}" + (f" after printing {said[-1][:200]!r}" if said else "")
+        finished = Finished(self._child.wait(), "", end_of(self._log))
+        said = f" after printing {finished.last_words[:200]!r}" if finished.last_words else ""
+        return f"the process {finished.ending}{said}"

@@ -1,22 +1,21 @@
 """One whole comparison, from two targets to a record."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
 from ampsuite.ab.experiment import CONFIDENCE, TimingPlan, WorkOrder, compare
-from ampsuite.ab.sides import open_side, survey
+from ampsuite.ab.sides import can_share_card, open_side, survey
+from ampsuite.ab.workloads import CaseChoice
 from ampsuite.envs import Environments, Target
 from ampsuite.records import Comparison, Record, now
-
-# Given the names of the threads' workloads, gives the ones to time.
-ThreadChoice = Callable[[Sequence[str]], list[WorkOrder]]
 
 
 def run_comparison(
     environments: Environments,
     targets: tuple[Target, Target],
     steps: Sequence[WorkOrder],
-    choose_threads: ThreadChoice | None,
+    cases: CaseChoice | None,
     plan: TimingPlan,
     say: Callable[[str], None],
 ) -> Record:
@@ -28,9 +27,12 @@ def run_comparison(
         open_side(environments, "base", targets[0]) as base,
         open_side(environments, "new", targets[1]) as new,
     ):
-        old = survey(base, plan, with_threads=choose_threads is not None)
-        workloads = [*(choose_threads(old.threads) if choose_threads else []), *steps]
-        current = survey(new, plan, with_threads=choose_threads is not None)
+        old = survey(base, plan, cases)
+        workloads = [*(cases.among(old.workloads) if cases else []), *steps]
+        current = survey(new, plan, cases)
+        if plan.device == "cuda" and not can_share_card(base, new, plan):
+            say("The card takes one process at a time, so the sides run one after the other.")
+            plan = dataclasses.replace(plan, together=False)
         ratios = compare(base, new, workloads, plan, say)
     comparison = Comparison(old.environment, ratios, CONFIDENCE, plan.margin)
     return Record(

@@ -6,6 +6,7 @@ ampsuite's imported beside it.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib.util
 import inspect
@@ -14,9 +15,12 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ampsuite.runner.workloads import Workload
 
 WARM_UP_SECONDS = 0.15
 WARM_UP_STEPS = 2
@@ -46,9 +50,19 @@ def uses_cuda() -> bool:
     return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
 
-def synchronize() -> None:
+def stream(step: Callable[[], object], count: int) -> None:
+    """Queues the steps, and waits for the card once."""
+    for _ in range(count):
+        step()
     if uses_cuda():
         sys.modules["torch"].cuda.synchronize()
+
+
+def case_workloads(own: Sequence[str]) -> dict[str, "Workload"]:
+    from ampsuite.locate import case_files
+    from ampsuite.runner.workloads import workloads
+
+    return workloads(case_files(map(Path, own)))
 
 
 class Worker:
@@ -59,8 +73,8 @@ class Worker:
         # Beside a GPU or other threads, work goes on while this thread waits, so waiting counts.
         self._one_core = device == "cpu" and threads == 1 and sys.platform == "linux"
         self._loaded = contextlib.ExitStack()
-        self._step: Callable[[], object] = lambda: None
-        self._applied: Callable[[], bool] = lambda: True
+        self._advance: Callable[[int], None] = lambda count: None
+        self._skipped: Callable[[], int] = lambda: 0
 
     def describe_environment(self) -> dict[str, Any]:
         from ampsuite.runner import environment
@@ -73,20 +87,24 @@ class Worker:
         problem = environment.missing_kernels(described)
         return {"error": problem} if problem else dataclasses.asdict(described)
 
-    def list_threads(self) -> dict[str, Any]:
-        from ampsuite.runner.workloads import workloads
+    def take_card(self) -> dict[str, Any]:
+        import torch
 
-        return {"names": list(workloads())}
+        return {"held": torch.ones(1, device="cuda").item()}
 
-    def load_thread(self, name: str, precision: str) -> dict[str, Any]:
-        from ampsuite.runner.workloads import Unmeasurable, workloads
+    def list_cases(self, *own: str) -> dict[str, Any]:
+        return {"names": list(case_workloads(own))}
+
+    def load_case(self, name: str, precision: str, *own: str) -> dict[str, Any]:
+        from ampsuite.runner.workloads import Unmeasurable
 
         self._unload()
+        workload = case_workloads(own)[name]
         try:
-            trainer = self._loaded.enter_context(workloads()[name].start(self._device, precision))
+            trainer = self._loaded.enter_context(workload.start(self._device, precision))
         except Unmeasurable as reason:
             return {"error": str(reason), "unmeasurable": True}
-        self._step, self._applied = trainer.step, trainer.applied
+        self._advance, self._skipped = trainer.advance, trainer.skipped
         return {**self._warm_up(), "batch": trainer.batch}
 
     def load_step(self, file: str, function: str) -> dict[str, Any]:
@@ -102,35 +120,32 @@ class Worker:
             return {"error": f"{Path(file).name} has no function named {function}"}
         first = step()
         if inspect.isgenerator(first):
-            self._step = first.__next__
+            step = first.__next__
         elif inspect.iscoroutine(first):
             return {"error": f"{function} is async, so calling it does no work"}
-        else:
-            self._step = first if inspect.isroutine(first) else step
-        self._step()
+        elif inspect.isroutine(first):
+            step = first
+        self._advance = functools.partial(stream, step)
+        self._advance(1)
         # The record says which device its figures are from.
         if (used := "cuda" if uses_cuda() else "cpu") != self._device:
             return {"error": f"the step runs on {used}, so pass --device {used}"}
         return self._warm_up()
 
     def time_block(self, lead_in: int, steps: int, core: int) -> dict[str, Any]:
-        # A skipped optimizer step is cheap, so a block without an applied one is not a timing.
+        # A skipped optimizer step is cheap, so a block that holds one is not a timing.
         for _ in range(BLOCK_ATTEMPTS):
             with pinned(core) if self._one_core else contextlib.nullcontext():
-                for _ in range(lead_in):
-                    self._step()
-                synchronize()
+                self._advance(lead_in)
                 seconds = self._time(steps)
-            if self._applied():
+            if not self._skipped():
                 return {"seconds": seconds}
-        raise RuntimeError(f"no weight moved in {BLOCK_ATTEMPTS * steps} steps")
+        raise RuntimeError(f"steps were skipped in each of {BLOCK_ATTEMPTS} blocks")
 
     def _time(self, steps: int) -> float:
-        step, waited = self._step, seconds_queued if self._one_core else lambda: 0.0
+        waited = seconds_queued if self._one_core else lambda: 0.0
         started, queued = time.perf_counter(), waited()
-        for _ in range(steps):
-            step()
-        synchronize()
+        self._advance(steps)
         queued = waited() - queued
         return max(time.perf_counter() - started - queued, 1e-9) / steps
 
@@ -146,7 +161,7 @@ class Worker:
             steps = done
 
     def _unload(self) -> None:
-        self._step, self._applied = (lambda: None), (lambda: True)
+        self._advance, self._skipped = (lambda count: None), (lambda: 0)
         self._loaded.close()
         gc.collect()
 

@@ -1,6 +1,7 @@
 """Turns the command's options into the workloads that workers load."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ampsuite.ab.experiment import WorkOrder
@@ -21,21 +22,24 @@ def step_workloads(steps: Sequence[str]) -> list[WorkOrder]:
     return workloads
 
 
-def thread_workloads(
-    known: Sequence[str], wanted: Sequence[str], precisions: Sequence[str]
-) -> list[WorkOrder]:
-    """A thread's name stands for all of its forms, and no name at all for every thread."""
-    chosen = [] if wanted else list(known)
-    for name in wanted:
-        forms = [each for each in known if name in (each, each.partition("/")[0])]
-        if not forms:
-            raise UserError(f"there is no workload {name!r}; choose from {', '.join(known)}")
-        chosen += forms
-    return [
-        WorkOrder(f"{name} {precision}", ("load_thread", name, precision))
-        for name in dict.fromkeys(chosen)
-        for precision in precisions
-    ]
+@dataclass(frozen=True)
+class CaseChoice:
+    own: Sequence[Path]  # a team's folders of cases
+    wanted: Sequence[str]  # a case's name stands for all of its forms, and no name for every case
+    precisions: Sequence[str]
+
+    def among(self, known: Sequence[str]) -> list[WorkOrder]:
+        chosen = [] if self.wanted else list(known)
+        for name in self.wanted:
+            forms = [each for each in known if name in (each, each.partition("/")[0])]
+            if not forms:
+                raise UserError(f"there is no workload {name!r}; choose from {', '.join(known)}")
+            chosen += forms
+        return [
+            WorkOrder(f"{name} {precision}", ("load_case", name, precision, *map(str, self.own)))
+            for name in dict.fromkeys(chosen)
+            for precision in self.precisions
+        ]
 
 
 def split_names(options: Sequence[str]) -> list[str]:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from ampsuite.bisect.points import Points, public_version
 from ampsuite.bisect.search import Boundary, search, usable_ends
-from ampsuite.bisect.subjects import CaseSubject, ScriptSubject, Trial
+from ampsuite.bisect.subjects import Subject, Trial
 from ampsuite.compare.wording import one_line
 from ampsuite.envs import Environments, Unavailable
-from ampsuite.envs.fingerprint import circumstances, digest
+from ampsuite.envs.fingerprint import digest
 from ampsuite.envs.journal import Journal
 from ampsuite.errors import UserError
-from ampsuite.releases import RELEASES, release_order
+from ampsuite.releases import release_order
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,23 @@ class Answer:
 class Bisection:
     def __init__(
         self,
-        subject: CaseSubject | ScriptSubject,
+        subject: Subject,
+        points: Points,
         environments: Environments,
         say: Callable[[str], None],
         *,
+        circumstances: str,
         fresh: bool = False,
     ) -> None:
         self._subject, self._environments, self._say = subject, environments, say
         self._journal = Journal(environments.home / "bisect", fresh=fresh)
-        self._circumstances = circumstances()
+        self._points, self._circumstances = points, circumstances
         self._seen: dict[str, Trial] = {}
         self._compared: list[str] = []
 
-    def run(self, start: str, end: str, *, every: bool = False, patch: bool = False) -> Answer:
-        candidates = self._candidates(start, end)
-        self._environments.check_space(candidates[-1:])
+    def run(self, *, every: bool = False, patch: bool = False) -> Answer:
+        candidates = list(self._points)
+        self._environments.check_space([self._points[candidates[-1]]])
         tries = len(candidates) if every else 2 + (len(candidates) - 2).bit_length()
         self._say(f"{len(candidates)} releases, about {tries} tries")
         releases = list(usable_ends(candidates, lambda name: not self._observe(name).skipped))
@@ -56,31 +59,22 @@ class Bisection:
                 boundaries += search(self._with_patches(boundary), self._behaviour, every=every)
         self._journal.finish()
         ran = {name for seen in self._seen.values() for name in seen.signatures}
+        order = sorted(self._seen, key=release_order) if patch else candidates
         return Answer(
             self._subject.name,
             releases[0],
             releases[-1],
             boundaries,
-            {name: self._narrowed(name) for name in sorted(self._seen, key=release_order)},
+            {name: self._narrowed(name) for name in order if name in self._seen},
             [name for name in releases if name not in self._seen],
             sorted(ran - set(self._compared)),
         )
 
-    def _candidates(self, start: str, end: str) -> list[str]:
-        names = [
-            self._environments.resolve(name) if name == "latest" else name for name in (start, end)
-        ]
-        first, last = sorted(names, key=self._version)
-        low, high = self._version(first), self._version(last)
-        if low == high:
-            raise UserError(f"both ends are torch {low}; name two releases")
-        return [first, *(row.torch for row in RELEASES if low < Version(row.torch) < high), last]
-
-    def _version(self, name: str) -> Version:
-        return Version(Version(self._environments.resolve(name)).public)
-
     def _with_patches(self, boundary: Boundary) -> list[str]:
-        ends = [str(self._version(name)) for name in (boundary.before, boundary.after)]
+        ends = [
+            str(public_version(self._environments, name))
+            for name in (boundary.before, boundary.after)
+        ]
         patches = {*self._environments.patches_between(*ends), *boundary.skipped}
         return [boundary.before, *sorted(patches, key=Version), boundary.after]
 
@@ -119,12 +113,13 @@ class Bisection:
         return self._seen[release]
 
     def _recall_or_try(self, release: str) -> Trial:
+        target = self._points.get(release, release)  # a patch is not among the points
         try:
-            key = digest(self._circumstances, self._subject, self._environments.identity(release))
+            key = digest(self._circumstances, self._subject, self._environments.identity(target))
             if entry := self._journal.recall(key):
                 self._say("  tried before the interruption")
                 return Trial(**entry)
-            with self._environments.open(release) as prepared:
+            with self._environments.open(target) as prepared:
                 seen = self._subject.observe(prepared)
                 self._journal.remember(key, dataclasses.asdict(seen))
         except Unavailable as error:  # not remembered: the network may be back next time

@@ -1,6 +1,8 @@
 """Runs a user's script in a torch environment, and writes down how it failed.
 
-Usage: python -m ampsuite.bisect.launch FAILURE_FILE SCRIPT [ARGS]
+Usage: python -m ampsuite.bisect.launch FAILURE_FILE SOURCE_FILE SCRIPT [ARGS]
+
+SOURCE_FILE holds the script's text in UTF-8, as it was when the search began.
 """
 
 import json
@@ -8,16 +10,6 @@ import sys
 import traceback
 import types
 from pathlib import Path
-
-from ampsuite.files import detect_encoding
-
-
-def compile_script(script: Path) -> types.CodeType:
-    raw = script.read_bytes()
-    encoding = detect_encoding(raw)
-    # As bytes where possible, so that Python honours the script's own coding line.
-    source = raw if encoding == "utf-8-sig" else raw.decode(encoding)
-    return compile(source, str(script), "exec", dont_inherit=True)
 
 
 def _describe(error: BaseException, script: Path) -> dict[str, str]:
@@ -31,13 +23,14 @@ def _describe(error: BaseException, script: Path) -> dict[str, str]:
 
 
 def main() -> None:
-    failure_file, script = Path(sys.argv[1]), Path(sys.argv[2])
-    sys.argv = sys.argv[2:]
+    failure_file, source_file, script = map(Path, sys.argv[1:4])
+    sys.argv = sys.argv[3:]
     sys.path[0] = str(script.resolve().parent)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = str(script)
     try:
-        exec(compile_script(script), vars(module))
+        source = source_file.read_text(encoding="utf-8")
+        exec(compile(source, str(script), "exec", dont_inherit=True), vars(module))
     except BaseException as error:
         if not (isinstance(error, SystemExit) and isinstance(error.code, int | None)):
             failure_file.write_text(json.dumps(_describe(error, script)), encoding="utf-8")

@@ -1,25 +1,22 @@
-"""What can be bisected, a case or a script, and what one try of it shows."""
+"""What can be bisected, a case, a script or a finding, and what one try of it shows."""
 
-import hashlib
 import json
-import re
 import signal
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampsuite.bisect.launch import compile_script
 from ampsuite.compare.difference import broken_environment
 from ampsuite.compare.wording import one_line, stable_wording
 from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
 from ampsuite.errors import UserError
-from ampsuite.matrix.cells import Cell
-from ampsuite.records import Result
+from ampsuite.files import read_text
+from ampsuite.matrix.cells import Cell, case_options
+from ampsuite.records import Raised, Result
 
 SKIP_STATUS = 125  # as in git bisect
-MAX_SCRIPT_BYTES = 10 * 2**20
-_MEASUREMENTS = re.compile(r"(^|: )loss \S+ to \S+, \d+ of \d+ steps.*", re.DOTALL)
+MAX_SCRIPT_MEGABYTES = 10
 _ABOUT = (
     "import platform, torch; "
     "print(f'\\ntorch {torch.__version__}, Python {platform.python_version()}')"
@@ -41,12 +38,14 @@ class CaseSubject:
     name: str
     device: str | None
     seconds: float
+    own: tuple[Path, ...] = ()  # a team's folders of cases
 
     def observe(self, prepared: Prepared) -> Trial:
-        cell = Cell(self.device, options=("--case", self.name, "--slow", "--no-throughput"))
-        record = cell.run(prepared, self.seconds)[0]
-        if broken := broken_environment(record):
+        options = (*case_options(self.own), "--case", self.name, "--slow", "--no-throughput")
+        records = Cell(self.device, options=options).run(prepared, self.seconds)
+        if broken := next(filter(None, map(broken_environment, records)), None):
             raise Unavailable(broken.message)
+        record = records[0]
         where = record.environment
         setting = f"torch {where.torch}, Python {where.python}, {where.hardware}"
         ran = [r for r in record.results if r.verdict not in ("unsupported", "error")]
@@ -63,7 +62,7 @@ class CaseSubject:
 @dataclass(frozen=True)
 class ScriptSubject:
     path: Path
-    contents: str  # a digest, so that an edited script starts afresh
+    source: str
     arguments: tuple[str, ...]
     seconds: float
 
@@ -71,55 +70,78 @@ class ScriptSubject:
     def checked(cls, path: Path, arguments: tuple[str, ...], seconds: float) -> "ScriptSubject":
         if not path.is_file():
             raise UserError(f"{path}: no such file")
+        source = read_text(path, MAX_SCRIPT_MEGABYTES)
         try:
-            if path.stat().st_size > MAX_SCRIPT_BYTES:
-                raise UserError(f"{path}: over the {MAX_SCRIPT_BYTES >> 20} MB limit for a script")
-            compile_script(path)
-        except OSError as error:
-            raise UserError(f"{path}: {error.strerror}") from None
+            compile(source, str(path), "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
             raise UserError(f"{path}: not a Python script ({one_line(str(error))})") from None
-        contents = hashlib.sha256(path.read_bytes()).hexdigest()
-        return cls(path.absolute(), contents, arguments, seconds)
+        return cls(path.absolute(), source, arguments, seconds)
 
     @property
     def name(self) -> str:
         return self.path.name
 
     def observe(self, prepared: Prepared) -> Trial:
-        # Asked apart, so that a broken torch is never taken for a failure of the script.
-        about = run_child([prepared.python, "-I", "-c", _ABOUT], prepared.variables, seconds=600)
-        if about.status != 0:
-            raise Unavailable(f"torch does not import: {about.last_words or about.ending}")
-        setting = about.output.splitlines()[-1]
-        with tempfile.TemporaryDirectory(prefix="ampsuite-") as folder:
-            file = Path(folder, "failure.json")
-            launch = (prepared.python, "-m", "ampsuite.bisect.launch", file, self.path)
+        with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
+            folder = Path(name)
+            setting = _setting(prepared, folder)
+            failure, source = folder / "failure.json", folder / self.path.name
+            source.write_text(self.source, encoding="utf-8")
+            path = self.path if self.path.is_absolute() else source  # a finding has no file
+            launch = (prepared.python, "-m", "ampsuite.bisect.launch", failure, source, path)
             finished = run_child(
                 [*launch, *self.arguments], prepared.variables, seconds=self.seconds
             )
-            failure = json.loads(file.read_bytes()) if file.exists() else None
+            raised = Raised(**json.loads(failure.read_bytes())) if failure.exists() else None
         if finished.status == SKIP_STATUS:
             return Trial(skipped=f"the script exited with {SKIP_STATUS}", setting=setting)
         if finished.status == -signal.SIGKILL:
             raise Unavailable("the script was killed, perhaps for lack of memory")
-        text = _ending(finished, failure)
-        signature = stable_wording(text) if failure else text
+        signature, text = self._behaviour(finished, raised)
         return Trial({"": signature}, {"": text}, setting=setting)
 
+    def _behaviour(self, finished: Finished, raised: Raised | None) -> tuple[str, str]:
+        """What is compared, and what is shown."""
+        if raised:
+            return stable_wording(_described(raised)), _described(raised)
+        text = "passes" if finished.status == 0 else finished.ending
+        return text, text
 
-def _ending(finished: Finished, failure: dict[str, str] | None) -> str:
-    if failure is None:
-        return "passes" if finished.status == 0 else finished.ending
-    return f"{failure['type']} in {failure['function']}: {failure['text']}".removesuffix(": ")
+
+class FindingSubject(ScriptSubject):
+    """A finding's script, which fails if the bug shows. How it fails may vary by release."""
+
+    def _behaviour(self, finished: Finished, raised: Raised | None) -> tuple[str, str]:
+        if finished.status == 0:
+            return "behaves correctly", "behaves correctly"
+        detail = finished.last_words if finished.status == 1 else finished.ending
+        return "shows the bug", f"shows the bug: {detail}".removesuffix(": ")
+
+
+Subject = CaseSubject | ScriptSubject
+
+
+def _setting(prepared: Prepared, empty_folder: Path) -> str:
+    """Asked apart, so that a broken torch is never taken for a failure of the script."""
+    command: list[str | Path] = [prepared.python, "-c", _ABOUT]
+    about = run_child(command, prepared.variables, folder=empty_folder, seconds=600)
+    if about.status != 0:
+        raise Unavailable(f"torch does not import: {about.last_words or about.ending}")
+    return about.output.splitlines()[-1]
+
+
+def _described(raised: Raised) -> str:
+    where = f" in {raised.function}" if raised.function else ""
+    return f"{raised.type}{where}: {raised.text}".removesuffix(": ")
 
 
 def _signature(result: Result) -> str:
     """What happened, whatever was expected: a verdict would also change with the expectation."""
     if result.verdict in ("absent", "vanished"):
         return "behaves correctly"
-    # A silent failure is its symptom, without the measurements that the message goes on to.
-    return stable_wording(_MEASUREMENTS.sub("", result.message)) or "does not train"
+    failure = stable_wording(_described(result.raised)) if result.raised else result.symptom
+    form = "its fix: " if result.verdict == "fix-broken" else ""
+    return form + (failure or "does not train")
 
 
 def _text(result: Result) -> str:

@@ -3,26 +3,36 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ampsuite.cli.environment_options import Discard, Envs, Fresh, Index, NightlyIndex
+from ampsuite.cli import environment_options as shared
 from ampsuite.errors import UserError
+
+if TYPE_CHECKING:
+    from ampsuite.bisect.subjects import Subject
 
 
 def command(
-    start: Annotated[str, typer.Option("--from", metavar="RELEASE", help="The older end.")],
-    end: Annotated[str, typer.Option("--to", metavar="RELEASE", help="The newer end.")],
-    case: Annotated[str | None, typer.Argument(help="A case, or one of its results.")] = None,
+    case: Annotated[
+        str | None, typer.Argument(help="A case, one of its results, or a finding of the sweep.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="RELEASE", help="The older end.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", metavar="RELEASE", help="The newer end.")
+    ] = None,
+    python: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Search these environments, not releases. Repeatable."),
+    ] = None,
+    cases: shared.Cases = None,
     script: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own script. Exit 125 skips a release.")
     ] = None,
     args: Annotated[str, typer.Option(metavar="WORDS", help="Arguments for the script.")] = "",
-    extras: Annotated[
-        list[str] | None,
-        typer.Option("--with", metavar="PACKAGE", help="Install this too. Repeatable."),
-    ] = None,
     every: Annotated[bool, typer.Option("--all", help="Run every release in the range.")] = False,
     patch: Annotated[bool, typer.Option("--patch", help="Narrow down to the patch.")] = False,
     timeout: Annotated[
@@ -32,29 +42,40 @@ def command(
         str | None, typer.Option(metavar="D", help="For a case: cpu or cuda.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
-    discard: Discard = True,
-    fresh: Fresh = False,
-    envs: Envs = None,
-    index: Index = None,
-    nightly_index: NightlyIndex = None,
+    records: Annotated[
+        Path, typer.Option("--in", metavar="DIR", help="The records that hold a new finding.")
+    ] = Path("reports/runs"),
+    packages: shared.With = None,
+    requirements: shared.Requirements = None,
+    discard: shared.Discard = True,
+    fresh: shared.Fresh = False,
+    envs: shared.Envs = None,
+    index: shared.Index = None,
+    nightly_index: shared.NightlyIndex = None,
 ) -> None:
     """Find the two releases between which a case or a script changed. Exits 1 if it did."""
     from ampsuite.bisect import render
     from ampsuite.bisect.bisection import Bisection
-    from ampsuite.bisect.subjects import CaseSubject, ScriptSubject
+    from ampsuite.bisect.points import existing, releases_between
+    from ampsuite.bisect.subjects import ScriptSubject
     from ampsuite.envs.children import resumable
     from ampsuite.envs.environments import Environments, tell
-    from ampsuite.matrix.cells import check_case, check_device
+    from ampsuite.envs.fingerprint import circumstances
     from ampsuite.releases import release_name
+    from ampsuite.settings import case_folders, load_settings
 
-    ends = release_name(start), release_name(end)
+    settings = load_settings()
+    if python and (start or end or patch):
+        raise UserError("--python names every point, so it goes without --from, --to and --patch")
+    ends = None if python else shared.release_pair(start, end, settings)
+    if not (ends or python):
+        raise UserError("name the range, with --from and --to; or give --python for each point")
+    releases = [release_name(each) for each in ends or ()]
     if not 0 < timeout < float("inf"):
         raise UserError("--timeout takes a number of seconds above 0")
-    subject: CaseSubject | ScriptSubject
+    own = case_folders(cases, settings)
     if case is not None and script is None and not args:
-        check_case(case)
-        check_device(device)
-        subject = CaseSubject(case, device, timeout)
+        subject = _named_subject(case, device, timeout, own, records)
     elif script is not None and case is None and device is None:
         subject = ScriptSubject.checked(script, _words(args), timeout)
     else:
@@ -67,17 +88,47 @@ def command(
             index=index,
             nightly_index=nightly_index,
             discard=discard,
-            extras=extras or (),
+            extras=shared.further_requirements(packages, requirements, settings),
             say=lambda text: tell(f"  {text}"),
         ) as environments,
     ):
-        answer = Bisection(subject, environments, tell, fresh=fresh).run(
-            *ends, every=every, patch=patch
+        points = (
+            existing(environments, python) if python else releases_between(environments, *releases)
         )
-    tell(f"{environments.peak_text}\n" if discard else "")
+        answer = Bisection(
+            subject, points, environments, tell, circumstances=circumstances(own), fresh=fresh
+        ).run(every=every, patch=patch)
+    tell(f"{environments.peak_text}\n" if discard and not python else "")
     typed = shlex.join(["ampsuite", *sys.argv[1:]])
     print(render.as_json(answer) if json else render.as_text(answer, typed))
     raise typer.Exit(1 if answer.boundaries else 0)
+
+
+def _named_subject(
+    name: str, device: str | None, seconds: float, own: tuple[Path, ...], records: Path
+) -> "Subject":
+    from ampsuite import sweep
+    from ampsuite.bisect.subjects import CaseSubject, FindingSubject
+    from ampsuite.envs.environments import tell
+    from ampsuite.matrix.cells import check_case, check_device
+    from ampsuite.records import read_records
+    from ampsuite.records.sweep import MODES
+
+    check_device(device)
+    try:
+        check_case(name, own)
+    except UserError:
+        if name.partition("-")[0] not in MODES:
+            raise
+    else:
+        return CaseSubject(name, device, seconds, own)
+    if device is not None:
+        raise UserError("--device is for a case; a finding's script names its own device")
+    found = read_records([records], tell) if records.exists() else ()
+    source = sweep.script(name, (record.sweep for record in found if record.sweep))
+    if source is None:
+        raise UserError(f"there is no case {name!r}, and no such finding, known or in {records}")
+    return FindingSubject(Path(name), source, (), seconds)
 
 
 def _words(args: str) -> tuple[str, ...]:

@@ -1,9 +1,13 @@
-"""Options of every command that builds torch environments."""
+"""What the commands that build torch environments share."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from ampsuite.settings import Settings
 
 _PANEL = "Environments"
 
@@ -42,6 +46,64 @@ NightlyIndex = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+With = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--with",
+        metavar="PACKAGE",
+        help="Install this beside each torch. Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Requirements = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--requirements",
+        "-r",
+        metavar="FILE",
+        help="Install what this file lists beside each torch. Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Cases = Annotated[
+    list[Path] | None,
+    typer.Option("--cases", metavar="DIR", help="Add a folder of your own cases. Repeatable."),
+]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Start afresh, and do not resume an interrupted run.")
 ]
+
+
+def further_requirements(
+    packages: list[str] | None, files: list[Path] | None, settings: "Settings"
+) -> list[str]:
+    """Those of the flags, or else those of the settings."""
+    from ampsuite.envs.extras import anchored, read_requirements
+
+    if packages or files:
+        listed = [line for file in files or [] for line in read_requirements(file)]
+        return [*anchored(packages or [], Path.cwd()), *listed]
+    if isinstance(settings.requirements, Path):
+        return read_requirements(settings.requirements)
+    return list(anchored(settings.requirements, settings.file.parent)) if settings.file else []
+
+
+def release_pair(old: str | None, new: str | None, settings: "Settings") -> tuple[str, str] | None:
+    """The two given, with the settings' first and last release for one that is not."""
+    from ampsuite.releases import release_names
+
+    if not (old and new) and settings.releases:
+        names = release_names(",".join(settings.releases))
+        old, new = old or names[0], new or names[-1]
+    return (old, new) if old and new else None
+
+
+def rebuild_report(out: Path) -> bool:
+    """Builds the report of the records in `out`, and says whether all could be read."""
+    from ampsuite.report import build_report
+
+    complaints = build_report([out / "runs"], out)
+    for complaint in complaints:
+        print(f"ampsuite: the report leaves out {complaint}", file=sys.stderr)
+    print(f"Report: {out / 'index.html'}")
+    return not complaints

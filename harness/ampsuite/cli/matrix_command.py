@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
-from ampsuite.cli.environment_options import Discard, Envs, Fresh, Index, NightlyIndex
+from ampsuite.cli import environment_options as shared
 from ampsuite.errors import UserError
+
+# For --sweep[=MODE,...], since typer has no option whose value may be left out.
+CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def command(
+    context: typer.Context,
     torch: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="Releases, such as 2.4.1,2.16.0; all, latest or nightly."),
@@ -22,7 +26,9 @@ def command(
     ] = None,
     gpu: Annotated[
         str | None,
-        typer.Option(metavar="P,Q", help="Also answer for these GPU profiles, such as t4,a100."),
+        typer.Option(
+            metavar="P,Q", help="Types of card, such as t4,a100. Emulated, unless Slurm has them."
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="D", help="cpu or cuda. Default: a card if there is one.")
@@ -33,42 +39,59 @@ def command(
     keyword: Annotated[
         str | None, typer.Option("-k", metavar="EXPR", help="Only what matches, as in pytest.")
     ] = None,
+    cases: shared.Cases = None,
     slow: Annotated[bool, typer.Option("--slow", help="Include the slow cases.")] = False,
     no_throughput: Annotated[bool, typer.Option("--no-throughput", help="Time nothing.")] = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write only records.")] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For records and report.")] = Path(
         "reports"
     ),
-    discard: Discard = False,
-    fresh: Fresh = False,
-    envs: Envs = None,
-    index: Index = None,
-    nightly_index: NightlyIndex = None,
+    junitxml: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the results as JUnit XML.")
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Send each cell as a Slurm job.")] = False,
+    sbatch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="An sbatch option for every job. Repeatable."),
+    ] = None,
+    packages: shared.With = None,
+    requirements: shared.Requirements = None,
+    discard: shared.Discard = False,
+    fresh: shared.Fresh = False,
+    envs: shared.Envs = None,
+    index: shared.Index = None,
+    nightly_index: shared.NightlyIndex = None,
 ) -> None:
-    """Run the cases on several torch releases, and end with one summary and one report."""
+    """Run the cases on several torch releases, and end with one summary and one report.
+
+    --sweep also sweeps each release for torch's own bugs; --sweep=MODE,... chooses the modes.
+    """
     from ampsuite.envs.children import resumable
     from ampsuite.envs.environments import Environments, Target, tell
-    from ampsuite.gpus import parse_profiles
-    from ampsuite.matrix.cells import Cell, check_case, check_device
-    from ampsuite.matrix.run import Matrix
+    from ampsuite.envs.fingerprint import circumstances
+    from ampsuite.matrix.cells import Cell, case_options, check_device
+    from ampsuite.matrix.cluster import Cluster
+    from ampsuite.matrix.layout import lay_out, with_sbatch_flags
+    from ampsuite.matrix.run import Matrix, run_here
     from ampsuite.matrix.summary import exit_status, print_summary
     from ampsuite.releases import release_names
-    from ampsuite.report import build_report
+    from ampsuite.settings import case_folders, load_settings
 
-    targets: list[Target] = [*(release_names(",".join(torch)) if torch else [])]
+    sweep = _sweep(context.args)
+    settings = load_settings()
+    releases = torch or ([] if python else settings.releases)
+    targets: list[Target] = [*(release_names(",".join(releases)) if releases else [])]
     targets += dict.fromkeys(python or [])
     if not targets:
         raise UserError("name what to run on: --torch 2.4.1,2.16.0, --torch all, or --python PATH")
     check_device(device)
-    shared = ("--slow",) * slow + ("--no-throughput",) * no_throughput
-    selection = ["-k", keyword] if keyword else []
-    for wanted in case or []:
-        check_case(wanted)
-        selection += ["--case", wanted]
-    cells = [Cell(device, options=(*shared, *selection))]
-    if gpu is not None:
-        # Not narrowed: the profiles run a few cases of their own, which a selection would miss.
-        cells.append(Cell(profiles=tuple(parse_profiles(gpu)), options=shared))
+    _check_slurm(slurm, discard, sbatch)
+    own = case_folders(cases, settings)
+    options = (*case_options(own), *["--slow"] * slow, *["--no-throughput"] * no_throughput)
+    cluster = with_sbatch_flags(settings.slurm, sbatch or [])
+    cards = gpu if gpu is not None else ",".join(settings.cards) or None
+    selection = [*_selection(case or [], keyword, own), *sweep]
+    cells = lay_out(Cell(device, options=options), selection, cards, cluster, slurm)
 
     with (
         resumable(),
@@ -77,17 +100,54 @@ def command(
             index=index,
             nightly_index=nightly_index,
             discard=discard,
+            extras=shared.further_requirements(packages, requirements, settings),
             say=lambda text: tell(f"  {text}"),
         ) as environments,
     ):
-        by_target = Matrix(environments, cells, out, tell, fresh=fresh).run(targets)
+        state = circumstances(own, on_this_machine=not slurm)
+        matrix = Matrix(environments, targets, cells, out, tell, circumstances=state, fresh=fresh)
+        if slurm:
+            Cluster(matrix, cluster).run()
+        else:
+            run_here(matrix)
+        by_target = matrix.finish()
     print_summary(by_target)
     if discard:
         print(environments.peak_text)
     print(f"Records: {out / 'runs'}", flush=True)
-    complaints = [] if no_report else build_report([out / "runs"], out)
-    for complaint in complaints:
-        tell(f"ampsuite: the report leaves out {complaint}")
-    if not no_report:
-        print(f"Report: {out / 'index.html'}")
-    raise typer.Exit(2 if complaints else max(map(exit_status, by_target.values())))
+    is_whole = no_report or shared.rebuild_report(out)
+    raise typer.Exit(max(map(exit_status, by_target.values())) if is_whole else 2)
+
+
+def _sweep(words: list[str]) -> list[str]:
+    """From the words that typer did not know, those for `ampsuite run`."""
+    from ampsuite.sweep import parse_modes
+
+    if not words:
+        return []
+    name, _, modes = "=".join(words).partition("=")
+    for word in [name, *(word for word in words[1:] if word.startswith("-"))]:
+        if word != "--sweep":
+            raise UserError(f"no such option: {word}; `ampsuite matrix --help` lists them")
+    return [f"--sweep={','.join(parse_modes(modes))}"]
+
+
+def _selection(cases: list[str], keyword: str | None, own: tuple[Path, ...]) -> list[str]:
+    from ampsuite.matrix.cells import check_case
+
+    words = ["-k", keyword] if keyword else []
+    for wanted in cases:
+        check_case(wanted, own)
+        words += ["--case", wanted]
+    return words
+
+
+def _check_slurm(slurm: bool, discard: bool, sbatch: list[str] | None) -> None:
+    from ampsuite.matrix.slurm import require_slurm
+
+    if sbatch and not slurm:
+        raise UserError("--sbatch goes with --slurm")
+    if slurm and discard:
+        raise UserError("--slurm needs all its environments at once, so it cannot --discard them")
+    if slurm:
+        require_slurm()

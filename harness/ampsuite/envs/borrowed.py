@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ampsuite.envs.children import run_child
+from ampsuite.envs.extras import named
 from ampsuite.envs.requirements import HARNESS
 from ampsuite.envs.uv import OLDEST_PYTHON, Unavailable
 
@@ -34,12 +36,16 @@ class Borrowed:
 
     def lacking(self) -> list[str]:
         """What to install elsewhere: missing or outdated packages, fitted to the user's pytest."""
-        wanted = [text for text in HARNESS if not self._has(Requirement(text))]
+        wanted = [text for text in HARNESS if not self.has(text)]
         if wanted and not any(Requirement(text).name == "pytest" for text in wanted):
             wanted.append(f"pytest=={self.packages['pytest']}")
         return wanted
 
-    def _has(self, requirement: Requirement) -> bool:
+    def has(self, line: str) -> bool:
+        """Whether a requirement is known to be met, without asking an index."""
+        requirement = named(line)
+        if requirement is None or requirement.extras or requirement.url:
+            return False
         try:
             version = Version(self.packages.get(requirement.name, ""))
         except InvalidVersion:
@@ -47,11 +53,11 @@ class Borrowed:
         return requirement.specifier.contains(version, prereleases=True)
 
 
-def inspect_interpreter(given: Path) -> Borrowed:
+def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) -> Borrowed:
     """`given` is an interpreter, an environment's folder, or a command on the PATH."""
     python = _locate(given)
     try:
-        finished = run_child([python, "-B", "-c", _PROBE], os.environ, seconds=120)
+        finished = run_child([python, "-B", "-c", _PROBE], variables, seconds=120)
     except OSError as error:
         raise Unavailable(f"{given} cannot be run: {error.strerror}") from None
     try:
@@ -63,8 +69,8 @@ def inspect_interpreter(given: Path) -> Borrowed:
     if Version(version.rstrip("+")).release < OLDEST_PYTHON.release:
         raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
     # Reversed, so that the copy that Python would import wins.
-    named = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
-    return Borrowed(python, str(abi), named)
+    versions = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
+    return Borrowed(python, str(abi), versions)
 
 
 def _locate(given: Path) -> Path:

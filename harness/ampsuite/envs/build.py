@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ampsuite.envs.index import holds
 from ampsuite.envs.requirements import HARNESS, nearest_row, requirement_sets
-from ampsuite.envs.uv import NoSolution, Unavailable, Uv
+from ampsuite.envs.uv import NoSolution, Unavailable, Uv, listed
 
 _COMPLETE = "ampsuite-complete"  # written last, so an interrupted build is never reused
 
@@ -66,10 +66,11 @@ def _install(uv: Uv, recipe: Recipe, requirements: list[str], python: Path, fold
     try:
         shutil.rmtree(folder, ignore_errors=True)
         uv.create(folder, python)
-        # In two steps, since torch's indexes hold a few stale copies of common packages. Naming
-        # torch again keeps the second step from replacing it.
-        uv.install(python_of(folder), *options, "--", *first)
-        uv.install(python_of(folder), "--", *HARNESS, *recipe.extras, *requirements)
+        if options:  # for torch alone: its indexes hold a few stale copies of common packages
+            uv.install(python_of(folder), *options, "--", *first)
+        # With torch's pin among them, no other requirement can move it.
+        with listed([*HARNESS, *requirements, *recipe.extras]) as everything:
+            uv.install(python_of(folder), "-r", everything)
         (folder / _COMPLETE).touch()
     finally:
         if not is_built(folder):

@@ -17,13 +17,18 @@ from ampsuite.files import strip_colour
 _KEPT_BYTES = 2**20  # of the end of each stream
 
 
+def status_name(status: int) -> str:
+    """How a child ended, as a noun."""
+    if status < 0:
+        return f"signal {-status} ({signal.strsignal(-status)})"
+    return f"exit status {status}"
+
+
 def ending(status: int | None) -> str:
     """How a child ended, to follow its name in a sentence."""
     if status is None:
         return "ran past its time limit"
-    if status < 0:
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
+    return f"was killed by {status_name(status)}" if status < 0 else f"exited with status {status}"
 
 
 @dataclass(frozen=True)
@@ -53,23 +58,34 @@ def run_child(
 ) -> Finished:
     # Files, not pipes: a grandchild that keeps a pipe open would hold up the reader.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        child = subprocess.Popen(
-            command,
-            env=variables,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-        )
-        try:
-            status = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if child.poll() is None:
-                kill_tree(child.pid)
-                child.wait()
-        return Finished(status, _end_of(output), _end_of(errors))
+        with started(command, variables, output, errors, folder=folder) as child:
+            try:
+                status = child.wait(seconds)
+            except subprocess.TimeoutExpired:
+                status = None
+        return Finished(status, end_of(output), end_of(errors))
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str | Path],
+    variables: Mapping[str, str],
+    output: IO[bytes] | int,
+    errors: IO[bytes],
+    *,
+    source: int = subprocess.DEVNULL,
+    folder: Path | None = None,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A running child. It and all that it started are killed when the block ends."""
+    child = subprocess.Popen(
+        command, env=variables, cwd=folder, stdin=source, stdout=output, stderr=errors
+    )
+    try:
+        yield child
+    finally:
+        if child.poll() is None:
+            kill_tree(child.pid)
+            child.wait()
 
 
 @contextlib.contextmanager
@@ -97,6 +113,7 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _end_of(file: IO[bytes]) -> str:
+def end_of(file: IO[bytes]) -> str:
+    """The last that a child wrote into a file."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
     return strip_colour(file.read().decode(errors="replace"))

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,11 +18,12 @@ from filelock import FileLock
 from ampsuite.envs import disk
 from ampsuite.envs.borrowed import Borrowed, inspect_interpreter
 from ampsuite.envs.build import Recipe, build, is_built, python_of
+from ampsuite.envs.extras import is_source, is_torchs_own, named
 from ampsuite.envs.fingerprint import digest
 from ampsuite.envs.index import channel_version, patches_between
 from ampsuite.envs.package_copy import copy_package
 from ampsuite.envs.requirements import HARNESS, requirement_sets
-from ampsuite.envs.uv import Unavailable, Uv
+from ampsuite.envs.uv import Unavailable, Uv, listed
 from ampsuite.errors import UserError
 from ampsuite.releases import CHANNELS, release_name
 
@@ -33,6 +34,7 @@ Target = str | Path  # a release's name, or the user's interpreter
 class Prepared:
     python: Path
     variables: dict[str, str]  # the whole environment of a child process
+    packages: dict[str, str] = field(default_factory=dict)  # the further requirements' versions
 
     def command(self, *arguments: str) -> list[str]:
         return [str(self.python), "-m", "ampsuite", *arguments]
@@ -55,7 +57,7 @@ class Environments:
     Without `discard`, a release is built once under `home` and kept. With it, one that is not
     already there lives only as long as its `open` block, and `peak_bytes` tells what that took.
     `home` and the indexes default to AMPSUITE_HOME, AMPSUITE_INDEX and AMPSUITE_NIGHTLY_INDEX.
-    `extras` are further requirements for every release.
+    `extras` are further requirements for every target, as lines of a requirements file.
     """
 
     def __init__(
@@ -71,7 +73,10 @@ class Environments:
         self.home = (home or _default_home()).expanduser().absolute()
         self._index = index or os.environ.get("AMPSUITE_INDEX") or None
         self._nightly_index = nightly_index or os.environ.get("AMPSUITE_NIGHTLY_INDEX") or None
-        self._extras, self._say, self._discard = tuple(extras), say, discard
+        self._say, self._discard = say, discard
+        self._extras = tuple(line for line in extras if not is_torchs_own(line))
+        if passed_over := [line.split()[0] for line in extras if is_torchs_own(line)]:
+            say(f"each environment keeps its own torch, so not installed: {', '.join(passed_over)}")
         self._known: dict[Target, Recipe | Borrowed] = {}
         self._uv = Uv.configured(self.home)
         try:
@@ -108,7 +113,7 @@ class Environments:
 
     def identity(self, target: Target) -> str:
         """Differs whenever the target stands for other packages. Nothing is installed for it."""
-        return digest(self._look_up(target), self._uv.sources)
+        return digest(self._look_up(target), self._uv.sources, self._extras)
 
     def resolve(self, name: str) -> str:
         """A release's version. For a channel the index is asked, once."""
@@ -199,28 +204,37 @@ class Environments:
         self._say(f"installed in {time.monotonic() - started:.0f} s")
 
     def _lend(self, borrowed: Borrowed) -> Prepared:
-        paths = [str(self._supplement(borrowed))] if borrowed.lacking() else []
+        paths = [str(folder) for folder in self._supplements(borrowed)]
         # On a cluster, PYTHONPATH may be how this interpreter finds its torch.
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        prepared = self._prepared(
-            borrowed.python, *paths, *(str(Path(p).absolute()) for p in inherited)
-        )
+        paths += [str(Path(path).absolute()) for path in inherited]
+        prepared = self._prepared(borrowed.python, *paths)
         # An import would otherwise write bytecode into the user's site-packages.
         prepared.variables["PYTHONPYCACHEPREFIX"] = str(self.home / "bytecode")
         return prepared
 
-    def _supplement(self, borrowed: Borrowed) -> Path:
-        lacking = borrowed.lacking()
+    def _supplements(self, borrowed: Borrowed) -> Iterator[Path]:
+        """Folders that hold what the environment lacks, since it is never written to."""
+        try:
+            if not all(map(borrowed.has, self._extras)):
+                pins = self._uv.additions(borrowed.python, self._extras, borrowed.packages)
+                if pins:
+                    yield self._supplement(borrowed, pins, "--no-deps")
+            if lacking := borrowed.lacking():
+                yield self._supplement(borrowed, lacking)
+        except Unavailable as error:
+            raise Unavailable(f"the packages that it lacks did not install: {error}") from None
+
+    def _supplement(self, borrowed: Borrowed, lacking: list[str], *options: str) -> Path:
         folder = self.home / "supplements" / digest(borrowed.abi, lacking)
         folder.parent.mkdir(exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
-                self._say("fetching the harness's packages into a folder of their own")
+                self._say(f"fetching {len(lacking)} packages into a folder of their own")
                 draft = tempfile.mkdtemp(dir=self._scratch.folder)
-                try:
-                    self._uv.install(borrowed.python, "--target", draft, *lacking)
-                except Unavailable as error:
-                    raise Unavailable(f"the harness's packages did not install: {error}") from None
+                sources = [line for line in self._extras if is_source(line)]
+                with listed([*sources, *lacking]) as wanted:
+                    self._uv.install(borrowed.python, "--target", draft, "-r", wanted, *options)
                 Path(draft).rename(folder)
         return folder
 
@@ -233,7 +247,9 @@ class Environments:
         variables = {name: value for name, value in os.environ.items() if name not in foreign}
         variables["PYTHONPATH"] = os.pathsep.join([str(self._package), *paths])
         variables["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
-        return Prepared(python, variables)
+        names = [requirement.name for requirement in map(named, self._extras) if requirement]
+        installed = inspect_interpreter(python, variables).packages if names else {}
+        return Prepared(python, variables, {n: installed[n] for n in names if n in installed})
 
 
 def _default_home() -> Path:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import ampsuite
@@ -26,7 +27,7 @@ def contents(*roots: Path) -> str:
     return code.hexdigest()[:12]
 
 
-def circumstances() -> str:
+def circumstances(own: Sequence[Path] = (), *, on_this_machine: bool = True) -> str:
     """What shapes a result, options and torch aside: the code, the machine and its cards."""
-    settings = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PYTEST_ADDOPTS")]
-    return digest(contents(PACKAGE, cases_root()), platform.node(), settings)
+    machine = [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")] if on_this_machine else []
+    return digest(contents(PACKAGE, cases_root(), *own), machine, os.environ.get("PYTEST_ADDOPTS"))

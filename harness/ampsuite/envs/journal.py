@@ -32,6 +32,9 @@ class Journal:
     def remember(self, key: str, entry: object) -> None:
         write_atomically(self._file(key), json.dumps(entry))
 
+    def forget(self, key: str) -> None:
+        self._file(key).unlink(missing_ok=True)
+
     def finish(self) -> None:
         """The same command again is then a new measurement, and not a replay of this one."""
         for file in self._touched:

@@ -17,14 +17,18 @@ _KEPT_SECONDS = 30 * 24 * 3600
 _IGNORED = shutil.ignore_patterns("__pycache__")
 
 
+def copy_into(folder: Path) -> None:
+    shutil.copytree(PACKAGE, folder / "ampsuite", ignore=_IGNORED)
+    if not (folder / "ampsuite/cases").exists():  # in a checkout they lie outside the package
+        shutil.copytree(cases_root(), folder / "ampsuite/cases", ignore=_IGNORED)
+
+
 def copy_package(copies: Path, scratch: Path) -> Path:
     """The folder to put on PYTHONPATH. It is made once for each state of the code."""
     folder = copies / contents(PACKAGE, cases_root())
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(dir=scratch))
-        shutil.copytree(PACKAGE, draft / "ampsuite", ignore=_IGNORED)
-        if not (draft / "ampsuite/cases").exists():  # in a checkout they lie outside the package
-            shutil.copytree(cases_root(), draft / "ampsuite/cases", ignore=_IGNORED)
+        copy_into(draft)
         copies.mkdir(exist_ok=True)
         with contextlib.suppress(OSError):  # another command has just made the same one
             draft.rename(folder)

@@ -1,5 +1,6 @@
 """Everything that ampsuite asks of uv."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ampsuite.envs.pip_settings import with_pip_settings
 from ampsuite.errors import UserError
 
 OLDEST_PYTHON = Version("3.10")
+TORCH_LIBRARIES = ("torch", "torchaudio", "torchvision")
 _OTHER_SOURCES = ("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
 
 
@@ -71,17 +73,41 @@ class Uv:
             raise Unavailable("not everything is in the cache")
         uv._run(*words, *arguments)
 
+    def install_into(self, folder: Path, *arguments: str) -> None:
+        """Real copies of wheels, in a folder that can be carried to another machine."""
+        options = ("--target", folder, "--link-mode", "copy", "--only-binary", ":all:")
+        self.install(Path(sys.executable), *options, *arguments)
+
     def torch_version(self, requirements: Sequence[str], python: str, *options: str) -> str:
         """The torch that these requirements resolve to for a Python, installed here or not."""
-        with tempfile.TemporaryDirectory() as folder:
-            wanted = Path(folder, "requirements.in")
-            wanted.write_text("\n".join(requirements), encoding="utf-8")
+        with listed(requirements) as wanted:
             arguments = ("--python-version", python, "--only-binary", ":all:", *options)
             pins = self._run("pip", "compile", wanted, "--python", sys.executable, *arguments)
         pin = re.search(r"^torch==(\S+)", pins.output, re.MULTILINE)
         if pin is None:
             raise Unavailable("uv's settings leave torch out of the resolution")
         return pin[1]
+
+    def additions(
+        self, python: Path, requirements: Sequence[str], installed: Mapping[str, str]
+    ) -> list[str]:
+        """The pins that these requirements add to an environment, or change in it, torch aside."""
+        present = [f"{name}=={version}" for name, version in installed.items()]
+        with (
+            listed(requirements) as wanted,
+            listed(present) as pins,  # uv prefers the versions that its output file already holds
+            listed(f"{name}; python_version < '0'" for name in TORCH_LIBRARIES) as left_out,
+        ):
+            options = (
+                "--override",
+                left_out,
+                "--no-header",
+                "--no-annotate",
+                "--output-file",
+                pins,
+            )
+            self._run("pip", "compile", wanted, "--python", python, *options)
+            return [pin for pin in pins.read_text("utf-8").splitlines() if pin not in present]
 
     @property
     def sources(self) -> list[str | None]:
@@ -102,6 +128,15 @@ class Uv:
             return finished
         cause = _cause(finished.errors) or f"uv {finished.ending}"
         raise NoSolution(cause) if "No solution found" in cause else Unavailable(cause)
+
+
+@contextlib.contextmanager
+def listed(requirements: Iterable[str]) -> Iterator[Path]:
+    """A requirements file that holds these lines."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "requirements.txt")
+        file.write_text("\n".join(requirements), encoding="utf-8")
+        yield file
 
 
 def _program() -> str:

@@ -2,24 +2,20 @@
 
 import dataclasses
 import difflib
-import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
-from ampsuite.envs.environments import Prepared
-from ampsuite.envs.uv import Unavailable
-from ampsuite.errors import UserError
+from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.gpus import PROFILES
 from ampsuite.locate import case_files, case_id
 from ampsuite.matrix.summary import exit_status
 from ampsuite.records import Environment, Gpu, Record, environment_error, read_record
 
-# Every release would refuse these alike, so they end the command before another is installed.
-_BAD_SELECTION = re.compile(
-    r"^(?:ampsuite: |ERROR: )?((?:no case |No case was selected|Wrong expression).*)", re.MULTILINE
-)
+_REFUSAL = "refusal.txt"
 
 
 @dataclass(frozen=True)
@@ -28,9 +24,15 @@ class Cell:
     profiles: tuple[str, ...] = ()
     channel: str | None = None
     options: tuple[str, ...] = ()  # further words for `ampsuite run`
+    card: str | None = None  # the settings' name for the type of card that Slurm is asked for
 
     def run(self, prepared: Prepared, seconds: float | None = None) -> list[Record]:
-        """The records that the run wrote. One that wrote none raises `Unavailable`."""
+        with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
+            out = Path(name)
+            finished = execute(self.command(prepared, out), prepared.variables, out, seconds)
+            return self.gather(prepared, out, failure_of(finished))
+
+    def command(self, prepared: Prepared, out: Path) -> list[str]:
         arguments = ["run", "--no-report", *self.options]
         if self.profiles:
             arguments += ["--gpu", ",".join(self.profiles)]
@@ -38,35 +40,48 @@ class Cell:
             arguments += ["--device", self.device]
         if self.channel:
             arguments += ["--channel", self.channel]
-        # An empty folder, so that nothing in the user's own can stand in for torch or a conftest.
-        with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
-            folder = Path(name)
-            command = prepared.command(*arguments, f"--out={folder}")
-            finished = run_child(command, prepared.variables, folder=folder, seconds=seconds)
-            records = [read_record(file) for file in sorted(folder.glob("runs/*.json"))]
-        if not records:
-            if refusal := _BAD_SELECTION.search(finished.output + finished.errors):
-                raise UserError(refusal[1])
-            raise Unavailable(f"the run {finished.ending} with no record: {finished.last_words}")
-        return records + self._unreported(records, finished)
+        return prepared.command(*arguments, f"--out={out}")
 
-    def _unreported(self, records: list[Record], finished: Finished) -> list[Record]:
+    def gather(self, prepared: Prepared, out: Path, failure: str) -> list[Record]:
+        """What a run that has ended left in `out`. `failure` is how it ended, if not well.
+
+        One that left no record raises `Unavailable`.
+        """
+        if (out / _REFUSAL).exists():
+            # Every release would refuse alike, so this ends the command before another is built.
+            raise UserError((out / _REFUSAL).read_text(encoding="utf-8").strip())
+        records = self.written(prepared, out)
+        if not records:
+            raise Unavailable(f"no record was written: {failure or 'the run gave no reason'}")
+        return records + self._unreported(records, failure)
+
+    def written(self, prepared: Prepared, out: Path) -> list[Record]:
+        """The records in `out` so far, with what only the controller knows of their column."""
+        records = []
+        for record in map(read_record, sorted(out.glob("runs/*.json"))):
+            seen = record.environment
+            packages, runner = seen.packages | prepared.packages, self.card or seen.runner
+            known = dataclasses.replace(seen, packages=packages, runner=runner)
+            records.append(dataclasses.replace(record, environment=known))
+        return records
+
+    def _unreported(self, records: list[Record], failure: str) -> list[Record]:
         """Errors for what the records leave out, so that a silent column is never green."""
         first = records[0].environment
         if self.profiles:
             reported = {record.environment.device for record in records}
             errors = self.errors(first.torch, "the run wrote no record for this profile")
             return [error for error in errors if error.environment.device not in reported]
-        if finished.status != 0 and exit_status(records) == 0:  # as when a second card's run dies
-            message = f"the run {finished.ending}: {finished.last_words}"
-            return [environment_error(dataclasses.replace(first, gpu=None), message)]
+        if cut_short := [record.environment for record in records if record.partial]:
+            return [environment_error(cut_short[0], failure)] if failure else []
+        if failure and exit_status(records) == 0:  # as when a second card's run dies
+            return [environment_error(dataclasses.replace(first, gpu=None), failure)]
         return []
 
     def errors(self, torch: str, message: str) -> list[Record]:
         """A record for each column that this cell would have filled."""
-        column = Environment(
-            torch, "cuda" if self.device == "cuda" else "cpu", channel=self.channel
-        )
+        device = "cuda" if self.device == "cuda" else "cpu"
+        column = Environment(torch, device, channel=self.channel, runner=self.card)
         columns = [
             dataclasses.replace(column, device=name, gpu=Gpu(PROFILES[name].name, emulated=True))
             for name in self.profiles
@@ -74,9 +89,30 @@ class Cell:
         return [environment_error(column, message) for column in columns]
 
 
-def check_case(wanted: str) -> None:
+def execute(
+    command: Sequence[str], variables: Mapping[str, str], out: Path, seconds: float | None = None
+) -> Finished:
+    """Runs a cell's command on this machine."""
+    variables = {**variables, REFUSAL_FILE: str(out / _REFUSAL)}
+    # An empty folder, so that nothing in the user's own can stand in for torch or a conftest.
+    with tempfile.TemporaryDirectory(prefix="ampsuite-") as folder:
+        return run_child(command, variables, folder=Path(folder), seconds=seconds)
+
+
+def failure_of(finished: Finished) -> str:
+    if finished.status == 0:
+        return ""
+    return f"the run {finished.ending}: {finished.last_words}".removesuffix(": ")
+
+
+def case_options(own: Sequence[Path]) -> tuple[str, ...]:
+    """The words that add a team's folders of cases to a run."""
+    return tuple(f"--cases={folder}" for folder in own)
+
+
+def check_case(wanted: str, own: Sequence[Path]) -> None:
     """Catches a misspelt case before gigabytes are installed for it."""
-    known = [case_id(file) for file in case_files()]
+    known = [case_id(file) for file in case_files(own)]
     case = wanted.partition("[")[0]
     if case not in known:
         guesses = " or ".join(difflib.get_close_matches(case, known, n=2))

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from ampsuite.ab import run
 from ampsuite.ab.process import Process, Side
 from ampsuite.ab.sides import Survey
-from ampsuite.ab.workloads import step_workloads, thread_workloads
+from ampsuite.ab.workloads import CaseChoice, step_workloads
 from ampsuite.cli import build_app
 from ampsuite.errors import UserError
 from ampsuite.locate import child_environment
@@ -85,7 +85,7 @@ def test_bad_input_is_named(ab, options, cause):
 
 
 def test_names(tmp_path):
-    chosen = thread_workloads(["vit", "adam/a", "adam/b"], ["adam", "adam/b"], ["bf16"])
+    chosen = CaseChoice([], ["adam", "adam/b"], ["bf16"]).among(["vit", "adam/a", "adam/b"])
     assert [each.name for each in chosen] == ["adam/a bf16", "adam/b bf16"]
     files = [tmp_path / folder / "step.py" for folder in ("old", "new")]
     for file in files:
@@ -99,7 +99,7 @@ def test_a_worker_describes_its_torch_and_trains_a_thread():
     side = Side("base", Path(sys.executable), child_environment())
     with contextlib.closing(Process(side, "cpu", 1, timeout=300)) as process:
         assert process.ask("describe_environment")["torch"].startswith(version("torch"))
-        names = process.ask("list_threads")["names"]
+        names = process.ask("list_cases")["names"]
         assert len({name.partition("/")[0] for name in names}) == 5
-        assert process.ask("load_thread", "resume-from-checkpoint", "fp32")["batch"] > 0
+        assert process.ask("load_case", "resume-from-checkpoint", "fp32")["batch"] > 0
         assert process.ask("time_block", 0, 2, 0)["seconds"] > 0

@@ -6,12 +6,28 @@ import pytest
 from filelock import FileLock, Timeout
 
 from ampsuite.ab.experiment import TimingPlan, compare
+from ampsuite.ab.sides import can_share_card
 from ampsuite.ab.worker import Worker
 from ampsuite.ab.workloads import step_workloads
 from ampsuite.device_lock import alone_on, lock_path
 
 # With more than one thread the worker goes by the clock alone, which these tests control.
 PLAN = TimingPlan(threads=2)
+
+# Stands for torch. Each wait for the card writes down how many steps were queued.
+FAKE_CARD = """
+import fcntl, types
+card, queued = open({card!r}, "a", buffering=1), 0
+def ones(size, device):
+    fcntl.flock(card, (fcntl.LOCK_EX if {exclusive} else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    return types.SimpleNamespace(item=lambda: 1.0)
+def synchronize():
+    global queued
+    print(queued, file=card)
+    queued = 0
+def get_num_threads(): return 1
+cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
+"""
 
 
 def test_slower_faster_and_same(sides, step_file):
@@ -82,10 +98,30 @@ def test_a_block_of_skipped_steps_is_not_a_timing(monkeypatch):
     clock = iter([0, 1, 10, 15, *itertools.repeat(20, 100)])
     monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
     worker = Worker("cpu", threads=2)
-    worker._applied = iter([False, True] + [False] * 100).__next__
+    worker._skipped = iter([1, 0] + [1] * 100).__next__
     assert worker.time_block(0, 1, 0) == {"seconds": 5}
-    with pytest.raises(RuntimeError, match="no weight moved"):
+    with pytest.raises(RuntimeError, match="steps were skipped"):
         worker.time_block(0, 1, 0)
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp_path, exclusive):
+    card = tmp_path / "card"
+    (tmp_path / "torch.py").write_text(FAKE_CARD.format(card=str(card), exclusive=exclusive))
+    for side in sides:
+        side.variables["PYTHONPATH"] = str(tmp_path)
+    file = step_file("""
+        import torch
+        torch.ones(1, "cuda")
+        def step():
+            torch.queued += 1
+            spend(0.5 if SIDE == "new" else 0.25)
+    """)
+    together = can_share_card(*sides, TimingPlan("cuda"))
+    assert together != exclusive
+    (row,) = compare(*sides, step_workloads([file]), TimingPlan("cuda", together=together))
+    assert (row.verdict, row.ratio) == ("slower", pytest.approx(2))
+    assert card.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the card each
 
 
 def test_the_lock_is_for_one_device():

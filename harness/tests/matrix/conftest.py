@@ -13,15 +13,16 @@ from packaging.requirements import Requirement
 from ampsuite import cli
 from ampsuite.envs import disk, fingerprint
 from ampsuite.envs.requirements import HARNESS
-from ampsuite.matrix import cells
+from ampsuite.envs.uv import Uv
 from ampsuite.releases import RELEASES
 
 
-def add_wheel(index, name, version, files=None):
+def add_wheel(index, name, version, files=None, needs=()):
     stem = f"{name.replace('-', '_')}-{version}"
     files = {
         **(files or {}),
-        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        + "".join(f"Requires-Dist: {need}\n" for need in needs),
         f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{stem}.dist-info/RECORD": "",
     }
@@ -56,6 +57,8 @@ def indexes(tmp_path_factory):
         add_wheel(usual, name, version)
     for name in {Requirement(text).name for row in RELEASES for text in row.also_needs}:
         add_wheel(usual, name, "1")
+    add_wheel(usual, "models", "1", needs=["torch", "extra"])
+    add_wheel(usual, "models", "2", needs=["torch>=2.5", "extra"])
     add_wheel(cpu, "numpy", "2.0")
     for row in RELEASES:
         add_wheel(usual, "torchvision", row.torchvision)
@@ -66,6 +69,8 @@ def indexes(tmp_path_factory):
     for version in ("2.2.2+cpu", "2.4.1+cpu"):
         add_torch(cpu, version)
     add_torch(nightly, "2.99.0.dev20260101+cpu")
+    add_wheel(nightly, "torchvision", f"{RELEASES[-1].torchvision}.dev1", needs=["torch>2.90.dev0"])
+    add_wheel(nightly, "torchaudio", f"{RELEASES[-1].torchaudio}.dev1")
     return SimpleNamespace(usual=usual.as_uri(), cpu=cpu.as_uri(), nightly=nightly.as_uri())
 
 
@@ -94,7 +99,6 @@ def machine(indexes, tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(disk, "free_bytes", lambda folder: 1000 * disk.GB)
-    monkeypatch.setattr(cells, "case_files", lambda: [Path("fused_adam.py")])
     monkeypatch.setattr("ampsuite.envs.index._PYTHONS", ["3.11"])
     monkeypatch.setattr(fingerprint, "PACKAGE", tmp_path / "harness")
     monkeypatch.setattr(fingerprint, "cases_root", lambda: tmp_path / "cases")
@@ -104,6 +108,17 @@ def machine(indexes, tmp_path, monkeypatch):
         plan=lambda plan: monkeypatch.setenv("STAND_IN", json.dumps(plan)),
         runs=lambda: [json.loads(line) for line in log.read_text().splitlines()],
     )
+
+
+@pytest.fixture
+def own_environment(machine, tmp_path):
+    def make(name, *packages):
+        uv = Uv.configured(tmp_path)
+        uv.create(tmp_path / name, Path(sys.executable))
+        uv.install(tmp_path / name / "bin/python", *packages)
+        return tmp_path / name
+
+    return make
 
 
 @pytest.fixture

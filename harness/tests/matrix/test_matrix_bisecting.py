@@ -1,9 +1,15 @@
 """`ampsuite bisect` from end to end, on the matrix's tiny wheels."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
+
+from ampsuite.records import Environment, Record, write_record
+from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.releases import RELEASES
 
 PREAMBLE = """\
 import os, sys, time, torch
@@ -29,7 +35,8 @@ def answer(ran):
 def test_numbers_and_paths_in_a_failure_do_not_count(bisect, machine):
     ran = bisect("if release < (2, 14): step()", "--from 2.9.1 --to latest --json")
     assert (ran.status, answer(ran)) == (1, ("2.13.0", "2.14.1", []))
-    assert len(json.loads(ran.output)["tried"]) == 5
+    later = [row for row in RELEASES if Version(row.torch) > Version("2.9.1")]
+    assert len(json.loads(ran.output)["tried"]) <= 2 + math.ceil(math.log2(len(later)))
     assert not list(machine.home.glob("envs/*"))
 
 
@@ -83,11 +90,11 @@ def test_one_testable_release_is_no_answer(bisect):
 
 def test_a_case_is_compared_on_what_both_ends_run_and_resumes(command, machine):
     def results(verdict, message, other="absent"):
-        return {"fused-adam[a]": [verdict, message], "fused-adam[b]": [other, ""]}
+        return {"fused-adam[a]": [verdict, message, "no move"], "fused-adam[b]": [other, ""]}
 
     plan = {
-        "2.2.2": results("reproduced", "no move: loss 1 to 1, 0 of 9 steps applied", "unsupported"),
-        "2.3.1": results("regressed", "no move: loss 2 to nan, 0 of 9 steps applied, scale 1 to 0"),
+        "2.2.2": results("reproduced", "stuck at 1", "unsupported"),
+        "2.3.1": results("regressed", "told in other words"),
         "2.4.1": results("absent", "trains: loss 1 to 0.1"),
         "2.5.1": results("absent", "trains: loss 1 to 0.2"),
     }
@@ -103,12 +110,34 @@ def test_a_case_is_compared_on_what_both_ends_run_and_resumes(command, machine):
     assert tried == ["2.2.2", "2.5.1", "2.4.1", "2.4.1", "2.3.1"]
 
 
+def test_existing_environments_are_points_in_order_of_release(bisect, own_environment, machine):
+    for name, release in [("new", "2.10.0"), ("b", "2.4.1"), ("a", "2.4.1")]:
+        own_environment(name, f"torch=={release}")
+    words = "--python new --python b --python a/bin/python --json"
+    ran = bisect("assert sys.prefix.endswith('/b')", words)
+    assert answer(ran) == ("2.4.1 (b)", "2.4.1 (a)", [])
+    assert json.loads(ran.output)["tried"][-1]["release"] == "2.10.0"
+    assert not (machine.home / "envs").exists()
+
+
+def test_a_finding_is_one_behaviour_however_it_fails(command):
+    script = PREAMBLE + "if release[1] == 3: step()\nsys.exit(release[1] == 4)"
+    finding = SweepFinding("eager-raises-x", "torch.x", "eager", "raises", "", False, script=script)
+    sweep = Sweep(["eager"], [finding])
+    write_record(Record(Environment("2.4.1", "cpu"), [], sweep=sweep), Path("reports"))
+    ran = command("bisect", finding.id, "--from", "2.3.1", "--to", "2.5.1", "--json")
+    assert answer(ran) == ("2.4.1", "2.5.1", [])
+    assert json.loads(ran.output)["third_behaviour"] == []
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("", "either a case"),
         ("fused-adam --script bad.py", "either a case"),
         ("fused-adm", "did you mean"),
+        ("eager-raises-nothing", "no such finding"),
+        ("fused-adam --python a --python b", "goes without --from"),
         ("--script none.py", "no such file"),
         ("--script bad.py", "not a Python script"),
         ("fused-adam --timeout nan", "above 0"),

@@ -5,6 +5,10 @@ import pytest
 
 from ampsuite.envs import disk
 from ampsuite.records import find_records, read_record
+from ampsuite.records.sweep import MODES
+from ampsuite.releases import RELEASES
+
+NEWEST = RELEASES[-1].torch
 
 
 def recorded():
@@ -16,12 +20,12 @@ def test_each_release_gets_its_column_and_its_profiles(command, machine):
     machine.plan({"2.4.1": {"fused-adam[a]": ["reproduced", "it broke"]}})
     ran = command("matrix", "--torch", "2.4.1,latest", "--gpu", "k80,t4", "-k", "a or b", "--slow")
     assert ran.status == 0, ran.errors
-    assert set(recorded()) == {(t, d) for t in ("2.4.1", "2.16.0") for d in ("cpu", "k80", "t4")}
-    assert recorded()["2.16.0", "cpu"].environment.channel == "latest"
+    assert set(recorded()) == {(t, d) for t in ("2.4.1", NEWEST) for d in ("cpu", "k80", "t4")}
+    assert recorded()[NEWEST, "cpu"].environment.channel == "latest"
     assert {"--slow", "-k", "a or b"} <= set(machine.runs()[0]["words"])
     assert ["2.4.1", "NO", "yes"] in [line.split() for line in ran.output.splitlines()]
-    assert "2.4.1 -> 2.16.0, known failures leave: fused-adam" in ran.output
-    assert "2.16.0" in Path("reports/index.html").read_text()
+    assert f"2.4.1 -> {NEWEST}, known failures leave: fused-adam" in ran.output
+    assert NEWEST in Path("reports/index.html").read_text()
 
 
 def test_a_finding_exits_1_and_its_text_stays_text(command, machine):
@@ -60,10 +64,49 @@ def test_what_a_run_leaves_unsaid_is_an_error(command, monkeypatch):
     assert "exited with status 2" in ran.output
 
 
+@pytest.mark.parametrize(("plan", "status"), [("killed", 2), ("interrupt-late", 130)])
+def test_what_a_stopped_run_had_judged_is_kept(command, machine, plan, status):
+    machine.plan({"2.4.1": plan})
+    ran = command("matrix", "--torch", "2.4.1", "--no-report")
+    records = list(map(read_record, find_records(Path("reports/runs"))))
+    assert [r.results[0].id for r in records if r.partial] == ["fused-adam[a]"]
+    assert (ran.status, "signal 9" in ran.output) == (status, plan == "killed")
+
+
+def test_a_refused_selection_ends_the_matrix(command, machine):
+    machine.plan({"2.4.1": "refuse"})
+    ran = command("matrix", "--torch", "2.4.1,2.5.1", "-k", "ranker")
+    assert (ran.status, ran.errors.splitlines()[-1]) == (2, "ampsuite: nothing is called ranker")
+    assert len(machine.runs()) == 1
+
+
+def test_the_settings_make_a_bare_command_and_flags_win(command, machine, monkeypatch):
+    Path("ours/deep").mkdir(parents=True)
+    Path("ours/deep/ranker_trains.py").touch()
+    ours = Path("ours").resolve()
+    Path("pyproject.toml").write_text(
+        "[tool.ampsuite]\n"
+        "cases = ['ours']\nreleases = ['2.4']\ncards = ['t4']\nrequirements = ['models']"
+    )
+    monkeypatch.chdir("ours/deep")
+    assert command("matrix", "--case", "ranker-trains", "--sweep", "--no-report").status == 0
+    cases, profiles = (run["words"] for run in machine.runs())
+    assert {f"--cases={ours}", f"--sweep={','.join(MODES)}"} <= set(cases)
+    assert "t4" in profiles and not any("--sweep" in word for word in profiles)
+    assert recorded()["2.4.1", "cpu"].environment.packages == {"models": "1"}
+
+    flags = "--torch 2.5.1 --gpu k80 --with extra --cases . --sweep=func --no-report"
+    assert command("matrix", *flags.split()).status == 0
+    assert {run["torch"] for run in machine.runs()[2:]} == {"2.5.1"}
+    assert {f"--cases={ours / 'deep'}", "--sweep=func"} <= set(machine.runs()[2]["words"])
+    assert recorded()["2.5.1", "k80"].environment.packages == {"extra": "1"}
+
+
 @pytest.fixture
 def interrupted(command, machine):
     """The words of a matrix that was cancelled during its second release."""
-    words = ["matrix", "--torch", "2.4.1,2.5.1", "--no-report"]
+    Path("ours").mkdir()
+    words = ["matrix", "--torch", "2.4.1,2.5.1", "--cases", "ours", "--no-report"]
     machine.plan({"2.5.1": "interrupt"})
     assert command(*words).status == 130
     assert not psutil.pid_exists(machine.runs()[-1]["pid"])
@@ -84,10 +127,10 @@ def test_resuming_redoes_no_finished_cell_and_a_finished_matrix_runs_again(
     assert len(machine.runs()) == 5
 
 
-@pytest.mark.parametrize("change", ["--fresh", "--slow", "cases", "harness", "record"])
+@pytest.mark.parametrize("change", ["--fresh", "--slow", "cases", "harness", "ours", "record"])
 def test_a_cell_is_not_resumed_after_a_change(command, machine, interrupted, change):
-    if change in ("cases", "harness"):
-        Path(change).mkdir()
+    if change in ("cases", "harness", "ours"):
+        Path(change).mkdir(exist_ok=True)
         Path(change, "new.py").touch()
     elif change == "record":
         find_records(Path("reports"))[0].write_text("{")
@@ -114,6 +157,14 @@ def test_free_disk_is_checked_first(command, machine, monkeypatch):
         ("--torch 2.4.1 --gpu a1000", "unknown GPU profile"),
         ("--torch 2.4.1 --device tpu", "unknown device"),
         ("--torch 2.4.1 --case fused-adm", "did you mean fused-adam"),
+        ("--torch 2.4.1 --cases nowhere", "no such folder of cases"),
+        ("--torch 2.4.1 --sweep=fast", "no mode 'fast'"),
+        ("--torch 2.4.1 --sweep --swep", "no such option: --swep"),
+        ("--torch 2.4.1 -r nothing.txt", "No such file"),
+        ("--torch 2.4.1 --with ./gone", "neither a requirement nor a path"),
+        ("--torch 2.4.1 --slurm", "needs Slurm's `sbatch`"),
+        ("--torch 2.4.1 --slurm --discard", "cannot --discard"),
+        ("--torch 2.4.1 --sbatch qos=low", "goes with --slurm"),
         ("--torch 2.4.1 --out runs.log", "cannot write into runs.log"),
         ("--torch 2.4.1 --envs runs.log", "cannot keep environments"),
     ],

@@ -1,13 +1,18 @@
 import os
+import platform
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from ampsuite.envs import Environments, Unavailable, disk, parse_target
+from ampsuite.envs.bundle import make_bundle
+from ampsuite.envs.extras import read_requirements
 from ampsuite.envs.pip_settings import with_pip_settings
 from ampsuite.envs.uv import Uv
+from ampsuite.errors import UserError
+from ampsuite.records import find_records, read_record
+from ampsuite.releases import RELEASES
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -87,9 +92,12 @@ def test_uvs_variables_choose_another_build_and_not_another_python(indexes, monk
 
 def test_channels(indexes):
     with Environments(nightly_index=indexes.nightly) as environments:
-        assert environments.resolve("latest") == "2.16.0"
+        assert environments.resolve("latest") == RELEASES[-1].torch
         with environments.open("nightly") as env:
             assert installed(env, "torch") == "2.99.0.dev20260101+cpu"
+            # A library's nightlies sort before the release that they lead to.
+            assert installed(env, "torchvision") == f"{RELEASES[-1].torchvision}.dev1"
+            assert installed(env, "torchaudio") == f"{RELEASES[-1].torchaudio}.dev1"
     assert "--nightly-index" in refusal("nightly")
     assert "no pre-release" in refusal("nightly", nightly_index=indexes.usual)
 
@@ -138,19 +146,55 @@ def test_only_a_killed_commands_scratch_is_swept(machine):
             assert not dead.exists()
 
 
-def test_a_users_environment_is_left_unchanged(tmp_path, monkeypatch):
+def test_a_users_environment_is_left_unchanged(own_environment, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    mine = tmp_path / "mine"
-    uv = Uv.configured(tmp_path)
-    uv.create(mine, Path(sys.executable))
-    uv.install(mine / "bin/python", "torch==2.4.1", "rich")
+    mine = own_environment("mine", "torch==2.4.1", "rich", "extra")
     before = snapshot(mine)
-    with Environments() as environments, environments.open(mine) as env:
+    with Environments(extras=["models"]) as environments, environments.open(mine) as env:
+        assert env.packages == {"models": "2"}
         assert ask(env, "import ampsuite, torch; print(torch.__file__)").startswith(str(mine))
         assert installed(env, "pytest-xdist") == "99"
         assert environments.version(mine) == "2.4.1"
     assert snapshot(mine) == before
     assert not list(environments.home.glob("supplements/*/rich-*"))
+    assert not list(environments.home.glob("supplements/*/extra-*"))
+
+
+def test_further_requirements_never_move_torch():
+    said = []
+    extras = ["models", "torch==2.9.1", "nvidia_cudnn_cu12==9.1"]
+    with Environments(extras=extras, say=said.append) as envs, envs.open("2.4.1") as env:
+        assert (installed(env, "torch"), env.packages) == ("2.4.1", {"models": "1"})
+    assert said[0].endswith("not installed: torch==2.9.1, nvidia_cudnn_cu12==9.1")
+    assert "depends on torch>=2.5" in refusal("2.4.1", extras=["models>=2"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_requirements_file_works_from_any_folder(tmp_path, encoding):
+    (tmp_path / "needs/ours").mkdir(parents=True)
+    (tmp_path / "needs/base.txt").write_text("-e ./ours[gpu]\n--pre")
+    file = tmp_path / "needs/all.txt"
+    text = "# für uns\nmodels>=1 \\\n--hash=sha256:00  # why\n\n-r base.txt\n"
+    file.write_text(text, encoding=encoding, newline="\r\n")
+    editable = f"-e {(tmp_path / 'needs/ours').as_uri()}[gpu]"
+    assert read_requirements(file) == ["models>=1  --hash=sha256:00", editable, "--pre"]
+    (tmp_path / "needs/base.txt").write_text("-r all.txt")
+    with pytest.raises(UserError, match="includes itself"):
+        read_requirements(file)
+
+
+def test_a_bundle_runs_where_no_index_can_be_reached(own_environment, machine, monkeypatch):
+    python = own_environment("container", "torch==2.4.1") / "bin/python"
+    make_bundle(Path("made"), platform.python_version())
+    bundle = Path("made").rename("carried")
+    assert list(bundle.glob("pytest_xdist-*")) and list(bundle.glob("ampsuite/cases/*/*.py"))
+    assert not list(bundle.glob("torch*")) and not list(bundle.glob("numpy*"))
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    subprocess.run([python, bundle, "run", "--out=reports"], check=True)
+    assert read_record(*find_records(Path("reports"))).environment.torch == "2.4.1"
+    with pytest.raises(UserError, match="already there"):
+        make_bundle(bundle, "3.12")
 
 
 @pytest.mark.parametrize(

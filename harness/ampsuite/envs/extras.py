@@ -1,0 +1,70 @@
+"""A team's further requirements, as the lines of one requirements file that works from anywhere."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ampsuite.errors import UserError
+from ampsuite.files import read_text
+
+# What a release brings with it. `pip freeze` pins all of these, to one release's versions.
+_TORCHS_OWN = re.compile(
+    r"torch(vision|audio)?|(pytorch-)?triton|cuda-(bindings|toolkit)|nvidia-(cublas|cuda|cudnn"
+    r"|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvshmem|nvtx)(-.*)?"
+)
+_INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+_WITH_PATH = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[\s=]*(.+)")
+
+
+def read_requirements(file: Path, including: tuple[Path, ...] = ()) -> list[str]:
+    file = file.expanduser().resolve()
+    if file in including:
+        raise UserError(f"{file} includes itself")
+    text = re.sub(r"(^|\s)#.*", "", read_text(file).replace("\\\n", " "), flags=re.MULTILINE)
+    try:
+        return list(anchored(text.splitlines(), file.parent, (*including, file)))
+    except UserError as error:
+        raise UserError(f"{file.name}: {error}") from None
+
+
+def anchored(lines: Iterable[str], folder: Path, including: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The lines, with included files read and paths taken from `folder`."""
+    for line in filter(None, map(str.strip, lines)):
+        if "://" in line or (named(line) and not line.endswith((".whl", ".tar.gz"))):
+            yield line
+        elif include := _INCLUDE.fullmatch(line):
+            yield from read_requirements(folder / include[1], including)
+        elif option := _WITH_PATH.fullmatch(line):
+            yield f"{option[1]} {_address(option[2], folder)}"
+        else:
+            yield line if line.startswith("-") else _address(line, folder)
+
+
+def named(line: str) -> Requirement | None:
+    """The line as a package's requirement, unless it is an option or a path."""
+    try:
+        requirement = Requirement(line.partition(" --")[0])
+    except InvalidRequirement:
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+def is_torchs_own(line: str) -> bool:
+    requirement = named(line)
+    return bool(requirement and _TORCHS_OWN.fullmatch(requirement.name))
+
+
+def is_source(line: str) -> bool:
+    """Whether the line says where packages come from."""
+    return line.startswith(("-i", "--index-url", "--extra-index-url", "-f", "--find-links"))
+
+
+def _address(text: str, folder: Path) -> str:
+    path, bracket, extras = text.partition("[")
+    if not (folder / path).exists():
+        raise UserError(f"{text[:200]!r} is neither a requirement nor a path that exists")
+    return f"{(folder / path).resolve().as_uri()}{bracket}{extras}"

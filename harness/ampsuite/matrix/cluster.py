@@ -1,0 +1,177 @@
+"""Runs the cells of a matrix as Slurm jobs, once every environment is built."""
+
+import contextlib
+import shutil
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from ampsuite.envs import Unavailable
+from ampsuite.envs.children import Finished, end_of
+from ampsuite.errors import UserError
+from ampsuite.matrix import slurm
+from ampsuite.matrix.job import NodeWork, reported_failure
+from ampsuite.matrix.run import Matrix, Task
+from ampsuite.matrix.slurm import JobState
+from ampsuite.matrix.summary import exit_status, tally
+from ampsuite.settings import SlurmSettings
+
+_FORGOTTEN = JobState("FORGOTTEN")  # by Slurm, which no longer lists the job
+_WORTH_A_RETRY = {
+    "PREEMPTED": "was pre-empted",
+    "NODE_FAIL": "lost its node",
+    "BOOT_FAIL": "got a node that did not boot",
+    _FORGOTTEN.name: "left the queue with no result",
+}
+_ENDINGS = {
+    **_WORTH_A_RETRY,
+    "TIMEOUT": "ran past its time limit",
+    "DEADLINE": "missed its deadline",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "CANCELLED": "was cancelled",
+    "FAILED": "failed",
+    "COMPLETED": "ended with no result",
+}
+_FILE_DELAY_SECONDS = 60  # a shared file system may show a node's files this late
+_OUTAGE_SECONDS = 600
+_LONGEST_PAUSE_SECONDS = 30
+
+
+@dataclass
+class _Job:
+    task: Task
+    id: str
+    folder: Path
+    attempt: int
+    waiting_since: float  # for a start; or, once it has ended, for its files
+    state: str = "PENDING"
+
+
+class Cluster:
+    def __init__(self, matrix: Matrix, settings: SlurmSettings) -> None:
+        self._matrix, self._settings = matrix, settings
+        self._root = matrix.out.absolute() / ".slurm"
+        self._jobs: dict[str, _Job] = {}  # by the task's key
+
+    def run(self) -> None:
+        tasks = list(self._matrix.tasks())  # builds them all here: a node may have no network
+        try:
+            for task in tasks:
+                self._adopt_or_submit(task)
+            self._wait()
+        except KeyboardInterrupt:
+            self._keep_what_is_there()
+            raise
+        finally:
+            self._cancel_all()
+
+    def _adopt_or_submit(self, task: Task) -> None:
+        """A controller that was killed, or lost its terminal, leaves its jobs running."""
+        if entry := self._matrix.journal.recall(_entry(task)):
+            job_id, folder, attempt = entry
+            self._jobs[task.key] = _Job(task, job_id, self._root / folder, attempt, time.time())
+            self._say(task, f"job {job_id} was sent before the interruption")
+        else:
+            self._submit(task, attempt=1)
+
+    def _submit(self, task: Task, attempt: int) -> None:
+        folder = self._root / uuid.uuid4().hex[:12]
+        card = self._settings.cards.get(task.cell.card or "", {})
+        options = {"time": self._settings.minutes, **self._settings.options, **card}
+        try:
+            job_id = slurm.submit(NodeWork.of(task, folder), self._matrix.name, options, folder)
+        except Unavailable as error:
+            self._settle(task, folder, str(error))
+            return
+        self._jobs[task.key] = _Job(task, job_id, folder, attempt, time.time())
+        self._matrix.journal.remember(_entry(task), [job_id, folder.name, attempt])
+        self._say(task, f"sent as job {job_id}")
+
+    def _wait(self) -> None:
+        started = answered = time.monotonic()
+        while self._jobs:
+            time.sleep(min(0.5 + (time.monotonic() - started) / 30, _LONGEST_PAUSE_SECONDS))
+            try:
+                states = slurm.job_states(self._matrix.name)
+            except Unavailable as error:
+                if time.monotonic() - answered > _OUTAGE_SECONDS:
+                    raise UserError(f"Slurm has stopped answering: {error}") from None
+                continue
+            answered = time.monotonic()
+            for job in list(self._jobs.values()):
+                self._follow(job, states.get(job.id, _FORGOTTEN))
+
+    def _follow(self, job: _Job, state: JobState) -> None:
+        if state.name != job.state:
+            job.state, job.waiting_since = state.name, time.time()
+            if state.name == "RUNNING":
+                self._say(job.task, f"job {job.id} is running")
+        waited = time.time() - job.waiting_since
+        if state.name == "PENDING" and waited > self._settings.queue_minutes * 60:
+            slurm.cancel(self._matrix.name, job.id)
+            limit = f"{self._settings.queue_minutes:g} minutes"
+            failure = f"Slurm job {job.id} did not start in {limit} ({state.reason})"
+            self._settle(job.task, job.folder, failure)
+        elif state.name in ("COMPLETED", _FORGOTTEN.name):
+            if (reported := reported_failure(job.folder)) is not None:
+                self._settle(job.task, job.folder, reported)
+            elif waited > _FILE_DELAY_SECONDS:
+                self._retry_or_fail(job)
+        elif state.name in _ENDINGS:
+            self._retry_or_fail(job)
+
+    def _retry_or_fail(self, job: _Job) -> None:
+        failure = f"Slurm job {job.id} {_ENDINGS[job.state]}"
+        if job.state in _WORTH_A_RETRY and job.attempt <= self._settings.retries:
+            self._say(job.task, f"{failure}; trying again")
+            self._submit(job.task, job.attempt + 1)
+            shutil.rmtree(job.folder, ignore_errors=True)
+        else:
+            cause = f": {_last_words(job.folder)}" if job.state == "FAILED" else ""
+            self._settle(job.task, job.folder, failure + cause)
+
+    def _settle(self, task: Task, folder: Path, failure: str) -> None:
+        self._jobs.pop(task.key, None)
+        self._matrix.journal.forget(_entry(task))
+        records = self._matrix.settle(task, folder, failure)
+        self._say(task, tally(records))
+        if exit_status(records) == 2:
+            self._matrix.say(f"  its script and log are in {folder}")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _keep_what_is_there(self) -> None:
+        for job in list(self._jobs.values()):
+            if (reported := reported_failure(job.folder)) is not None:
+                self._settle(job.task, job.folder, reported)
+            else:
+                self._matrix.rescue(job.task, job.folder)
+
+    def _cancel_all(self) -> None:
+        # By name, which also reaches a job whose id the interruption kept us from learning.
+        name = self._matrix.name
+        if slurm.cancel(name).status != 0:
+            self._matrix.say(f"Jobs may be left; `scancel --name={name}` cancels them.")
+            return
+        for job in self._jobs.values():
+            self._matrix.journal.forget(_entry(job.task))
+            self._say(job.task, f"job {job.id} is cancelled")
+            shutil.rmtree(job.folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._root.rmdir()
+
+    def _say(self, task: Task, text: str) -> None:
+        where = ", GPU profiles" if task.cell.profiles else f" on {task.cell.card or 'Slurm'}"
+        self._matrix.say(f"{task.target}{where}: {text}")
+
+
+def _entry(task: Task) -> str:
+    return f"job-{task.key}"
+
+
+def _last_words(folder: Path) -> str:
+    for log in folder.glob("*_log.out"):
+        with log.open("rb") as file:
+            return Finished(None, end_of(file), "").last_words
+    return "it wrote no log; is --out on a file system that the nodes share?"

@@ -1,0 +1,52 @@
+"""Which cells each release gets: here or on each type of card, and for emulated profiles."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ampsuite.errors import UserError
+from ampsuite.gpus import PROFILES, parse_profiles
+from ampsuite.matrix.cells import Cell
+from ampsuite.matrix.slurm import asks_for_gpu
+from ampsuite.settings import SbatchOptions, SlurmSettings
+
+
+def lay_out(
+    cell: Cell, narrowing: Sequence[str], cards: str | None, cluster: SlurmSettings, on_slurm: bool
+) -> list[Cell]:
+    """`cards` is a comma-separated list. One that Slurm is not asked for is emulated."""
+    names = [name.strip().lower() for name in (cards or "").split(",") if name.strip()]
+    every = cards is None or names == ["all"]
+    real = [name for name in cluster.cards if on_slurm and (every or name in names)]
+    whole = dataclasses.replace(cell, options=(*cell.options, *narrowing))
+    cells = [_on_card(whole, name, cluster) for name in real]
+    if not real:
+        cells = [_on_card(whole, None, cluster) if on_slurm else whole]
+    # A card of the cluster's that has no profile can only be run there.
+    not_emulated = {*real, *(cluster.cards.keys() - PROFILES.keys())}
+    emulated = [name for name in names if name not in not_emulated]
+    if emulated or (cards is not None and not names):
+        # Not narrowed: the profiles run a few cases of their own, which a selection would miss.
+        profiles = tuple(parse_profiles(",".join(emulated)))
+        cells.append(Cell(profiles=profiles, options=cell.options))
+    return cells
+
+
+def with_sbatch_flags(cluster: SlurmSettings, flags: Sequence[str]) -> SlurmSettings:
+    """Each flag is NAME=VALUE or NAME, and wins over the settings for every job."""
+    given: dict[str, str | int] = {}
+    for flag in flags:
+        name, equals, value = flag.removeprefix("--").partition("=")
+        if not name or not flag.isprintable():
+            raise UserError(f"--sbatch takes NAME=VALUE, such as partition=gpu, not {flag!r}")
+        given[name.replace("_", "-")] = value if equals else True
+    cards: dict[str, SbatchOptions] = {
+        name: {**card, **given} for name, card in cluster.cards.items()
+    }
+    return dataclasses.replace(cluster, options={**cluster.options, **given}, cards=cards)
+
+
+def _on_card(cell: Cell, card: str | None, cluster: SlurmSettings) -> Cell:
+    """A job that asks for a card must not pass on the CPU, unless that is what was asked."""
+    options = {**cluster.options, **cluster.cards.get(card or "", {})}
+    device = cell.device or ("cuda" if asks_for_gpu(options) else None)
+    return dataclasses.replace(cell, device=device, card=card)

@@ -1,0 +1,120 @@
+"""`matrix --slurm` on the real Slurm that `.ci/with-slurm` starts, and never on any other."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ampsuite.records import find_records, read_record
+
+pytestmark = pytest.mark.skipif(
+    "AMPSUITE_LOOPBACK_SLURM" not in os.environ, reason="run it under .ci/with-slurm"
+)
+SLURM_PROGRAMS = Path(shutil.which("sbatch") or "").parent
+# The free disk is not this test's subject.
+CONTROLLER = "from ampsuite import cli, envs; envs.disk.free_bytes = lambda _: 10**12; cli.main()"
+
+
+def slurm(*command):
+    return subprocess.check_output(command, text=True).split()
+
+
+def until(condition):
+    deadline = time.monotonic() + 90
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def by_card():
+    """The messages of each card's errors, or "ok" or "partial" for a record of results."""
+    found = {}
+    for record in map(read_record, find_records(Path("reports/runs"))):
+        told = "partial" if record.partial else record.results[0].message or "ok"
+        found.setdefault(record.environment.runner, set()).add(told)
+    return found
+
+
+@pytest.fixture
+def start(machine, monkeypatch):
+    monkeypatch.setenv("PATH", str(SLURM_PROGRAMS), prepend=os.pathsep)
+    controllers = []
+
+    def run(settings, *words):
+        Path("pyproject.toml").write_text(f"[tool.ampsuite.slurm]\n{settings}")
+        command = [sys.executable, "-c", CONTROLLER, "matrix", "--slurm", *words]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        controllers.append(subprocess.Popen(command, **streams))
+        return controllers[-1]
+
+    yield run
+    for controller in controllers:
+        controller.kill()
+        controller.communicate()
+    slurm("scancel", f"--user={os.getuid()}")
+
+
+def job_in(machine, partition):
+    runs = [run for run in machine.runs() if run["SLURM_JOB_PARTITION"] == partition]
+    return runs and runs[0]["SLURM_JOB_ID"]
+
+
+def test_each_fate_of_a_job_is_its_own_columns(start, machine):
+    machine.plan({"spot": "hang-once", "urgent": "hang"})
+    settings = """
+        queue-minutes = 0.25
+        [tool.ampsuite.slurm.cards]
+        a100 = { partition = "main", gres = "gpu:a100:1" }
+        cheap = { partition = "spot", cpus-per-task = 5 }
+        slow = { partition = "urgent" }
+        busy = { partition = "closed" }
+        typo = { partition = "mian" }
+    """
+    controller = start(settings, "--torch", "2.4.1")
+    slurm("scontrol", "update", f"job={until(lambda: job_in(machine, 'urgent'))}", "TimeLimit=0:01")
+    slurm("scontrol", "update", f"job={job_in(machine, 'urgent')}", "EndTime=now+1")
+    until(lambda: job_in(machine, "spot"))
+    slurm("sbatch", "--partition=urgent", "--cpus-per-task=5", "--output=/dev/null", "--wrap=true")
+    output, _ = controller.communicate(timeout=150)
+
+    assert controller.returncode == 2, output
+    cards = by_card()
+    assert (cards["a100"], cards["cheap"]) == ({"ok"}, {"ok"})
+    assert "was pre-empted; trying again" in output
+    assert "partial" in cards["slow"] and "ran past its time limit" in str(cards["slow"])
+    assert "did not start in 0.25 minutes (PartitionDown)" in str(cards["busy"])
+    assert "Slurm refused the job" in str(cards["typo"]) and "mian" in str(cards["typo"])
+    (on_card,) = (run for run in machine.runs() if run["SLURM_JOB_PARTITION"] == "main")
+    assert on_card["CUDA_VISIBLE_DEVICES"] == "0" and "cuda" in on_card["words"]
+    assert "2.4.1" in Path("reports/index.html").read_text()
+    assert not slurm("squeue", "--noheader")
+
+
+def test_ctrl_c_cancels_the_jobs_and_the_same_command_resumes(start, machine):
+    words = ("", "--torch", "2.4.1,2.5.1", "--sbatch", "partition=spot", "--no-report")
+    machine.plan({"2.5.1": "hang"})
+    controller = start(*words)
+    until(lambda: len(machine.runs()) == 2 and list(Path("reports").glob("runs/*.json")))
+    controller.send_signal(signal.SIGINT)
+    output, _ = controller.communicate(timeout=60)
+    assert controller.returncode == 130, output
+    assert output.rindex("installed in") < output.index("sent as job")
+    until(lambda: not slurm("squeue", "--noheader"))
+
+    # A controller that dies leaves its job running, and the next one takes it over.
+    controller = start(*words)
+    until(lambda: len(machine.runs()) == 3)
+    controller.kill()
+    Path("runs.log.go-on").touch()
+    controller = start(*words)
+    output, _ = controller.communicate(timeout=60)
+    assert controller.returncode == 0, output
+    assert sorted(run["torch"] for run in machine.runs()) == ["2.4.1", "2.5.1", "2.5.1"]
+    assert {run["SLURM_JOB_PARTITION"] for run in machine.runs()} == {"spot"}
+    assert not Path("reports/.slurm").exists()
