@@ -1,6 +1,7 @@
 """Causes that leave the optimizer without a gradient."""
 
-from ampsuite.causes.model import Cause
+from ampsuite.causes import shared
+from ampsuite.causes.model import Cause, Clue, Harm
 
 CAUSES = (
     Cause(
@@ -19,6 +20,9 @@ CAUSES = (
             "`{id(p) for p in model.parameters()}` lacks some of those in "
             "`optimizer.param_groups`."
         ),
+        symptoms={shared.NO_CHECKS_AT_STEP: 1, shared.NO_LEARNING: 2},
+        clues=(shared.RESUMING,),
+        harm=Harm.NO_GRADIENT,
     ),
     Cause(
         id="params-frozen",
@@ -31,6 +35,15 @@ CAUSES = (
         tell_apart=(
             "`any(p.requires_grad for g in optimizer.param_groups for p in g['params'])` is false."
         ),
+        symptoms={shared.NO_CHECKS_AT_STEP: 3, shared.NO_GRAPH: 2, shared.UNUSED_PARAMETERS: 3},
+        clues=(
+            shared.ADAPTERS,
+            Clue(
+                "that nothing is trainable",
+                ("trainable params: 0", "0 Trainable params", "trainable parameters: 0"),
+            ),
+        ),
+        harm=Harm.NO_GRADIENT,
     ),
     Cause(
         id="graph-detached",
@@ -44,6 +57,23 @@ CAUSES = (
             "The parameters are the model's and require grad, yet `torch.autograd.grad(loss, "
             "params, allow_unused=True)` gives only `None`, or `loss.grad_fn` is `None`."
         ),
+        symptoms={shared.NO_CHECKS_AT_STEP: 2, shared.NO_GRAPH: 1, shared.UNUSED_PARAMETERS: 1},
+        clues=(
+            Clue(
+                "an inner loop or a hand-made gradient",
+                (
+                    "create_graph=True",
+                    "autograd.grad",
+                    "inner_step",
+                    "inner loop",
+                    "MAML",
+                    "meta-learning",
+                ),
+                cases=("meta-learning",),
+            ),
+            shared.GRAPH_CUT,
+        ),
+        harm=Harm.NO_GRADIENT,
     ),
     Cause(
         id="step-without-backward",
@@ -57,6 +87,9 @@ CAUSES = (
             "It fails on some iterations only, or for one of several optimizers, and on those "
             "`backward()` was skipped."
         ),
+        symptoms={shared.NO_CHECKS_AT_STEP: 4, shared.NO_SCALE_AT_STEP: 2},
+        clues=(shared.SEVERAL_OPTIMIZERS, shared.SKIPPED_BATCH),
+        harm=Harm.NO_GRADIENT,
     ),
     Cause(
         id="grads-cleared-before-step",
@@ -67,5 +100,7 @@ CAUSES = (
             "The optimizer's parameters have a `.grad` right after backward, and `None` or zeros "
             "just before `scaler.step`."
         ),
+        symptoms={shared.NO_CHECKS_AT_STEP: 5},
+        harm=Harm.NO_GRADIENT,
     ),
 )

@@ -1,6 +1,8 @@
 """What the catalogue says about a cause, and the families that causes and cases fall into."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 # In the order that the report shows them.
 FAMILIES = {
@@ -15,6 +17,51 @@ FAMILIES = {
     "invariants": "Invariants",
 }
 
+# A message that torch raises outranks a warning, and both outrank a bad number in a log.
+ERROR, WARNING, HINT = 10_000, 1_000, 300
+
+
+@dataclass(frozen=True)
+class LogSymptom:
+    """Something that an error or a log says."""
+
+    title: str
+    phrases: tuple[str, ...]  # as printed, with ` * ` for a gap of up to twelve words
+    cases: tuple[str, ...] = ()  # those that show this very symptom, beyond each cause's own
+    weight: int = ERROR
+    note: str = ""
+    causes: tuple[str, ...] = ()  # likeliest first; filled in from the causes' entries
+
+
+@dataclass(frozen=True)
+class Clue:
+    """Context that promotes causes and cases. Without a symptom it suggests nothing."""
+
+    title: str  # completes "the text mentions ..."
+    phrases: tuple[str, ...]
+    cases: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()  # filled in from the causes' entries
+
+
+class Harm(Enum):
+    """What a cause does to a run, which decides what else it can bring about."""
+
+    NO_GRADIENT = auto()
+    BROKEN_ITERATION = auto()
+    BAD_VALUE = auto()  # a non-finite value that the data or the code brings in
+    BLOW_UP = auto()  # a non-finite value that an earlier fault can also produce
+    AFTERMATH = auto()  # what a run of skipped steps leaves behind
+    OTHER = auto()
+
+
+_AFTER_NONFINITE = (Harm.BLOW_UP, Harm.NO_GRADIENT, Harm.AFTERMATH, "grads-not-cleared")
+_FOLLOWS: dict[Harm, tuple[Harm | str, ...]] = {
+    Harm.NO_GRADIENT: (Harm.NO_GRADIENT, Harm.BROKEN_ITERATION),
+    Harm.BROKEN_ITERATION: (Harm.BROKEN_ITERATION, Harm.BLOW_UP, Harm.AFTERMATH),
+    Harm.BAD_VALUE: _AFTER_NONFINITE,
+    Harm.BLOW_UP: _AFTER_NONFINITE,
+}
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -27,6 +74,20 @@ class Cause:
     tell_apart: str  # a check that separates this cause from others with the same symptom
     case: str = ""  # the case that shows it; the cause's own id unless given
 
+    # For `explain`: each symptom, with this cause's place among those that have it (1 leads).
+    symptoms: Mapping[LogSymptom, float] = field(default_factory=dict, hash=False)
+    clues: tuple[Clue, ...] = ()
+
+    # For the doctor.
+    proven_by: str = ""  # a regular expression for an error that has no other cause
+    harm: Harm = Harm.OTHER
+    leads_to: tuple[Harm | str, ...] = ()  # harms and causes, beyond those that follow its harm
+    mild: bool = False  # comes early, and must not hide a worse fault that comes later
+
     def __post_init__(self) -> None:
         if not self.case:
             object.__setattr__(self, "case", self.id)
+
+    def can_lead_to(self, later: "Cause") -> bool:
+        effects = (*_FOLLOWS.get(self.harm, ()), *self.leads_to)
+        return later.harm in effects or later.id in effects

@@ -1,6 +1,17 @@
 """Causes in values that 16 bits, or any number of bits, cannot hold."""
 
-from ampsuite.causes.model import Cause
+from ampsuite.causes import shared
+from ampsuite.causes.model import HINT, Cause, Clue, Harm, LogSymptom
+
+FP16_MAX = 65504.0
+FP16_SMALLEST = 2.0**-24
+COLLAPSED_BELOW = 1e-4  # where fairseq's scaler gives up
+
+
+def has_collapsed(scale: float, is_falling: bool) -> bool:
+    """A loss scale may settle below 1, so there it has collapsed only if it is still falling."""
+    return scale < (1 if is_falling else COLLAPSED_BELOW)
+
 
 CAUSES = (
     Cause(
@@ -9,6 +20,9 @@ CAUSES = (
         summary="A batch contains NaN or inf.",
         fix="Repair or drop those samples where the data is loaded.",
         tell_apart="`torch.isfinite(batch).all()` is false, and the same batch fails in fp32.",
+        symptoms={shared.COLLAPSED_SCALE: 2, shared.BAD_LOSS: 2},
+        clues=(shared.SPEECH, shared.FP32_FAILS_TOO),
+        harm=Harm.BAD_VALUE,
     ),
     Cause(
         id="nonfinite-weights",
@@ -22,6 +36,9 @@ CAUSES = (
             "Every batch fails from the first, in fp32 too, and `torch.isfinite(p).all()` is "
             "false for some parameter."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 4, shared.BAD_LOSS: 5},
+        clues=(shared.RESUMING, shared.FP32_FAILS_TOO),
+        harm=Harm.BLOW_UP,
     ),
     Cause(
         id="infeasible-target",
@@ -37,6 +54,9 @@ CAUSES = (
         tell_apart=(
             "Inputs and outputs are finite, and the same batch has an infinite loss in fp32."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 3, shared.BAD_LOSS: 4},
+        clues=(shared.SPEECH, shared.FP32_FAILS_TOO),
+        harm=Harm.BAD_VALUE,
     ),
     Cause(
         id="forward-overflow",
@@ -47,6 +67,9 @@ CAUSES = (
             "The loss is non-finite before it is scaled, and finite on the same batch in fp32 or "
             "bf16."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 1, shared.BAD_LOSS: 1, shared.BAD_GRADIENT: 2},
+        clues=(Clue("a model pretrained in bf16", ("T5", "mT5", "Gemma")),),
+        harm=Harm.BLOW_UP,
     ),
     Cause(
         id="nonfinite-gradient",
@@ -57,6 +80,9 @@ CAUSES = (
             "The gradient is non-finite in fp32 too, where `torch.autograd.detect_anomaly()` "
             "names the op."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 5, shared.BAD_GRADIENT: 1},
+        clues=(shared.FP32_FAILS_TOO, shared.SINGULAR_OP),
+        harm=Harm.BLOW_UP,
     ),
     Cause(
         id="mask-overflow",
@@ -67,6 +93,18 @@ CAUSES = (
             "The code has a literal beyond 65504, and the failure is at the mask or in the "
             "softmax of a fully masked row."
         ),
+        symptoms={
+            LogSymptom(
+                "A constant does not fit in 16 bits",
+                tuple(
+                    f"converted to type * {dtype} without overflow" for dtype in shared.SIXTEEN_BITS
+                ),
+            ): 1,
+            shared.BAD_LOSS: 3,
+        },
+        clues=(Clue("a mask constant", ("masked_fill", "-1e9", "-1e10", "-1e30")),),
+        proven_by=r"(Half|BFloat16).* without overflow",
+        harm=Harm.BAD_VALUE,
     ),
     Cause(
         id="underflow",
@@ -74,6 +112,18 @@ CAUSES = (
         summary="A loss, an epsilon or an update is so small that it rounds to zero in 16 bits.",
         fix="Compute that quantity in fp32, or use an epsilon that the dtype can hold.",
         tell_apart="A value is exactly 0 in fp16 where fp32 gives something below about 6e-8.",
+        symptoms={
+            shared.BAD_LOSS: 6,
+            shared.BAD_GRADIENT: 3,
+            LogSymptom(
+                "The loss is exactly zero",
+                ("loss becomes 0", "loss became 0", "loss becomes zero", "loss is exactly 0"),
+                cases=("spectrogram-vit",),
+                weight=HINT,
+            ): 1,
+        },
+        clues=(shared.SINGULAR_OP,),
+        harm=Harm.BAD_VALUE,
     ),
     Cause(
         id="precision-loss",
@@ -87,6 +137,7 @@ CAUSES = (
             "Everything is finite, the gap from fp32 grows with length or count, and bf16 is "
             "worse than fp16."
         ),
+        symptoms={shared.NO_LEARNING: 6},
     ),
     Cause(
         id="norm-stats-poisoned",
@@ -100,6 +151,21 @@ CAUSES = (
             "The loss is finite in `train()` and NaN in `eval()`, and some `running_mean` or "
             "`running_var` is non-finite."
         ),
+        symptoms={shared.BAD_LOSS: 7},
+        clues=(
+            Clue(
+                "batch normalisation",
+                (
+                    "BatchNorm",
+                    "BatchNorm1d",
+                    "BatchNorm2d",
+                    "batch_norm",
+                    "running_var",
+                    "running_mean",
+                ),
+            ),
+        ),
+        harm=Harm.BLOW_UP,
     ),
     Cause(
         id="scale-collapse",
@@ -116,5 +182,9 @@ CAUSES = (
             "`scaler.get_scale()` falls below 1 and keeps falling. A few skips while it settles "
             "are healthy."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 7},
+        proven_by=r"(?i)minimum.*loss scale|loss scale.*minimum",
+        harm=Harm.AFTERMATH,
+        leads_to=(Harm.BLOW_UP, Harm.AFTERMATH),
     ),
 )

@@ -1,6 +1,7 @@
 """Causes outside the user's code: the card, the wheel, or torch itself."""
 
-from ampsuite.causes.model import Cause
+from ampsuite.causes import shared
+from ampsuite.causes.model import Cause, Clue, LogSymptom
 
 CAUSES = (
     Cause(
@@ -12,6 +13,22 @@ CAUSES = (
             "`torch.cuda.get_arch_list()` has nothing for `torch.cuda.get_device_capability()`, "
             "and fp32 fails too."
         ),
+        symptoms={
+            LogSymptom(
+                "The wheel has no kernels for the card",
+                (
+                    "no kernel image is available",
+                    "is not compatible with the current PyTorch installation",
+                    "PyTorch no longer supports this GPU",
+                    "does not include kernels for this GPU",
+                    "cuda capability supported by this version of PyTorch",
+                    "CCs this version of PyTorch was built for",
+                    "cudaErrorNoKernelImageForDevice",
+                ),
+                cases=("k80-wav2vec2",),
+            ): 1
+        },
+        proven_by=r"no kernel image",
     ),
     Cause(
         id="no-native-precision",
@@ -21,6 +38,25 @@ CAUSES = (
         tell_apart=(
             "`torch.cuda.get_device_capability()` is below 8.0 for bf16, or below 5.3 for fp16."
         ),
+        symptoms={
+            LogSymptom(
+                "The device has no such 16-bit arithmetic",
+                (
+                    "Device does not support bfloat16",
+                    "Bfloat16 is only supported on GPUs with compute capability",
+                    "Your setup doesn't support bf16",
+                    "bf16 * requires .target sm_80",
+                    "CUBLAS_STATUS_ARCH_MISMATCH",
+                    "does not support bfloat16 compilation natively",
+                    "your device does NOT support faster training with --fp16",
+                ),
+                cases=("k80-wav2vec2",),
+            ): 1,
+            shared.NO_FP16_KERNEL: 2,
+            shared.AUTOCAST_REFUSES_DTYPE: 1,
+        },
+        proven_by=r"does not support bfloat16",
+        mild=True,
     ),
     Cause(
         id="torch-bug",
@@ -32,6 +68,29 @@ CAUSES = (
             "finds where."
         ),
         case="fused-sgd-skips-weights",
+        symptoms={
+            shared.MIXED_OPERANDS: 4,
+            LogSymptom(
+                "Attention refuses the mask's dtype",
+                tuple(f"match query dtype * {dtype}" for dtype in shared.SIXTEEN_BITS),
+                cases=("attention-float-mask",),
+                note="A boolean mask works in any precision.",
+            ): 1,
+            LogSymptom(
+                "PReLU refuses mixed dtypes",
+                ("prelu: Type promoting not supported",),
+                cases=("prelu-under-autocast",),
+            ): 1,
+            shared.NO_GRAPH: 4,
+            shared.AUTOCAST_REFUSES_DTYPE: 2,
+        },
+        clues=(
+            Clue(
+                "torch's attention fast path",
+                ("_transformer_encoder_layer_fwd", "_native_multi_head_attention"),
+                cases=("encoder-fast-path",),
+            ),
+        ),
     ),
     Cause(
         id="autocast-state-leak",
@@ -45,5 +104,6 @@ CAUSES = (
             "Outside every autocast region, a product of two fp32 matrices comes out in 16 bits."
         ),
         case="recursive-autocast-leaks",
+        symptoms={shared.MIXED_OPERANDS: 3},
     ),
 )

@@ -1,6 +1,7 @@
 """Causes in the order of calls to the gradient scaler."""
 
-from ampsuite.causes.model import Cause
+from ampsuite.causes import shared
+from ampsuite.causes.model import WARNING, Cause, Clue, Harm, LogSymptom
 
 CAUSES = (
     Cause(
@@ -15,6 +16,9 @@ CAUSES = (
             "Count the calls: on the failing iteration the step was skipped by a condition, or "
             "`update()` ran twice."
         ),
+        symptoms={shared.NO_CHECKS_AT_UPDATE: 1, shared.NO_SCALE_AT_UPDATE: 1},
+        clues=(shared.ACCUMULATION, shared.SKIPPED_BATCH),
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="missing-update",
@@ -28,6 +32,13 @@ CAUSES = (
             "The gradients were cleared between the two calls and no `update()` ran: the loop "
             "lacks it, or a `continue` or a caught exception skipped it."
         ),
+        symptoms={
+            shared.ALREADY_UNSCALED: 2,
+            shared.ALREADY_STEPPED: 1,
+            shared.UNSCALE_AFTER_STEP: 1,
+        },
+        clues=(shared.SKIPPED_BATCH,),
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="double-unscale",
@@ -38,6 +49,9 @@ CAUSES = (
             "No `zero_grad()` lies between the two calls: `unscale_()` sits in the accumulation "
             "loop, or a framework calls it as well."
         ),
+        symptoms={shared.ALREADY_UNSCALED: 1},
+        clues=(shared.ACCUMULATION,),
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="update-mid-accumulation",
@@ -45,6 +59,9 @@ CAUSES = (
         summary="The scale changes while gradients are still accumulating, so they mix two scales.",
         fix="Call `scaler.update()` only after the step that ends the accumulation.",
         tell_apart="`scaler.get_scale()` differs between two backward passes that feed one step.",
+        symptoms={shared.NO_LEARNING: 7},
+        clues=(shared.ACCUMULATION,),
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="double-step",
@@ -55,6 +72,9 @@ CAUSES = (
             "Both `scaler.step(optimizer)` calls are in one iteration, as in a two-step optimizer "
             "or a critic loop."
         ),
+        symptoms={shared.ALREADY_STEPPED: 2, shared.UNSCALE_AFTER_STEP: 2},
+        clues=(shared.SEVERAL_OPTIMIZERS,),
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="loss-not-scaled",
@@ -68,6 +88,8 @@ CAUSES = (
             "The loop has a bare `loss.backward()`; after `unscale_()` the gradients are smaller "
             "than in fp32 by the scale."
         ),
+        symptoms={shared.NO_SCALE_AT_STEP: 1, shared.NO_SCALE_AT_UPDATE: 2, shared.NO_LEARNING: 5},
+        leads_to=("fp16-without-scaler", "underflow"),
     ),
     Cause(
         id="scaler-bypassed",
@@ -81,6 +103,8 @@ CAUSES = (
             "The loop scales its loss but never calls `scaler.step`; with SGD, the first update "
             "is too large by the scale."
         ),
+        symptoms={shared.NO_CHECKS_AT_UPDATE: 2, shared.BAD_LOSS: 8},
+        leads_to=(Harm.BROKEN_ITERATION, Harm.BAD_VALUE, Harm.BLOW_UP, Harm.AFTERMATH),
     ),
     Cause(
         id="grads-not-cleared",
@@ -91,6 +115,8 @@ CAUSES = (
             "`.grad` is non-zero before an iteration's first backward pass; after one overflow, "
             "every later step is skipped."
         ),
+        symptoms={shared.COLLAPSED_SCALE: 6, shared.BAD_GRADIENT: 4},
+        harm=Harm.BROKEN_ITERATION,
     ),
     Cause(
         id="clip-before-unscale",
@@ -101,6 +127,8 @@ CAUSES = (
             "The norm that `clip_grad_norm_` returns is about `scaler.get_scale()` times the fp32 "
             "norm, and training recovers without the clip."
         ),
+        symptoms={shared.UNSCALE_AFTER_STEP: 3, shared.NO_LEARNING: 1},
+        clues=(Clue("gradient clipping", ("clip_grad_norm_", "clip_grad_value_")),),
     ),
     Cause(
         id="scheduler-on-skipped-step",
@@ -113,6 +141,16 @@ CAUSES = (
             "The calls are in the right order, the warning is absent in fp32, and the scale fell "
             "on that iteration."
         ),
+        symptoms={
+            LogSymptom(
+                "The scheduler stepped before the optimizer",
+                ("Detected call of `lr_scheduler.step()` before",),
+                weight=WARNING,
+                note="Under a scaler this appears even when the calls are in the right order.",
+            ): 1
+        },
+        harm=Harm.AFTERMATH,
+        mild=True,
     ),
     Cause(
         id="closure-unsupported",
@@ -125,5 +163,16 @@ CAUSES = (
             "optimizer allows it."
         ),
         tell_apart="`scaler.step` is given a `closure`, by your code or by a framework.",
+        symptoms={
+            LogSymptom(
+                "Closure use is not supported with a scaler",
+                (
+                    "Closure use is not currently supported",
+                    "AMP and the LBFGS optimizer are not compatible",
+                ),
+            ): 1
+        },
+        proven_by=r"LBFGS.*AMP|AMP.*LBFGS",
+        leads_to=(Harm.BROKEN_ITERATION,),
     ),
 )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ampsuite.causes import CAUSES
+from ampsuite.causes.model import Harm
 from ampsuite.errors import UserError
 
 
@@ -99,36 +100,6 @@ def check_ids(causes: Iterable[str]) -> list[str]:
     return causes
 
 
-_NO_GRADIENT = {
-    *("optimizer-params-replaced", "params-frozen", "graph-detached"),
-    *("step-without-backward", "grads-cleared-before-step"),
-}
-_BROKEN_ITERATION = {
-    *("missing-update", "update-without-step", "double-step", "double-unscale"),
-    *("grads-not-cleared", "update-mid-accumulation"),
-}
-_BLOW_UP = {"nonfinite-weights", "forward-overflow", "nonfinite-gradient", "norm-stats-poisoned"}
-_NONFINITE = {*_BLOW_UP, "nonfinite-input", "infeasible-target", "mask-overflow", "underflow"}
-_ALWAYS_DOWNSTREAM = {"scale-collapse", "scheduler-on-skipped-step", "ranks-disagree"}
-
-# Each row: causes, and what they bring about later in the run.
-_LEADS_TO: tuple[tuple[set[str], set[str]], ...] = (
-    (_NO_GRADIENT, _NO_GRADIENT | _BROKEN_ITERATION),
-    ({"fp16-params", "closure-unsupported", "fused-flag-mismatch"}, _BROKEN_ITERATION),
-    (_BROKEN_ITERATION, _BROKEN_ITERATION | _BLOW_UP | _ALWAYS_DOWNSTREAM),
-    ({"scaler-bypassed"}, _BROKEN_ITERATION | _NONFINITE | _ALWAYS_DOWNSTREAM),
-    (_NONFINITE, _BLOW_UP | _NO_GRADIENT | _ALWAYS_DOWNSTREAM | {"grads-not-cleared"}),
-    ({"scale-collapse"}, _BLOW_UP | _ALWAYS_DOWNSTREAM),
-    ({"fused-momentum-uninitialised", "fp16-params"}, _BLOW_UP | _ALWAYS_DOWNSTREAM),
-    ({"stale-autocast-cache"}, _NO_GRADIENT | _BROKEN_ITERATION),
-    ({"scaler-state-lost"}, _ALWAYS_DOWNSTREAM),
-    ({"loss-not-scaled", "fp16-params"}, {"fp16-without-scaler", "underflow"}),
-    ({"empty-scaler-state"}, {"scaler-state-lost"}),
-)
-# These are real but mild, and come early: they must not hide a worse fault that comes later.
-_MILD = {"scheduler-on-skipped-step", "no-native-precision"}
-
-
 def arrange(sightings: Iterable[Finding]) -> list[Finding]:
     """From findings in order of time: each cause once, and each root before its consequences."""
     by_cause: dict[str, Finding] = {}
@@ -138,7 +109,7 @@ def arrange(sightings: Iterable[Finding]) -> list[Finding]:
 
     families: dict[str, list[Finding]] = {}
     found = list(by_cause.values())
-    for finding in sorted(found, key=lambda each: each.cause in _MILD or _is_trigger(each, found)):
+    for finding in sorted(found, key=lambda f: CAUSES[f.cause].mild or _is_trigger(f, found)):
         root = finding.consequence_of if finding.consequence_of in families else None
         root = root or next((name for name in families if _explains(families[name], finding)), None)
         finding = dataclasses.replace(finding, consequence_of=root)
@@ -148,16 +119,21 @@ def arrange(sightings: Iterable[Finding]) -> list[Finding]:
 
 def _is_trigger(finding: Finding, found: list[Finding]) -> bool:
     """One bad batch that sends the script down a faulty path: the path is what needs mending."""
-    is_one_batch = finding.cause in _NONFINITE - {"nonfinite-weights"} and finding.count <= 2
-    paths = _NO_GRADIENT | _BROKEN_ITERATION | {"scaler-bypassed"}
-    return is_one_batch and any(f.cause in paths and 0 <= f.step - finding.step <= 1 for f in found)
+    is_nonfinite = CAUSES[finding.cause].harm in (Harm.BAD_VALUE, Harm.BLOW_UP)
+    if not is_nonfinite or finding.cause == "nonfinite-weights" or finding.count > 2:
+        return False
+    return any(
+        CAUSES[other.cause].harm in (Harm.NO_GRADIENT, Harm.BROKEN_ITERATION)
+        or other.cause == "scaler-bypassed"
+        for other in found
+        if 0 <= other.step - finding.step <= 1
+    )
 
 
 def _explains(family: list[Finding], later: Finding) -> bool:
     return any(
-        earlier.cause in causes and later.cause in effects and earlier.step <= later.step
+        CAUSES[earlier.cause].can_lead_to(CAUSES[later.cause]) and earlier.step <= later.step
         for earlier in family
-        for causes, effects in _LEADS_TO
     )
 
 

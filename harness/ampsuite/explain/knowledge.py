@@ -1,25 +1,44 @@
-"""Everything that `explain` knows, for Python and as plain data for the report's search box."""
+"""The catalogue, looked up by symptom: for Python and as plain data for the report's search box."""
 
+from dataclasses import replace
 from typing import Any
 
-from ampsuite.explain import dtype_symptoms, number_symptoms, scaler_symptoms
-from ampsuite.explain.clues import CLUES
+from ampsuite.causes import CAUSES
+from ampsuite.causes.model import Clue, LogSymptom
 from ampsuite.explain.phrases import HARMLESS, NOISE, phrase
-from ampsuite.explain.signs import Clue, Symptom
 
-SYMPTOMS = (*scaler_symptoms.SYMPTOMS, *dtype_symptoms.SYMPTOMS, *number_symptoms.SYMPTOMS)
+
+def _symptoms() -> tuple[LogSymptom, ...]:
+    places: dict[LogSymptom, dict[str, float]] = {}
+    for cause in CAUSES.values():
+        for symptom, place in cause.symptoms.items():
+            places.setdefault(symptom, {})[cause.id] = place
+    return tuple(
+        replace(symptom, causes=tuple(sorted(place, key=place.__getitem__)))
+        for symptom, place in sorted(places.items(), key=lambda item: -item[0].weight)
+    )
+
+
+def _clues() -> tuple[Clue, ...]:
+    return tuple(
+        replace(clue, causes=tuple(each.id for each in CAUSES.values() if clue in each.clues))
+        for clue in dict.fromkeys(clue for cause in CAUSES.values() for clue in cause.clues)
+    )
+
+
+SYMPTOMS, CLUES = _symptoms(), _clues()
 
 # Each clue adds this many times a lead's score: enough to lift a fifth choice over a first.
 CLUE_GAIN = 2
 
 
-def scores(symptom: Symptom, leads: tuple[str, ...]) -> dict[str, int]:
+def scores(symptom: LogSymptom, leads: tuple[str, ...]) -> dict[str, int]:
     """Points for a symptom's causes or cases. Whole numbers add up alike in every language."""
     return {lead: round(symptom.weight * 0.8**place) for place, lead in enumerate(leads)}
 
 
 def for_browser() -> dict[str, Any]:
-    def patterns(sign: Symptom | Clue) -> list[str]:
+    def patterns(sign: LogSymptom | Clue) -> list[str]:
         return [phrase(text).pattern.pattern for text in sign.phrases]
 
     return {

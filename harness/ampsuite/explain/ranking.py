@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ampsuite.causes import CAUSES, Cause
+from ampsuite.causes.model import Clue
 from ampsuite.explain.knowledge import CLUE_GAIN, scores
 from ampsuite.explain.scan import Sighting, scan
-from ampsuite.explain.signs import Clue
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ampsuite.explain.clues import CLUES
-from ampsuite.explain.knowledge import SYMPTOMS
+from ampsuite.causes.model import Clue, LogSymptom
+from ampsuite.explain.knowledge import CLUES, SYMPTOMS
 from ampsuite.explain.phrases import phrase, vocabulary, words
-from ampsuite.explain.signs import Clue, Symptom
 from ampsuite.files import strip_colour
 
 _OVERLAP = 2_000  # characters; a phrase that straddles two pieces is whole in the second
 _QUOTE = 240
 _WORD_CHARACTERS = string.ascii_letters + string.digits
 _Patterns = list[re.Pattern[str]]
-_Sign = TypeVar("_Sign", Symptom, Clue)
+_Sign = TypeVar("_Sign", LogSymptom, Clue)
 
 
 @dataclass(frozen=True)
 class Sighting:
-    symptom: Symptom
+    symptom: LogSymptom
     line: int | None  # None where the phrase is wrapped over several lines
     quote: str
 
@@ -33,7 +32,7 @@ def scan(pieces: Iterable[str]) -> tuple[list[Sighting], list[Clue]]:
     Clues count in the first piece, where a log states its settings, and in a piece with a new
     symptom. Far from both, they are chance.
     """
-    sightings: dict[Symptom, Sighting] = {}
+    sightings: dict[LogSymptom, Sighting] = {}
     clues: set[Clue] = set()
     for index, (first_line, text) in enumerate(_overlapping(pieces)):
         unseen = [symptom for symptom in SYMPTOMS if symptom not in sightings]
@@ -75,7 +74,7 @@ def _search(signs: Iterable[_Sign], text: str) -> dict[_Sign, _Patterns]:
     return found
 
 
-def _locate(symptom: Symptom, patterns: _Patterns, text: str, first_line: int) -> Sighting:
+def _locate(symptom: LogSymptom, patterns: _Patterns, text: str, first_line: int) -> Sighting:
     for number, line in enumerate(text.split("\n"), first_line):
         for part in _quotable(line):
             bare = words(f"\n{part}")

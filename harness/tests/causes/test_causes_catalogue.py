@@ -3,6 +3,7 @@ import re
 import pytest
 
 from ampsuite.causes import CAUSES, FAMILIES
+from ampsuite.causes.numbers import has_collapsed
 from ampsuite.locate import case_files, case_id
 
 # People keep these in scripts and ignore lists. Add to this list; never take from it.
@@ -30,6 +31,16 @@ def test_a_cause_is_fit_to_show(cause):
     for text in (cause.summary, cause.fix, cause.tell_apart):
         assert text.endswith(".")
         assert text.count("`") % 2 == 0
+    assert {each for each in cause.leads_to if isinstance(each, str)} <= set(CAUSES)
+    assert not (cause.proven_by and re.search(cause.proven_by, "CUDA out of memory"))
+
+
+@pytest.mark.parametrize(
+    ("scale", "is_falling", "collapsed"),
+    [(2.0, True, False), (0.5, True, True), (0.001, False, False), (0.00006, False, True)],
+)
+def test_a_low_scale_has_collapsed_if_it_is_falling_or_tiny(scale, is_falling, collapsed):
+    assert has_collapsed(scale, is_falling) == collapsed
 
 
 def test_every_cause_names_a_case_that_exists():

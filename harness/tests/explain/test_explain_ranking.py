@@ -5,8 +5,7 @@ import pytest
 
 from ampsuite.causes import CAUSES
 from ampsuite.explain import explain
-from ampsuite.explain.clues import CLUES
-from ampsuite.explain.knowledge import SYMPTOMS
+from ampsuite.explain.knowledge import CLUES, SYMPTOMS
 from ampsuite.locate import case_files, case_id
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."

@@ -4,6 +4,7 @@ import math
 import weakref
 from typing import Any, NamedTuple
 
+from ampsuite.causes.numbers import has_collapsed
 from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
@@ -12,7 +13,6 @@ from ampsuite.doctor.observe.events import Backward, Optimizer, Scale, Scaler, S
 from ampsuite.doctor.observe.run import Run
 from ampsuite.doctor.sites import Site
 
-_COLLAPSED = 1e-4
 _NOT_A_CAUSE = ("scale-collapse", "scheduler-on-skipped-step")
 
 
@@ -82,8 +82,8 @@ class Collapse(Check):
 
     def _has_collapsed(self) -> bool:
         lowest = self.run.seen.lowest_scale
-        is_falling = self._streak >= 5 and self._scale < 1
-        return is_falling or (lowest is not None and lowest < _COLLAPSED)
+        has_ever = lowest is not None and has_collapsed(lowest, is_falling=False)
+        return has_ever or has_collapsed(self._scale, is_falling=self._streak >= 5)
 
     def _has_known_cause(self) -> bool:
         recurring = (each for each in self.run.findings() if each.count >= 4)

@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 
+from ampsuite.causes.numbers import FP16_SMALLEST
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
 from ampsuite.doctor.observe.events import Optimizer, Step
@@ -115,7 +116,7 @@ class Dtypes(Check):
             "non-finite from a finite loss.",
             step=step.number,
         )
-        if epsilon < 6e-8:
+        if epsilon < FP16_SMALLEST:
             self.run.report(
                 "underflow",
                 optimizer.made_at or step.site,

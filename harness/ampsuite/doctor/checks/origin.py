@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from ampsuite.causes.numbers import FP16_MAX, FP16_SMALLEST
 from ampsuite.doctor.checks import replay
 from ampsuite.doctor.observe import tensors
 from ampsuite.doctor.observe.run import Run
-from ampsuite.doctor.observe.tensors import FP16_MAX, SIXTEEN_BIT, nonfinite, only_minus_inf
+from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, nonfinite, only_minus_inf
 from ampsuite.doctor.observe.trail import Lineage, Op
 from ampsuite.doctor.sites import UNKNOWN, Site
 
-_SMALLEST_FP16 = 6e-8
 _SINGULAR = {"log", "log2", "log10", "log1p", "div", "rdiv", "rsqrt", "sqrt", "reciprocal", "logit"}
 _HAS_EPSILON = {"normalize", "cosine_similarity", "pairwise_distance"}
 
@@ -160,7 +160,7 @@ class Tracing:
         if wide is None or nonfinite(wide):
             return None
         for each in narrow:
-            if tiny := [value for value in each.constants if 0 < value < _SMALLEST_FP16]:
+            if tiny := [value for value in each.constants if 0 < value < FP16_SMALLEST]:
                 return each.site, f"The epsilon {tiny[0]:g} is 0 in fp16."
         if op.name in _HAS_EPSILON:
             return op.site, "Its epsilon is 0 in fp16."

@@ -1,10 +1,12 @@
 """Ops and cards that torch refuses, each confirmed by the state in which it happened."""
 
+import re
 from typing import Any
 
 import torch
 
 from ampsuite import gpus
+from ampsuite.causes import CAUSES
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe.events import Forward
@@ -13,8 +15,6 @@ from ampsuite.doctor.observe.patching import family
 from ampsuite.doctor.observe.run import headline
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, tensors_in
 from ampsuite.doctor.observe.trail import Op
-
-_DTYPES = ("Half", "BFloat16", "float16")
 
 
 class Refusals(Check):
@@ -30,28 +30,12 @@ class Refusals(Check):
             self.run.notes[note] = None
 
     def on_error(self, error: Exception) -> None:
-        text, site = str(error), sites.of_error(error)
-        said = f"torch said: {headline(error)}"
-        if "without overflow" in text and ("Half" in text or "BFloat16" in text):
-            name, dtype = ("fp16", torch.half) if "Half" in text else ("bf16", torch.bfloat16)
-            limit = torch.finfo(dtype).max
-            evidence = f"A constant here does not fit {name}, which ends at {limit:.5g}. {said}"
-            self.run.report("mask-overflow", site, evidence, explains=error)
-        elif "unsafe to autocast" in text:
-            self.run.report("unsafe-op", site, f"CUDA autocast was on. {said}", explains=error)
-        elif "no kernel image" in text:
-            self.run.report("gpu-unsupported", site, said, explains=error)
-        elif "does not support bfloat16" in text:
-            self.run.report("no-native-precision", site, said, explains=error)
-        elif "fused" in text and "foreach" in text:
-            self.run.report("fused-flag-mismatch", site, said, explains=error)
-        elif "LBFGS" in text and "AMP" in text:
-            self.run.report("closure-unsupported", site, headline(error), explains=error)
-        elif "loss scale" in text.lower() and "minimum" in text.lower():
-            self.run.report("scale-collapse", site, headline(error), explains=error)
-        elif any(dtype in text for dtype in _DTYPES) and "float" in text.lower().replace(
-            "bfloat", ""
-        ):
+        text = str(error)
+        proofs = (each for each in CAUSES.values() if each.proven_by)
+        if cause := next((each for each in proofs if re.search(each.proven_by, text)), None):
+            evidence = f"{cause.summary} The error: {headline(error)}"
+            self.run.report(cause.id, sites.of_error(error), evidence, explains=error)
+        elif _names_two_dtypes(text):
             self._check_custom_function(error)
         elif "returned nan values" in text and self.run.scalers:
             self.run.notes[
@@ -100,6 +84,11 @@ class Refusals(Check):
                 f"{card} has no native {precision}: it gets the rounding and none of the speed."
             )
             self.run.report("no-native-precision", forward.site, evidence)
+
+
+def _names_two_dtypes(text: str) -> bool:
+    is_narrow = any(dtype in text for dtype in ("Half", "BFloat16", "float16"))
+    return is_narrow and "float" in text.lower().replace("bfloat", "")
 
 
 def is_on_nvidia(tensor: torch.Tensor) -> bool:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from ampsuite.causes.numbers import FP16_SMALLEST
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
 from ampsuite.doctor.observe.events import Backward
 from ampsuite.doctor.observe.run import Run
 
-_QUANTUM = 2.0**-24  # fp16's smallest step
 _SAMPLE = 2**16
 _MOST_NODES = 256
 
@@ -70,7 +70,9 @@ class Starved(Check):
             self.run.readback.read(table, lambda values: self._judge(backward, values))
 
     def _judge(self, backward: Backward, rows: list[list[float]]) -> None:
-        starved = [z for z, mean, _, _ in rows if 0.2 <= z < 1 and mean / (1 - z) < 6 * _QUANTUM]
+        starved = [
+            z for z, mean, _, _ in rows if 0.2 <= z < 1 and mean / (1 - z) < 6 * FP16_SMALLEST
+        ]
         lost = [
             (error / exact, z) for z, _, error, exact in rows if exact > 0 and error > 0.05 * exact
         ]

@@ -5,7 +5,6 @@ from typing import Any, TypeGuard
 
 import torch
 
-FP16_MAX = 65504.0
 SIXTEEN_BIT = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
