@@ -38,7 +38,7 @@ class Script:
         return source
 
     def problems(self, diagnosis: Diagnosis) -> list[str]:
-        problems = [note for note in diagnosis.notes if "doctor itself" in note]
+        problems = ["the doctor failed"] * bool(diagnosis.own_faults)
         first = diagnosis.findings[0] if diagnosis.findings else None
         if self.cause is None:
             return problems + ["false alarm"] * bool(first) + ["crashed"] * bool(diagnosis.crash)

@@ -11,10 +11,11 @@ from torch.optim import lr_scheduler
 
 from ampsuite.compat.api import at_least, autocast_state, set_autocast_state
 
-Scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 Scheduler: Any = getattr(lr_scheduler, "LRScheduler", None) or lr_scheduler._LRScheduler
 MODULE_CONVERSION = "_apply"  # what half(), to() and their kin all come down to
 CLIP_WITH_NORM = "clip_grads_with_norm_"
+_OP_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
 
 untraced = torch._C.DisableTorchFunction
 
@@ -25,7 +26,7 @@ _DEVICE_MODE_STAYS_BELOW = at_least("2.6")
 HAS_STEP_HOOKS = at_least("2.0")
 # Whether a cast that autocast cached under `no_grad` is served to a later pass with grad.
 CACHES_WITHOUT_GRAPH = not at_least("2.11")
-# Up to here the buffer is `empty_like`, so zeros in it are luck.
+# Whether fused SGD makes its momentum buffer with `empty_like`, so that it is zero only by chance.
 FUSED_MOMENTUM_IS_UNSET = not at_least("2.16.1")
 
 
@@ -42,9 +43,21 @@ _eval_frame: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", Non
 swap_compiler: Callable[[Any], Any] = getattr(_eval_frame, "set_eval_frame", lambda _: None)
 
 
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_symbolic() -> bool:
-    """Inside torch.func's transforms and jit.trace, a look at a tensor fails or is recorded."""
-    return bool(_in_transform() or torch._C._get_tracing_state())
+    """In torch.func, jit.trace and a CUDA graph's capture, a look at a tensor fails or is kept."""
+    return bool(_in_transform() or torch._C._get_tracing_state() or is_capturing())
+
+
+def is_torchs_own(function: Any) -> bool:
+    """Whether it is a tensor's method, or a function of `torch` or `torch.nn.functional`."""
+    module = getattr(function, "__module__", None)
+    if module is None:
+        return hasattr(function, "__objclass__")
+    return module in _OP_MODULES or module.startswith("torch._C")
 
 
 def never_compile(code: types.CodeType) -> None:
@@ -139,6 +152,10 @@ def unscales_in_kernel(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
+def runs_step_hooks(optimizer: Any) -> bool:
+    return bool(getattr(type(optimizer).step, "hooked", False))
+
+
 def gradient_hooks(param: torch.Tensor) -> list[Callable[..., Any]]:
     late = getattr(param, "_post_accumulate_grad_hooks", None) or {}
     return [*(param._backward_hooks or {}).values(), *late.values()]
@@ -146,6 +163,11 @@ def gradient_hooks(param: torch.Tensor) -> list[Callable[..., Any]]:
 
 def own_parameters(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     return (param for param in module._parameters.values() if param is not None)
+
+
+def metadata(node: Any) -> dict[str, Any]:
+    """torch's stubs call this attribute of an autograd node a method."""
+    return node.metadata
 
 
 def constant_factor(node: Any) -> Any:

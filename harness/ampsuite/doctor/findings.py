@@ -53,6 +53,7 @@ class Diagnosis:
     ignored: list[str] = field(default_factory=list)
     crash: str | None = None  # how the run ended, if badly
     crash_explained: bool = False
+    own_faults: int = 0  # errors in the doctor itself, each of which may have hidden a finding
 
     @property
     def status(self) -> str:
@@ -62,6 +63,8 @@ class Diagnosis:
             return "ignored"
         if self.crash:
             return "unexplained-crash"
+        if self.own_faults:
+            return "doctor-failed"
         if not self.seen.steps_applied:
             return "no-step-applied" if self.seen.backward_passes else "no-training"
         return "scaler-disabled" if self.seen.scaler_disabled_itself else "healthy"
@@ -81,7 +84,7 @@ class Diagnosis:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Diagnosis":
         def known(kind: type, entry: dict[str, Any]) -> dict[str, Any]:
-            return {each.name: entry[each.name] for each in dataclasses.fields(kind)}
+            return {f.name: entry[f.name] for f in dataclasses.fields(kind) if f.name in entry}
 
         findings = [
             Finding(**{**known(Finding, f), **{k: tuple(f[k]) for k in ("also_at", "ranks")}})

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ampsuite.doctor import ranks
 from ampsuite.doctor.findings import Diagnosis
+from ampsuite.envs.children import status_name
 from ampsuite.errors import UserError
 
 _BOOT = Path(__file__).resolve().parent / "boot"
@@ -76,14 +77,12 @@ def collect(folder: Path, status: int) -> Diagnosis:
     diagnosis = ranks.merge(folder, failed=status != 0)
     if (failed := folder / "failed.txt").exists():
         diagnosis.notes.append(f"The doctor could not start: {failed.read_text(encoding='utf-8')}")
+        diagnosis.own_faults += 1
     elif not status and not any(folder.glob("*.json")):
         diagnosis.notes.append("The script never imported torch.")
     if status and not diagnosis.crash:
-        diagnosis.crash_explained = bool(
-            diagnosis.findings
-        )  # there is no error to hold against them
-        killed = status < 0 and signal.strsignal(-status)
-        diagnosis.crash = f"signal {-status} ({killed})" if killed else f"exit status {status}"
+        # With no error to judge, any finding counts as the reason.
+        diagnosis.crash, diagnosis.crash_explained = status_name(status), bool(diagnosis.findings)
     return diagnosis
 
 

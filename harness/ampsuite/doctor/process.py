@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ampsuite.doctor.findings import Diagnosis
+from ampsuite.doctor.observe.events import StepAttempt
+from ampsuite.doctor.observe.listener import Listener
 from ampsuite.doctor.observe.patching import erase_frames
 from ampsuite.doctor.session import Session
 
@@ -18,7 +20,7 @@ _SECONDS_BETWEEN_REPORTS = 2.0
 _PROMPT_REPORTS = 64
 
 
-class Reporter:
+class Reporter(Listener):
     """Keeps this process's report on disk, so that it survives a kill or a crash in C."""
 
     def __init__(self, folder: Path, max_steps: int | None) -> None:
@@ -29,7 +31,7 @@ class Reporter:
         self._session = session = Session(max_steps)
         session.start(midway=False)
         session.run.on_news = self._news
-        session.run.listeners["step_ends"].append(self._step_ends)
+        session.run.tell.subscribe(self)
         atexit.register(self.finish)
         os.register_at_fork(after_in_child=self._forked)
         multiprocessing.util.register_after_fork(self, Reporter._finish_with_worker)
@@ -38,7 +40,6 @@ class Reporter:
     def _forked(self) -> None:
         """The child may be a rank, or only a loader's worker: it starts a report of its own."""
         self._path = self._folder / f"{uuid.uuid4().hex}.json"
-        self._session.forked()
 
     def _finish_with_worker(self) -> None:
         multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
@@ -48,7 +49,7 @@ class Reporter:
         if self._writes < _PROMPT_REPORTS:
             self._write(self._session.diagnosis())
 
-    def _step_ends(self, step: Any) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         is_due = time.monotonic() - self._written > _SECONDS_BETWEEN_REPORTS
         if is_due or (self._has_news and self._writes < _PROMPT_REPORTS):
             self._has_news = False

@@ -51,6 +51,7 @@ def merge(folder: Path, failed: bool) -> Diagnosis:
         crash=crashed[0].crash if crashed else None,
         crash_explained=any(part.crash_explained for part in parts)
         or bool(findings and is_relayed),
+        own_faults=sum(part.own_faults for part in parts),
     )
 
 

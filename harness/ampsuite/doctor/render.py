@@ -10,6 +10,7 @@ _WIDTH = 88
 _HEADLINES = {
     "healthy": "no fault found",
     "ignored": "no finding but those that you ignore",
+    "doctor-failed": "the doctor itself failed, so it may have missed a fault",
     "no-training": "saw no training, so there is nothing to judge",
     "no-step-applied": "no optimizer step was applied, and no known cause explains it",
     "scaler-disabled": "the GradScaler disabled itself, so loss scaling was never tested",

@@ -3,13 +3,14 @@
 import contextlib
 import gc
 import itertools
+import os
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from ampsuite.compat.watchpoints import Scaler
+from ampsuite.compat.watchpoints import GradScaler
 from ampsuite.doctor.checks.autocast import Autocast
 from ampsuite.doctor.checks.backward_range import BackwardRange
 from ampsuite.doctor.checks.by_hand import ByHand
@@ -24,7 +25,7 @@ from ampsuite.doctor.checks.rank_log import RankLog
 from ampsuite.doctor.checks.refusals import Refusals
 from ampsuite.doctor.checks.schedule import Schedule
 from ampsuite.doctor.checks.starved import Starved
-from ampsuite.doctor.checks.state import State
+from ampsuite.doctor.checks.state import LostState
 from ampsuite.doctor.checks.vanishing import Vanishing
 from ampsuite.doctor.findings import Diagnosis, arrange, check_ids
 from ampsuite.doctor.observe import tracer
@@ -32,21 +33,24 @@ from ampsuite.doctor.observe.gradients import Gradients
 from ampsuite.doctor.observe.modules import Modules
 from ampsuite.doctor.observe.optimizers import Optimizers
 from ampsuite.doctor.observe.patching import Patches, erase_frames, family
-from ampsuite.doctor.observe.run import Run, headline
+from ampsuite.doctor.observe.run import WatchedRun, headline
 from ampsuite.doctor.observe.scalers import Scalers
 from ampsuite.doctor.observe.steps import EnoughSteps, Steps
 from ampsuite.doctor.render import render
 
 # Where two checks speak up at the same event, the earlier one's finding leads.
 _CHECKS = (
-    *(Refusals, State, Autocast, Dtypes, Clipping, CallOrder, NoGradient, ByHand),
+    *(Refusals, LostState, Autocast, Dtypes, Clipping, CallOrder, NoGradient, ByHand),
     *(NonFinite, BackwardRange, Collapse, Starved, Coarse, Vanishing, Schedule),
 )
 
 
+_RUNNING: set["Session"] = set()
+
+
 class Session:
     def __init__(self, max_steps: int | None = None) -> None:
-        self.run = run = Run()
+        self.run = run = WatchedRun()
         self.log = RankLog(run)
         self._patches = Patches(run.guard)
         self._gradients = Gradients(run)
@@ -59,8 +63,9 @@ class Session:
 
     def start(self, midway: bool) -> None:
         """`midway`: the script has already imported names and made objects."""
+        _RUNNING.add(self)
         for check in self._checks:
-            check.subscribe()
+            self.run.tell.subscribe(check)
         modules = Modules(self.run, self._gradients.tracer)
         for part in (self._gradients, self._scalers, self._optimizers, modules, *self._checks):
             self.run.guarded(part.install, self._patches)
@@ -71,7 +76,7 @@ class Session:
 
     def _adopt_existing(self) -> None:
         """A notebook has usually made its optimizer and scaler in an earlier cell."""
-        kinds = {*family(torch.optim.Optimizer), *family(Scaler)}
+        kinds = {*family(torch.optim.Optimizer), *family(GradScaler)}
         everything = gc.get_objects()
         for thing in itertools.compress(everything, map(kinds.__contains__, map(type, everything))):
             self._scalers.adopt(thing)
@@ -79,6 +84,7 @@ class Session:
 
     def stop(self, crash: BaseException | None) -> Diagnosis:
         run = self.run
+        _RUNNING.discard(self)
         self._gradients.tracer.allowed = False
         self._gradients.tracer.pause()
         self._patches.restore()
@@ -87,7 +93,7 @@ class Session:
             self._crash, run.ended_badly = headline(crash), True
             run.guard.call(run.failed, crash)
         run.guard.call(run.readback.poll, True)
-        run.guard.call(run.emit, "finish")
+        run.guard.call(run.tell.on_finish)
         diagnosis = self.diagnosis()
         run.guard.active = False
         run.trail.clear()
@@ -97,7 +103,7 @@ class Session:
     def forked(self) -> None:
         """A loader's worker should not pay for tracing; a rank resumes it at its first forward."""
         self._gradients.tracer.pause()
-        self.run.readback.forget()
+        self.run.disown_tensors()
         self._passes_at_fork = self.run.seen.backward_passes
 
     def is_idle_fork(self) -> bool:
@@ -118,7 +124,17 @@ class Session:
                 f"The training was not affected. First: {faults[0]}"
             )
         explained = self._crash in run.explained_errors
-        return Diagnosis(arrange(run.findings()), run.seen, notes, [], self._crash, explained)
+        findings = arrange(run.findings())
+        return Diagnosis(findings, run.seen, notes, [], self._crash, explained, len(faults))
+
+
+def _after_fork() -> None:
+    for session in _RUNNING:
+        session.forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextlib.contextmanager

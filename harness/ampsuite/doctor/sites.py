@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _OURS = (_PACKAGE / "doctor", _PACKAGE / "compat")
@@ -55,9 +55,16 @@ def called_by_user() -> bool:
 
 
 def called_from_outside_torch() -> bool:
-    files = (site.file for site in _sites(sys._getframe(1)) if not site.file.startswith("<"))
-    caller = next((file for file in files if not _under(Path(file).resolve(), _OURS)), "")
-    return not _under(Path(caller).resolve(), _torch_folders())
+    folders = (_folder_of(site.file) for site in _sites(sys._getframe(1)))
+    return next((each for each in folders if each != "ours"), None) != "torch"
+
+
+@functools.lru_cache(maxsize=8192)
+def _folder_of(filename: str) -> Literal["ours", "torch", "other"]:
+    path = Path(filename).resolve()
+    if filename.startswith("<") or _under(path, _OURS):
+        return "ours"
+    return "torch" if _under(path, _torch_folders()) else "other"
 
 
 def of_traceback(traceback: TracebackType | None) -> list[Site]:

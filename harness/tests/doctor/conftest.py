@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+import ampsuite
 from ampsuite.compat.api import at_least
 from ampsuite.compat.state import isolated
+from ampsuite.doctor.observe import readback, scalers
 from ampsuite.locate import child_environment
 
 
@@ -65,6 +67,60 @@ class Loop:
 @pytest.fixture
 def new_loop():
     return Loop
+
+
+class FakeCard:
+    """Copies arrive a few polls late, and every wait by the doctor is written down."""
+
+    def __init__(self):
+        self.waits = []
+        self.copies = 0
+        self._on_host = set()
+
+    def start_copy(self, tensor):
+        host = tensor.detach().clone()
+        self._on_host.add(id(host))
+        self.copies += 1
+        return FakeEvent(self), host
+
+    def reader(self, name):
+        original = getattr(torch.Tensor, name)
+
+        def read(tensor, *args):
+            caller = sys._getframe(1).f_code
+            is_doctors = caller.co_filename.startswith(ampsuite.doctor.__path__[0])
+            if is_doctors and id(tensor) not in self._on_host:
+                self.waits.append(f"{name} in {caller.co_name}")
+            if is_doctors:
+                self._on_host.discard(id(tensor))
+            return original(tensor, *args)
+
+        return read
+
+
+class FakeEvent:
+    def __init__(self, card):
+        self._card, self._polls = card, 0
+
+    def query(self):
+        self._polls += 1
+        return self._polls > 1
+
+    def synchronize(self):
+        self._card.waits.append("synchronize")
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """CPU tensors stand in for a card's."""
+    card = FakeCard()
+    for module in (readback, scalers):
+        monkeypatch.setattr(module, "on_card", lambda tensor: True)
+    monkeypatch.setattr(readback, "capturing", lambda tensor: False)
+    monkeypatch.setattr(readback, "start_copy", card.start_copy)
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
+        monkeypatch.setattr(torch.Tensor, name, card.reader(name))
+    return card
 
 
 @dataclass

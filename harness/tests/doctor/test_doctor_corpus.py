@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ampsuite.causes import CAUSES
+from ampsuite.doctor.observe import trail
 from ampsuite.doctor.session import Session
 
 READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
@@ -39,6 +40,20 @@ def test_script(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     diagnosis = diagnose(script, tmp_path)
     assert script.problems(diagnosis) == [], diagnosis
+
+
+def is_traced_through_ops(script):
+    """The other causes are judged from the ledger, whatever the trail holds."""
+    return script.cause == "graph-detached" or (
+        script.cause and CAUSES[script.cause].family == "range"
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@each_of(filter(is_traced_through_ops, SCRIPTS))
+def test_script_as_if_its_activations_were_large(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    test_script(script, tmp_path, monkeypatch)
 
 
 def test_names_are_unique_and_causes_are_real():

@@ -1,6 +1,8 @@
 """The path for a card, with CPU tensors standing in for the card's. No card has run these."""
 
-import sys
+import multiprocessing
+import os
+import weakref
 
 import pytest
 import torch
@@ -8,60 +10,7 @@ import torch
 import ampsuite
 from ampsuite.compat.cuda import answering_as
 from ampsuite.doctor.checks import refusals
-from ampsuite.doctor.observe import readback, scalers
-
-
-class FakeCard:
-    """Copies arrive a few polls late, and every wait by the doctor is written down."""
-
-    def __init__(self):
-        self.waits = []
-        self.copies = 0
-        self._on_host = set()
-
-    def start_copy(self, tensor):
-        host = tensor.detach().clone()
-        self._on_host.add(id(host))
-        self.copies += 1
-        return FakeEvent(self), host
-
-    def reader(self, name):
-        original = getattr(torch.Tensor, name)
-
-        def read(tensor, *args):
-            caller = sys._getframe(1).f_code
-            is_doctors = caller.co_filename.startswith(ampsuite.doctor.__path__[0])
-            if is_doctors and id(tensor) not in self._on_host:
-                self.waits.append(f"{name} in {caller.co_name}")
-            if is_doctors:
-                self._on_host.discard(id(tensor))
-            return original(tensor, *args)
-
-        return read
-
-
-class FakeEvent:
-    def __init__(self, card):
-        self._card, self._polls = card, 0
-
-    def query(self):
-        self._polls += 1
-        return self._polls > 1
-
-    def synchronize(self):
-        self._card.waits.append("synchronize")
-
-
-@pytest.fixture
-def card(monkeypatch):
-    card = FakeCard()
-    for module in (readback, scalers):
-        monkeypatch.setattr(module, "on_card", lambda tensor: True)
-    monkeypatch.setattr(readback, "capturing", lambda tensor: False)
-    monkeypatch.setattr(readback, "start_copy", card.start_copy)
-    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
-        monkeypatch.setattr(torch.Tensor, name, card.reader(name))
-    return card
+from ampsuite.doctor.observe import budget, readback
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -126,3 +75,106 @@ def test_the_card_is_asked_about(monkeypatch, capability, built_for, dtype, want
     ):
         model(inputs)
     assert [each.cause for each in diagnosis.findings] == wanted
+
+
+def test_a_forked_worker_frees_no_event_and_no_pinned_tensor(card, new_loop, monkeypatch):
+    """Either would call into CUDA, which aborts a forked child."""
+    parent, touched = os.getpid(), multiprocessing.get_context("fork").Value("i", 0)
+
+    def touch(*_):
+        touched.value += os.getpid() != parent
+        return False
+
+    def start_copy(tensor):
+        event, host = card.start_copy(tensor)
+        event.query = touch  # so it is still pending at the fork
+        for each in (event, host):
+            weakref.finalize(each, touch)
+        return event, host
+
+    monkeypatch.setattr(readback, "start_copy", start_copy)
+    with ampsuite.watch(quiet=True):
+        new_loop().train(2)
+        pinned_batch = torch.ones(2)
+        weakref.finalize(pinned_batch, touch)
+        pinned_batch.to(torch.float16)
+        del pinned_batch
+        transform = torch.nn.ReLU()
+        loader = torch.utils.data.DataLoader(
+            [1.0],
+            num_workers=1,
+            multiprocessing_context="fork",
+            collate_fn=lambda _: max(transform(torch.ones(1)).item() for _ in range(2000)),
+        )
+        assert list(loader) == [1.0]
+    assert touched.value == 0
+
+
+class FakeGraph:
+    """Like a real one, it fills the gradients without a change to their version counters."""
+
+    def __init__(self, model):
+        self._grads = [param.grad.numpy() for param in model.parameters()]
+
+    def replay(self):
+        for grad in self._grads:
+            grad[...] = 0.25
+
+
+def replay_loop(loop, steps_a_replay, with_scaler):
+    loop.train(3)
+    graph = FakeGraph(loop.model)
+    for _ in range(8):
+        graph.replay()
+        for _ in range(steps_a_replay):
+            if with_scaler:
+                loop.scaler.step(loop.optimizer)
+                loop.scaler.update()
+            else:
+                loop.optimizer.step()
+
+
+@pytest.mark.parametrize("with_scaler", [False, True])
+@pytest.mark.parametrize(("steps_a_replay", "wanted"), [(1, []), (2, ["double-step"])])
+def test_a_graphs_replay_counts_as_a_backward_pass(
+    card, new_loop, monkeypatch, with_scaler, steps_a_replay, wanted
+):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", FakeGraph)
+    with ampsuite.watch(quiet=True) as diagnosis:
+        replay_loop(new_loop(), steps_a_replay, with_scaler)
+    assert [each.cause for each in diagnosis.findings] == wanted
+    assert diagnosis.seen.steps_applied == 3 + 8
+    assert "CUDA graph" in diagnosis.notes[0]
+
+
+def test_the_doctor_adds_no_op_to_a_graph_under_capture(new_loop, monkeypatch):
+    def ops_of_a_pass():
+        with torch.profiler.profile() as profile, monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            with torch.autocast("cpu", torch.float16):
+                torch.nn.Linear(8, 8)(torch.ones(8, 8)).float().sum().backward()
+        return [event.name for event in profile.events()]
+
+    with ampsuite.watch(quiet=True):
+        watched = ops_of_a_pass()
+    assert watched == ops_of_a_pass()
+
+
+def test_the_budget_counts_a_backward_pass_on_another_thread(monkeypatch):
+    clock = {"wall": 0.0, "process": 0.0}
+
+    def on_the_cards_thread(grad):
+        clock.update({name: now + 1.0 for name, now in clock.items()})
+
+    monkeypatch.setattr(budget.Clocks, "now", lambda: budget.Clocks(**clock, thread=0.0))
+    monkeypatch.setattr(budget, "_OP_COST", 0.002)  # too much for a step of the caller's time alone
+    weight = torch.ones(1, requires_grad=True)
+    weight.register_hook(on_the_cards_thread)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    with ampsuite.watch(quiet=True):
+        for _ in range(6):
+            optimizer.zero_grad()
+            (weight * 2).abs().neg().sum().backward()
+            optimizer.step()
+        assert torch.overrides.has_torch_function((torch.ones(1),))

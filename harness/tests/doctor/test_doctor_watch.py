@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import ampsuite
+from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.checks.call_order import CallOrder
 from ampsuite.doctor.observe import budget
 from ampsuite.errors import UserError
@@ -137,6 +138,30 @@ def test_a_fault_of_its_own_does_not_stop_the_training(new_loop, monkeypatch):
     assert loop.optimizer.state_dict()["state"][0]["step"] == 60
     assert causes(diagnosis) == ["clip-before-unscale"]
     assert "ZeroDivisionError" in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize(
+    "typo",
+    [
+        lambda check, step: check.run.tell.on_step_beginz(step),
+        lambda check, step: check.run.report("double-stepp", step.site, ""),
+    ],
+    ids=["event", "cause"],
+)
+def test_a_typo_in_a_check_is_not_called_healthy(new_loop, monkeypatch, typo):
+    monkeypatch.setattr(CallOrder, "on_step_begins", typo)
+    with ampsuite.watch(quiet=True) as diagnosis:
+        new_loop().train(1)
+    assert diagnosis.status == "doctor-failed"
+
+
+def test_a_check_cannot_listen_for_what_never_comes():
+    with pytest.raises(TypeError, match="on_step_begin is no event"):
+        type("Mistyped", (Check,), {"on_step_begin": lambda self, step: None})
+    known = {
+        name.strip("_") for owner in (torch, torch.Tensor, nn.functional) for name in dir(owner)
+    }
+    assert {name for check in Check.__subclasses__() for name in check.OPS} <= known
 
 
 def test_no_training_is_not_called_healthy():

@@ -9,12 +9,12 @@ from torch import nn
 from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.events import Backward, Forward, Step
+from ampsuite.doctor.observe.events import Backward, Forward, StepAttempt
+from ampsuite.doctor.observe.lineage import Op
 from ampsuite.doctor.observe.modules import autocast_dtype
 from ampsuite.doctor.observe.patching import Patches, Spying
-from ampsuite.doctor.observe.run import Run, headline
+from ampsuite.doctor.observe.run import WatchedRun, headline
 from ampsuite.doctor.observe.tensors import dtype_name, leaves_behind
-from ampsuite.doctor.observe.trail import Op
 from ampsuite.doctor.sites import Site
 
 _CACHED_LAYERS = (
@@ -30,15 +30,15 @@ _CACHED_LAYERS = (
 class Autocast(Check):
     OPS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._opened_at: Site | None = None
         self._outer_dtype: torch.dtype | None = None
         self._nested_at: Site | None = None
         # Since the cache was last emptied:
         self._cached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._stale: weakref.WeakKeyDictionary[nn.Module, Step] = weakref.WeakKeyDictionary()
-        self._bare_weights: dict[int, Step | None] = {}  # used outside any module's call
+        self._stale: weakref.WeakKeyDictionary[nn.Module, StepAttempt] = weakref.WeakKeyDictionary()
+        self._bare_weights: dict[int, StepAttempt | None] = {}  # used outside any module's call
         self._without_graph: dict[int, Site] = {}
         # Until the next backward pass:
         self._reused: dict[int, tuple[nn.Module, Site]] = {}
@@ -107,7 +107,7 @@ class Autocast(Check):
             if step := self._bare_weights.setdefault(id(weight), None):
                 self._report_stale(step, op.site, dtype)
 
-    def _report_stale(self, step: Step, site: Site, dtype: torch.dtype) -> None:
+    def _report_stale(self, step: StepAttempt, site: Site, dtype: torch.dtype) -> None:
         self.run.report(
             "stale-autocast-cache",
             self._opened_at or site,
@@ -116,7 +116,7 @@ class Autocast(Check):
             "that step.",
         )
 
-    def on_step_ends(self, step: Step) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         if step.skipped or not (self._cached or self._bare_weights):
             return
         moved = {id(slot.param) for slot in step.optimizer.slots if slot.mark}

@@ -1,7 +1,6 @@
 """Gradients that are not finite although the loss is."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -10,26 +9,22 @@ from ampsuite.doctor.checks import replay
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.checks.origin import ROUTINE, Origin, Tracing
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.events import Backward, Step
-from ampsuite.doctor.observe.run import Run
-from ampsuite.doctor.observe.trail import Lineage, Op
+from ampsuite.doctor.observe.events import Backward, StepAttempt
+from ampsuite.doctor.observe.evidence import may_have_singular_gradient
+from ampsuite.doctor.observe.lineage import Lineage, Op
+from ampsuite.doctor.observe.run import WatchedRun
 
-_SINGULAR = {
-    *("sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "div", "rdiv", "reciprocal", "exp"),
-    *("acos", "asin", "arccos", "arcsin", "atanh", "acosh", "atan2", "logit", "xlogy", "hypot"),
-    *("norm", "vector_norm", "std", "cdist", "pdist", "normalize", "logsumexp", "angle", "kl_div"),
-}
 _MOST_SEARCHES = 24
 _SAMPLE_VALUES = 2**17
 
 
 class BackwardRange(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._searches = 0
-        self._last_applied: Step | None = None
+        self._last_applied: StepAttempt | None = None
 
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         """With no scaler to check them, a sample of the gradients is checked here."""
         if step.scaler is not None:
             return
@@ -41,15 +36,15 @@ class BackwardRange(Check):
                 room -= max(grad.numel(), _SAMPLE_VALUES // 16)
         if sample:
             run = self.run
-            ops = run.trail.ops if run.readback.is_free(sample[0]) else list(run.trail.ops)
+            lineage = run.trail.lineage()
             total = watchpoints.norms(sample).sum()
-            run.readback.read(total, lambda norm: self._applied(norm, step, ops))
+            run.readback.read(total, lambda norm: self._applied(norm, step, lineage))
 
-    def _applied(self, norm: float, step: Step, ops: Any) -> None:
+    def _applied(self, norm: float, step: StepAttempt, lineage: Lineage) -> None:
         backward = _finite_pass(step)
         if math.isfinite(norm) or backward is None or any(each.scale for each in step.histories):
             return
-        if not self._search(step, backward, ops):
+        if not self._search(step, backward, lineage):
             self.run.report(
                 "nonfinite-gradient",
                 backward.site,
@@ -58,19 +53,19 @@ class BackwardRange(Check):
                 step=step.number,
             )
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         if not step.skipped:
             self._last_applied = step
         if step.skipped and not self.run.readback.late and (backward := _finite_pass(step)):
-            self._search(step, backward, self.run.trail.ops)
+            self._search(step, backward, self.run.trail.lineage())
 
-    def _search(self, step: Step, backward: Backward, ops: Any) -> bool:
+    def _search(self, step: StepAttempt, backward: Backward, lineage: Lineage) -> bool:
         """Looks for an op that is singular on the very values it had, whatever the scale."""
         run = self.run
         self._searches += 1
         if self._searches > _MOST_SEARCHES and self._searches % 64:
             return False
-        tracing = Tracing(run, Lineage(ops), weights_moved=run.readback.late)
+        tracing = Tracing(run, lineage, weights_moved=run.readback.late)
         graph = set(tensors.nodes_behind(backward.roots))
         ops = [op for op in tracing.lineage.ops if getattr(op.output, "grad_fn", None) in graph]
         for judge in (_singular, _hidden_poison):
@@ -81,22 +76,21 @@ class BackwardRange(Check):
                     return True
         return False
 
-    def on_weights_ruined(self, origin: Origin) -> None:
+    def on_weights_ruined(self, evidence: str) -> None:
         """Finite weights went into a step, and non-finite ones came out."""
         run, step = self.run, self._last_applied
         if step is None or any(f.cause != "scheduler-on-skipped-step" for f in run.findings()):
             return
         halves = [param for param in step.optimizer.params if param.dtype is torch.float16]
         if halves:
-            run.emit("fp16_update_failed", step, halves)
+            run.tell.on_fp16_update_failed(step, halves)
         elif step.scaler is None and (backward := _finite_pass(step)):
-            evidence = f"The loss was finite, and after the step {origin.evidence}"
+            evidence = f"The loss was finite, and after the step {evidence}"
             run.report("nonfinite-gradient", backward.site, evidence, step=step.number)
 
 
 def _singular(tracing: Tracing, op: Op) -> Origin | None:
-    is_tame = op.name in ("div", "pow") and op.constants and abs(op.constants[0]) >= 1
-    if op.name not in _SINGULAR or is_tame:
+    if not may_have_singular_gradient(op):
         return None
     if not replay.has_nonfinite_gradient(tracing.lineage, op, wide=False):
         return None
@@ -116,7 +110,7 @@ def _singular(tracing: Tracing, op: Op) -> Origin | None:
 
 def _hidden_poison(tracing: Tracing, op: Op) -> Origin | None:
     """NaN that a mask keeps out of the loss still reaches the gradient: 0 times NaN is NaN."""
-    if not tensors.nonfinite(op.output) or tensors.only_minus_inf(op.output):
+    if not tensors.is_poison(op.output):
         return None
     if not replay.has_nonfinite_gradient(tracing.lineage, op, wide=False):
         return None
@@ -128,7 +122,7 @@ def _hidden_poison(tracing: Tracing, op: Op) -> Origin | None:
     return Origin(cause, origin.site, f"{leak} {origin.evidence}")
 
 
-def _finite_pass(step: Step) -> Backward | None:
+def _finite_pass(step: StepAttempt) -> Backward | None:
     """The step's last backward pass, if its loss is known to have been finite."""
     passes = [each.last for each in step.histories if each.fresh and each.last]
     last = max(passes, key=lambda each: each.serial, default=None)

@@ -5,9 +5,9 @@ import itertools
 import torch
 
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.events import Backward, Scale
+from ampsuite.doctor.observe.events import Backward, Optimizer, Scale, StepAttempt
+from ampsuite.doctor.observe.lineage import Lineage, Op
 from ampsuite.doctor.observe.tensors import tensors_in
-from ampsuite.doctor.observe.trail import Lineage, Op
 
 _PASS_THROUGH = {"data", "detach", "clone", "to", "float", "view", "view_as", "reshape", "getitem"}
 _LOOKS_A_STEP = 4
@@ -18,7 +18,7 @@ class ByHand(Check):
     OPS = frozenset({"add", "sub", "grad", "div", "mul"})
 
     _scale: Scale | None = None  # of the last backward pass
-    _unscaled = False  # the optimizers' gradients are; any others never will be
+    _unscaled = False  # whether the optimizers' gradients are; no scaler unscales any others
     _returned = False
     _touched = False
     _looks = 0
@@ -29,10 +29,11 @@ class ByHand(Check):
         self._scale, self._returned = backward.scale, backward.returns_gradients
         self._looks, self._touched = 0, backward.returns_gradients
 
-    def on_step_begins(self, _: object) -> None:
-        self._unscaled, self._touched = True, False
+    def on_step_begins(self, step: StepAttempt) -> None:
+        self.on_unscale_begins(step.optimizer)
 
-    on_unscale_begins = on_step_begins
+    def on_unscale_begins(self, optimizer: Optimizer) -> None:
+        self._unscaled, self._touched = True, False
 
     def on_op(self, op: Op) -> None:
         scale = self._scale

@@ -1,8 +1,8 @@
-"""Scaler calls that are missing, doubled or out of order."""
+"""WatchedScaler calls that are missing, doubled or out of order."""
 
 from ampsuite.compat.watchpoints import overflow_flags
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.events import Call, Scale, Scaler, Step
+from ampsuite.doctor.observe.events import Call, Scale, StepAttempt, WatchedScaler
 from ampsuite.doctor.observe.ledger import History
 from ampsuite.doctor.sites import Site
 
@@ -12,7 +12,7 @@ def times(scale: Scale | None) -> str:
 
 
 class CallOrder(Check):
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         # From a card, scales and sampled norms are still on their way.
         traced = self.run.tracing
         self.run.readback.then(lambda: self._judge(step, traced))
@@ -29,7 +29,7 @@ class CallOrder(Check):
             else:
                 self._report_double_step(step, last)
 
-    def _judge(self, step: Step, traced: bool) -> None:
+    def _judge(self, step: StepAttempt, traced: bool) -> None:
         for history in step.histories:
             if not history.fresh:
                 continue
@@ -39,7 +39,7 @@ class CallOrder(Check):
             if step.scaler is not None or history.unscaled_at:
                 self._check_unscaling(step, history)
 
-    def _check_pile(self, step: Step, history: History) -> None:
+    def _check_pile(self, step: StepAttempt, history: History) -> None:
         pile = history.pile
         if pile is not None and pile.norm != 0:
             self.run.report(
@@ -51,14 +51,13 @@ class CallOrder(Check):
                 step=step.number,
             )
 
-    def _check_bypass(self, step: Step, history: History, traced: bool) -> None:
+    def _check_bypass(self, step: StepAttempt, history: History, traced: bool) -> None:
         scale = history.scale
         if scale is None or scale.value == 1:
             return
         if step.scaler is not None:
             early = step.scaler.unscaled.get(step.optimizer)
-            if history.unscaled_at or early:
-                site = history.unscaled_at or early.site  # type: ignore[union-attr]
+            if site := history.unscaled_at or (early.site if early else None):
                 self.run.report(
                     "scaler-bypassed",
                     site,
@@ -84,7 +83,7 @@ class CallOrder(Check):
         )
 
     def _check_unscaling(
-        self, step: Step, history: History, error: Exception | None = None
+        self, step: StepAttempt, history: History, error: Exception | None = None
     ) -> bool:
         scale = step.scale or history.scale
         if history.unscaled_again_at:
@@ -117,14 +116,16 @@ class CallOrder(Check):
             return False
         return True
 
-    def _is_repeat(self, step: Step, last: Call) -> bool:
+    def _is_repeat(self, step: StepAttempt, last: Call) -> bool:
         """The same optimizer, on the gradients that it has just used, with no forward between."""
         stale = [each for each in step.histories if each.used_by is step.optimizer]
         if not stale or any(each.fresh for each in step.histories) or step.closure:
             return False
         return not self.run.models(since=last.serial)
 
-    def _report_double_step(self, step: Step, last: Call, error: Exception | None = None) -> None:
+    def _report_double_step(
+        self, step: StepAttempt, last: Call, error: Exception | None = None
+    ) -> None:
         sighting = self.run.report(
             "double-step",
             step.site,
@@ -135,13 +136,13 @@ class CallOrder(Check):
         if sighting is not None:
             sighting.order = min(sighting.order, last.serial)
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         now = step.scale
         if step.skipped or now is None:
             return
         for history in step.histories:
             then = history.scale
-            if not history.fresh or then is None or None in (then.value, now.value):
+            if not history.fresh or then is None or then.value is None or now.value is None:
                 continue
             if then.value != now.value and then.owner == now.owner:
                 self.run.report(
@@ -149,7 +150,7 @@ class CallOrder(Check):
                     then.ended_at or step.site,
                     f"The scale went from {times(then)} to {times(now)} while "
                     f"{step.optimizer.name}'s gradients were still accumulating, so the earlier "
-                    f"ones count {then.value / (now.value or 1):.3g} times as much as they should.",  # type: ignore[operator]
+                    f"ones count {then.value / (now.value or 1):.3g} times as much as they should.",
                     step=step.number,
                 )
             elif then.value != now.value and history.last:
@@ -161,7 +162,7 @@ class CallOrder(Check):
                     step=step.number,
                 )
 
-    def on_scaler_refused(self, method: str, step: Step, error: Exception) -> None:
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None:
         assert step.scaler is not None
         stepped = step.scaler.stepped.get(step.optimizer)
         unscaled = step.scaler.unscaled.get(step.optimizer)
@@ -180,7 +181,7 @@ class CallOrder(Check):
             any(self._check_unscaling(step, each, error) for each in step.histories)
 
     def _explain_second_call(
-        self, method: str, step: Step, earlier: Call, was_step: bool, error: Exception
+        self, method: str, step: StepAttempt, earlier: Call, was_step: bool, error: Exception
     ) -> None:
         fresh = [each for each in step.histories if each.fresh]
         if not was_step and any(self._check_twice(step, each, error) for each in fresh):
@@ -203,11 +204,11 @@ class CallOrder(Check):
                 explains=error,
             )
 
-    def _check_twice(self, step: Step, history: History, error: Exception) -> bool:
+    def _check_twice(self, step: StepAttempt, history: History, error: Exception) -> bool:
         return bool(history.unscaled_again_at) and self._check_unscaling(step, history, error)
 
     def _report_missing_update(
-        self, step: Step, earlier: Call, was_step: bool, error: Exception
+        self, step: StepAttempt, earlier: Call, was_step: bool, error: Exception
     ) -> None:
         site, cleared = earlier.site, step.optimizer.discarded
         if (
@@ -229,7 +230,7 @@ class CallOrder(Check):
         if sighting is not None:
             sighting.order = min(sighting.order, earlier.serial)
 
-    def on_update_refused(self, scaler: Scaler, site: Site, error: Exception) -> None:
+    def on_update_refused(self, scaler: WatchedScaler, site: Site, error: Exception) -> None:
         if (
             scaler.stepped
             or scaler.unscaled
@@ -247,7 +248,7 @@ class CallOrder(Check):
             explains=error,
         )
 
-    def on_step_ends(self, step: Step) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         """`unscale_()` and then a plain step is sound, until the first overflow."""
         optimizer = step.optimizer.ref()
         if step.scaler is not None:
@@ -257,7 +258,7 @@ class CallOrder(Check):
                 for flag in overflow_flags(scaler, optimizer):
                     self.run.readback.read(flag.sum(), lambda found: self._overflowed(step, found))
 
-    def _overflowed(self, step: Step, found: float) -> None:
+    def _overflowed(self, step: StepAttempt, found: float) -> None:
         if found and any(each.fresh for each in step.histories):
             self.run.report(
                 "scaler-bypassed",

@@ -13,7 +13,7 @@ from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import ledger
 from ampsuite.doctor.observe.events import Optimizer, Scale
 from ampsuite.doctor.observe.ledger import Edit, Slot
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import measurable
 from ampsuite.doctor.sites import Site
 
@@ -24,7 +24,7 @@ _CLOSE = 1e-4
 class Clipping(Check):
     """Judges an edit by its effect, so clipping by hand is told from averaging and unscaling."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._open: tuple[Edit, list[Slot]] | None = None
         self._settled: dict[Site, Edit] = {}
@@ -52,12 +52,13 @@ class Clipping(Check):
         if not slots:
             return
         if self._measured[site] >= _MEASUREMENTS_A_LINE:
-            self._open = (self._settled[site], [])
+            edit = self._settled[site]
+            self._open = (edit, [])
         else:
             edit = Edit(site)
             self._open = (edit, slots)
             self.run.readback.read(watchpoints.norms(_grads(slots)), edit.before.extend)
-        ledger.rewrite(slots, lambda old: replace(old, edit=self._open[0]))  # type: ignore[index]
+        ledger.rewrite(slots, lambda old: replace(old, edit=edit))
 
     def on_edits_end(self) -> None:
         if self._open is None:
@@ -146,7 +147,7 @@ class Clipping(Check):
 
 
 def _allows_for(limit: float, scale: Scale) -> bool:
-    """Whether the script multiplied its limit by the scale. People choose round numbers."""
+    """Whether the script multiplied its limit by the scale: the one it meant is the rounder."""
     assert scale.value
     meant = limit / scale.value
     if (
@@ -171,7 +172,7 @@ def _is_whole(value: float, tolerance: float) -> bool:
 
 
 def _grads(slots: list[Slot]) -> list[torch.Tensor]:
-    return [slot.param.grad.detach() for slot in slots]
+    return [grad.detach() for slot in slots if (grad := slot.param.grad) is not None]
 
 
 def _sizes(grads: list[torch.Tensor]) -> torch.Tensor:

@@ -6,9 +6,9 @@ import torch
 
 from ampsuite.doctor.checks import replay
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.lineage import Lineage, Op
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, dtype_name, measurable
-from ampsuite.doctor.observe.trail import Lineage, Op
 from ampsuite.doctor.sites import Site
 
 _PRODUCTS = {"matmul", "einsum", "outer", "mm", "bmm", "linear", "mul"}
@@ -21,7 +21,7 @@ _LONG_SUM = 64
 class Coarse(Check):
     OPS = frozenset({*replay.CASTS, *_PRODUCTS, *_COUNTING, "sin", "cos", "add"})
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._looks: Counter[tuple[Site, str]] = Counter()
         self._sums: dict[Site, tuple[int, int, int]] = {}  # last result's id, length, stalls
@@ -77,7 +77,7 @@ class Coarse(Check):
 
     def _check_angles(self, op: Op, output: torch.Tensor) -> None:
         exact = _WHOLE_NUMBERS_UP_TO[output.dtype]
-        maker = Lineage(self.run.trail.ops).maker(op.args[0], op)
+        maker = self.run.trail.lineage().maker(op.args[0], op)
         rounded_there = maker and any(each.dtype not in SIXTEEN_BIT for each in maker.inputs)
         site = maker.site if maker and rounded_there else op.site
 

@@ -9,8 +9,8 @@ from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.events import Backward, Optimizer, Scale, Scaler, Step
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.events import Backward, Optimizer, Scale, StepAttempt, WatchedScaler
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.sites import Site
 
 _NOT_A_CAUSE = ("scale-collapse", "scheduler-on-skipped-step")
@@ -24,7 +24,7 @@ class BadNode(NamedTuple):
 
 
 class Collapse(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._streaks: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._streak = 0  # steps skipped in a row
@@ -33,7 +33,7 @@ class Collapse(Check):
         self._scale = 1.0
         self._first_bad: BadNode | None = None
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         if step.scale is None:
             return
         streak = self._streaks.get(step.optimizer, 0) + 1 if step.skipped else 0
@@ -43,7 +43,7 @@ class Collapse(Check):
             self._began, self._began_at = step.number, step.scale.value
 
     def on_backward_begins(self, backward: Backward) -> None:
-        """Once halving has not helped for a while, every node is asked."""
+        """After several skips in a row, looks at what every node of the graph returns."""
         self._first_bad = None
         if not 4 <= self._streak <= 40 or backward.scale is None or not self.run.budget.suspicious:
             return
@@ -89,7 +89,7 @@ class Collapse(Check):
         recurring = (each for each in self.run.findings() if each.count >= 4)
         return any(each.cause not in _NOT_A_CAUSE for each in recurring)
 
-    def on_scale_updated(self, scaler: Scaler, old: Scale, new: Scale) -> None:
+    def on_scale_updated(self, scaler: WatchedScaler, old: Scale, new: Scale) -> None:
         if new.value is None or old.value is None:
             return
         self._scale = new.value

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ampsuite.doctor.observe.lineage import Lineage, Op
 from ampsuite.doctor.observe.tensors import leaves_behind, tensors_in
-from ampsuite.doctor.observe.trail import Lineage, Op
 from ampsuite.doctor.sites import Site
 
 _OUT_OF_TORCH = {"numpy", "array", "tolist"}
@@ -29,14 +29,14 @@ def find_cut(
             map(is_connected, tensors_in(op.output))
         )
 
-    ancestors = [op for root in roots for op in lineage.ancestors(root)]
+    ancestors = [op for root in roots for op in lineage.ancestors([root])]
     if cut := next(filter(cuts, ancestors), None):
         return _told(cut)
     # The value may have left torch and come back as a new tensor.
     rebuilt = next((op for op in ancestors if op.name in _INTO_TORCH), None)
     earlier = lineage.up_to(rebuilt) if rebuilt else lineage.ops
     for way_out in (op for op in reversed(earlier) if op.name in _OUT_OF_TORCH):
-        behind = [way_out, *lineage.ancestors(way_out.args[0], way_out)]
+        behind = [way_out, *lineage.ancestors(way_out.operands, way_out)]
         if cut := next(filter(cuts, behind), None):
             return cut.site, "Here the value leaves autograd for NumPy or a list."
     if rebuilt is None or not (rebuilt.output.requires_grad or len(ancestors) <= 4):

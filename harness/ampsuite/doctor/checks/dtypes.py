@@ -8,8 +8,8 @@ import torch
 from ampsuite.causes.numbers import FP16_SMALLEST
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.events import Optimizer, Step
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.events import Optimizer, StepAttempt
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.sites import Site
 
 _PROBED_STEPS = range(2, 6)
@@ -18,7 +18,7 @@ _NEARLY_ALL = 0.97
 
 
 class Dtypes(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._before: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._lost: weakref.WeakKeyDictionary[Optimizer, list[float]] = weakref.WeakKeyDictionary()
@@ -44,7 +44,7 @@ class Dtypes(Check):
                     f"cannot work with that dtype: {why}.",
                 )
 
-    def on_scaler_refused(self, method: str, step: Step, error: Exception) -> None:
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None:
         dtypes = {param.dtype for param in step.optimizer.params}
         if dtypes & set(tensors.SIXTEEN_BIT) and ("FP16" in str(error) or "BFloat16" in str(error)):
             if not self.run.has_found("fp16-params", "bf16-with-scaler"):
@@ -57,7 +57,7 @@ class Dtypes(Check):
         site = places.most_common(1)[0][0] if places else None
         return site or optimizer.made_at or self.run.backwards[-1].site
 
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         self._before = []
         if step.scaler is not None or step.closure or step.optimizer.steps not in _PROBED_STEPS:
             return
@@ -74,7 +74,7 @@ class Dtypes(Check):
                 self._before.append((param, _head(param).clone(), wanted))
         del self._before[16:]
 
-    def on_step_ends(self, step: Step) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         before, self._before = self._before, []
         learning = all(
             isinstance(g.get("lr"), torch.Tensor) or g.get("lr") for g in step.optimizer.groups
@@ -87,9 +87,13 @@ class Dtypes(Check):
             for param, old, wanted in before
         ]
         params = [param for param, _, _ in before]
-        self.run.readback.read(sum(counts), lambda both: self._judge(step, params, *both))
+        self.run.readback.read(
+            torch.stack(counts).sum(0), lambda both: self._judge(step, params, *both)
+        )
 
-    def _judge(self, step: Step, params: list[torch.Tensor], unmoved: int, wanted: int) -> None:
+    def _judge(
+        self, step: StepAttempt, params: list[torch.Tensor], unmoved: int, wanted: int
+    ) -> None:
         optimizer = step.optimizer
         shares = self._lost.setdefault(optimizer, [])
         shares.append(unmoved / wanted if wanted else 0.0)
@@ -106,7 +110,7 @@ class Dtypes(Check):
             holds=lambda: not optimizer.groups or [g["lr"] for g in optimizer.groups] <= rates,
         )
 
-    def on_fp16_update_failed(self, step: Step, halves: list[torch.Tensor]) -> None:
+    def on_fp16_update_failed(self, step: StepAttempt, halves: list[torch.Tensor]) -> None:
         optimizer = step.optimizer
         epsilon = min((group.get("eps") or 1 for group in optimizer.groups), default=1)
         self.run.report(

@@ -9,10 +9,10 @@ import torch
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.checks.cuts import find_cut
 from ampsuite.doctor.checks.replacement import find_replacement
-from ampsuite.doctor.observe.events import Backward, Optimizer, Scaler, Step
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.events import Backward, Optimizer, StepAttempt, WatchedScaler
+from ampsuite.doctor.observe.lineage import Op
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import leaves_behind
-from ampsuite.doctor.observe.trail import Lineage, Op
 from ampsuite.doctor.sites import Site
 
 Verdict = tuple[str, Site, str]
@@ -39,7 +39,7 @@ class Tally:
 class NoGradient(Check):
     OPS = frozenset({"grad"})
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._tallies: weakref.WeakKeyDictionary[Optimizer, Tally] = weakref.WeakKeyDictionary()
         self._examined: set[tuple[int, int]] = set()
@@ -48,7 +48,7 @@ class NoGradient(Check):
         if self.run.backwards:
             self.run.backwards[-1].read_by_script = True
 
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         tally = self._tallies.setdefault(step.optimizer, Tally())
         tally.steps += 1
         fed = next((each for each in step.histories if each.fresh), None)
@@ -63,7 +63,7 @@ class NoGradient(Check):
         elif not (step.scaler and (step.closure or step.optimizer in step.scaler.stepped)):
             self._empty_step(step, tally)
 
-    def _empty_step(self, step: Step, tally: Tally) -> None:
+    def _empty_step(self, step: StepAttempt, tally: Tally) -> None:
         run, optimizer = self.run, step.optimizer
         stale = any(each.used_by for each in step.histories)
         if stale and optimizer.last_step and not run.models(since=optimizer.last_step.serial):
@@ -89,7 +89,7 @@ class NoGradient(Check):
         else:
             run.report(*tally.verdict, holds=tally.is_harmful)
 
-    def _report_waste(self, site: Site, step: Step, tally: Tally) -> None:
+    def _report_waste(self, site: Site, step: StepAttempt, tally: Tally) -> None:
         tally.wasteful += 1
         self.run.report(
             "grads-cleared-before-step",
@@ -99,7 +99,7 @@ class NoGradient(Check):
             holds=lambda: tally.wasteful >= max(2, 0.8 * tally.traced),
         )
 
-    def _report_shared(self, step: Step) -> None:
+    def _report_shared(self, step: StepAttempt) -> None:
         for history in step.histories:
             if history.unscaled_again_at and history.used_by:
                 self.run.report(
@@ -116,7 +116,7 @@ class NoGradient(Check):
             t.streak for each, t in tallies if each.last_step and each.last_step.step > lately
         )
 
-    def on_scaler_refused(self, method: str, step: Step, error: Exception) -> None:
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None:
         assert step.scaler is not None
         if step.closure or step.optimizer in step.scaler.stepped:
             return
@@ -133,11 +133,11 @@ class NoGradient(Check):
                 explains=error,
             )
 
-    def on_update_refused(self, scaler: Scaler, site: Site, error: Exception) -> None:
+    def on_update_refused(self, scaler: WatchedScaler, site: Site, error: Exception) -> None:
         """A fused optimizer steps on nothing without complaint; `update()` then complains."""
         for optimizer, call in {**scaler.unscaled, **scaler.stepped}.items():
             tally = self._tallies.setdefault(optimizer, Tally())
-            step = Step(optimizer, scaler, scaler.scale, call.site, call.step, closure=False)
+            step = StepAttempt(optimizer, scaler, scaler.scale, call.site, call.step, closure=False)
             step.histories = [slot.history for slot in optimizer.slots]
             self.run.report(*(tally.verdict or self._diagnose(step, tally)), explains=error)
 
@@ -155,7 +155,7 @@ class NoGradient(Check):
         else:
             run.report(*self._detached(backward, params, "any parameter"), explains=error)
 
-    def _diagnose(self, step: Step, tally: Tally) -> Verdict:
+    def _diagnose(self, step: StepAttempt, tally: Tally) -> Verdict:
         run, optimizer = self.run, step.optimizer
         params = optimizer.params
         if not any(param.requires_grad for param in params):
@@ -211,7 +211,7 @@ class NoGradient(Check):
             return last
         # It fed another optimizer. It was meant to serve both if this one's output went into its
         # loss; but not if it is the pass for a GAN's critic, which runs twice and is cut off.
-        if not find_cut(Lineage(self.run.trail.ops), last.roots, optimizer.params):
+        if not find_cut(self.run.trail.lineage(), last.roots, optimizer.params):
             return None
         if tally.fed_from or (last in spare and (another_is_done or len(passes) > 1)):
             return last
@@ -227,12 +227,12 @@ class NoGradient(Check):
         return ("params-frozen", site, f"{lead}: 0 of {len(params)} parameters require grad.")
 
     def _detached(self, backward: Backward, params: list[torch.Tensor], whom: str) -> Verdict:
-        cut = find_cut(Lineage(self.run.trail.ops), backward.roots, params)
+        cut = find_cut(self.run.trail.lineage(), backward.roots, params)
         site, how = cut or (backward.site, "")
         evidence = f"The loss given to backward at {backward.site} is not connected to {whom}."
         return ("graph-detached", site, f"{evidence} {how}".strip())
 
-    def _check_partly_replaced(self, step: Step) -> None:
+    def _check_partly_replaced(self, step: StepAttempt) -> None:
         run, optimizer = self.run, step.optimizer
         idle = [slot for slot in optimizer.slots if not slot.history.fresh]
         key = (optimizer.serial, len(idle))

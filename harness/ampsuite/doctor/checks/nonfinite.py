@@ -1,17 +1,17 @@
 """Losses that are not finite, and the weights and running statistics that they leave behind."""
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.checks.origin import ROUTINE, Origin, Tracing
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.events import Backward, Step
-from ampsuite.doctor.observe.run import Run, Sighting, headline
-from ampsuite.doctor.observe.trail import Lineage, Op
+from ampsuite.doctor.observe.events import Backward, StepAttempt
+from ampsuite.doctor.observe.lineage import Lineage, Op
+from ampsuite.doctor.observe.run import PendingFinding, WatchedRun, headline
 from ampsuite.doctor.sites import Site
 
 _MOST_TRACINGS = 6
@@ -20,7 +20,7 @@ _MOST_TRACINGS = 6
 class NonFinite(Check):
     OPS = frozenset({"isfinite", "isnan", "isinf", "item", "float"})
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._losses: dict[int, torch.Tensor] = {}  # a scaled loss's id -> the loss
         self._passes = 0
@@ -29,7 +29,7 @@ class NonFinite(Check):
         self._tracings = 0
         self._last_bad: Backward | None = None
         self._exact: tuple[str, Site] | None = None
-        self._poisoned: Sighting | None = None
+        self._poisoned: PendingFinding | None = None
         self._examined_at = -1  # the clock of the forward pass that was last found bad
         self._dropped = self._dropped_in_a_row = 0
         self._buffers: list[torch.Tensor] = []
@@ -44,27 +44,26 @@ class NonFinite(Check):
         run = self.run
         self._check_dropped_after_backward()
         scaled, self._losses = self._losses, {}
-        # The scaled loss may itself overflow fp16, which is the scaler's everyday business.
+        # The scaled loss may itself overflow fp16, which the scaler handles by skipping.
         losses = list(scaled.values()) if backward.scale and scaled else backward.roots
         for loss in losses:
             if tensors.measurable(loss) and loss.numel() == 1:
-                ops = run.trail.ops if run.readback.is_free(loss) else list(run.trail.ops)
-                run.readback.read(
-                    loss.detach().reshape(()),
-                    lambda value, loss=loss, ops=ops: self._judge(value, loss, ops, backward),  # type: ignore[misc]
-                )
+                judge = functools.partial(self._judge, loss, run.trail.lineage(), backward)
+                run.readback.read(loss.detach().reshape(()), judge)
 
-    def _judge(self, value: float, loss: torch.Tensor, ops: Any, backward: Backward) -> None:
+    def _judge(
+        self, loss: torch.Tensor, lineage: Lineage, backward: Backward, value: float
+    ) -> None:
         run = self.run
         backward.loss = value
         if math.isfinite(value):
             self._passes, self._dropped_in_a_row = self._passes + 1, 0
             self._check_restored()
             if value == 0:
-                run.emit("zero_loss", loss, ops)
+                run.tell.on_zero_loss(loss, lineage)
             return
         # A scaler would have skipped this step; without one, it has reached the weights by now.
-        origin = self._trace(loss, ops, weights_moved=run.readback.late and not backward.scale)
+        origin = self._trace(loss, lineage, weights_moved=run.readback.late and not backward.scale)
         if origin is ROUTINE:
             return
         self._bad, self._last_bad = self._bad + 1, backward
@@ -82,10 +81,12 @@ class NonFinite(Check):
             self._dropped += 1
             self._dropped_in_a_row += 1
 
-    def _trace(self, loss: torch.Tensor, ops: Any, weights_moved: bool = False) -> Origin | None:
+    def _trace(
+        self, loss: torch.Tensor, lineage: Lineage, weights_moved: bool = False
+    ) -> Origin | None:
         run = self.run
         if self._tracings < _MOST_TRACINGS or self._bad % 256 == 0:
-            self._origin = Tracing(run, Lineage(ops), weights_moved).origin_of(loss)
+            self._origin = Tracing(run, lineage, weights_moved).origin_of(loss)
             if self._origin is None and not weights_moved:
                 self._origin = self._bad_weights()
             self._tracings += self._origin is not ROUTINE
@@ -102,15 +103,15 @@ class NonFinite(Check):
 
     def _report(self, origin: Origin, step: int) -> None:
         run = self.run
-        cause, site, evidence = origin
+        cause, site, evidence, is_placed = origin
         if cause == "nonfinite-weights":
             loaded = run.weights_loaded
             if run.seen.steps_applied and not (loaded and loaded.step >= step):
-                run.emit("weights_ruined", origin)
+                run.tell.on_weights_ruined(evidence)
             if loaded and (loaded.step >= step or not run.seen.steps_applied):
                 site = loaded.site
                 evidence += " The weights came that way from this load."
-        is_exact = run.tracing
+        is_exact = run.tracing and is_placed
         if is_exact and cause != "nonfinite-weights":
             self._exact = self._exact or (cause, site)
         run.report(
@@ -143,12 +144,12 @@ class NonFinite(Check):
         self._examined_at = moment
         self._dropped += 1
         self._dropped_in_a_row += 1
-        origin = self._trace(loss, run.trail.ops)
+        origin = self._trace(loss, run.trail.lineage())
         if origin is not None and origin is not ROUTINE:
             site = run.weights_loaded.site if run.weights_loaded else None
             if origin.cause == "nonfinite-weights" and site and not run.seen.steps_applied:
                 origin = origin._replace(site=site)
-            run.report(*origin, holds=self._is_harmful)
+            run.report(origin.cause, origin.site, origin.evidence, holds=self._is_harmful)
             self._check_statistics(origin, run.step)
 
     def on_error(self, error: Exception) -> None:
@@ -159,16 +160,17 @@ class NonFinite(Check):
         outputs = (
             each for op in list(run.trail.ops)[:-33:-1] for each in tensors.tensors_in(op.output)
         )
-        trained = (each for each in outputs if each.requires_grad and tensors.nonfinite(each))
-        bad = next((each for each in trained if not tensors.only_minus_inf(each)), None)
-        origin = None if bad is None else self._trace(bad, run.trail.ops)
+        bad = next(
+            (each for each in outputs if each.requires_grad and tensors.is_poison(each)), None
+        )
+        origin = None if bad is None else self._trace(bad, run.trail.lineage())
         if origin is not None and origin is not ROUTINE:
             run.explain(error)
             self._bad += 1
             self._report(origin, run.step)
 
     def _is_harmful(self) -> bool:
-        """Dropping a rare bad batch is the cure, not the disease."""
+        """A script that drops a rare bad batch is doing the right thing."""
         if self._bad:
             return not self._restored
         gave_up = self.run.ended_badly and not self.run.explained_errors
@@ -205,11 +207,11 @@ class NonFinite(Check):
         self._buffers = []
         self._restored = not any(True for _ in self._statistics())
         if not self._restored:
-            # One lost batch is nothing beside a model that can no longer be evaluated.
+            # Ruined statistics matter more than the one bad batch, so they are told first.
             first = min(each.order for each in self.run.sightings.values() if _is_range(each))
             self._poisoned.order = first - 0.5
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         if not step.skipped and self._poisoned is not None and self._buffers:
             self._check_restored()
 
@@ -236,6 +238,6 @@ class NonFinite(Check):
             )
 
 
-def _is_range(sighting: Sighting) -> bool:
+def _is_range(sighting: PendingFinding) -> bool:
     causes = ("nonfinite-input", "forward-overflow", "norm-stats-poisoned", "mask-overflow")
     return sighting.finding.cause in causes

@@ -9,9 +9,9 @@ import torch
 from ampsuite.causes.numbers import FP16_MAX, FP16_SMALLEST
 from ampsuite.doctor.checks import replay
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.run import Run
-from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, nonfinite, only_minus_inf
-from ampsuite.doctor.observe.trail import Lineage, Op
+from ampsuite.doctor.observe.lineage import Lineage, Op, gap_of
+from ampsuite.doctor.observe.run import WatchedRun
+from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, is_poison, nonfinite
 from ampsuite.doctor.sites import UNKNOWN, Site
 
 _SINGULAR = {"log", "log2", "log10", "log1p", "div", "rdiv", "rsqrt", "sqrt", "reciprocal", "logit"}
@@ -22,6 +22,7 @@ class Origin(NamedTuple):
     cause: str
     site: Site
     evidence: str
+    is_placed: bool = True  # false where the op at fault is no longer in the trail
 
 
 # Loss scaling's own overflow, in a gradient penalty or a loss scaled by hand: the step is skipped.
@@ -29,14 +30,14 @@ ROUTINE = Origin("", UNKNOWN, "")
 
 
 class Tracing:
-    def __init__(self, run: Run, lineage: Lineage, weights_moved: bool) -> None:
+    def __init__(self, run: WatchedRun, lineage: Lineage, weights_moved: bool) -> None:
         self.run = run
         self.lineage = lineage
         self._weights_moved = weights_moved  # if so, what they hold now says nothing
 
     def origin_of(self, loss: torch.Tensor) -> Origin | None:
         path: list[Op] = []
-        tensor, op = loss, self.lineage.maker(loss) or self._last_bad_module()
+        tensor, op = loss, self._bad_maker(loss, None) or self._first_bad_module()
         while op is not None:
             path.append(op)
             if op.in_place and (written := self._written_in_place(op, path)):
@@ -50,22 +51,30 @@ class Tracing:
     def _source_of(self, tensor: torch.Tensor, user: Op) -> Op | None:
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.run.returned_gradients:
             return None
-        return self.lineage.maker(tensor, user) or self._module_before(tensor, user)
+        return self._bad_maker(tensor, user) or self._module_before(tensor, user)
 
-    def _last_bad_module(self) -> Op | None:
-        """Without ops there are gaps between the modules; order of execution bridges them."""
+    def _bad_maker(self, tensor: torch.Tensor, user: Op | None) -> Op | None:
+        """The op that made a bad tensor or, if that was dropped, the nearest bad one behind it."""
+        if maker := self.lineage.maker(tensor, user):
+            return maker
+        kept = self.lineage.across_gap(tensor, user)
+        is_bad = is_poison if is_poison(tensor) else nonfinite
+        return next((op for op in kept if any(map(is_bad, _outputs(op)))), None)
+
+    def _first_bad_module(self) -> Op | None:
+        """Code between modules is not recorded with them, so their order has to link them."""
         modules = (op for op in self.lineage.ops if op.function is None)
-        return next((op for op in modules if any(map(_is_poison, _outputs(op)))), None)
+        return next((op for op in modules if any(map(is_poison, _outputs(op)))), None)
 
     def _module_before(self, tensor: torch.Tensor, user: Op) -> Op | None:
         if tensor.is_leaf:
             return None
-        first = self._last_bad_module()
+        first = self._first_bad_module()
         return first if first in self.lineage.up_to(user) else None
 
     def _worst_input(self, op: Op) -> torch.Tensor | None:
         inputs = op.inputs
-        # Where fp16 cannot be what overflowed, weights that are bad now were bad then.
+        # If fp16 may have overflowed here, weights that are bad by now may be its result.
         if self._weights_moved and any(each.dtype is torch.float16 for each in _outputs(op)):
             inputs = [each for each in inputs if not isinstance(each, torch.nn.Parameter)]
         if "batch_norm" in op.name and op.kwargs.get("training", op.args[5:6] == (True,)):
@@ -73,7 +82,7 @@ class Tracing:
         bad = [each for each in inputs if nonfinite(each)]
         if self._weights_moved and not all(isinstance(each, torch.nn.Parameter) for each in bad):
             bad = [each for each in bad if not isinstance(each, torch.nn.Parameter)]
-        poison = next(filter(_is_poison, bad), None)
+        poison = next(filter(is_poison, bad), None)
         if poison is not None or not bad:
             return poison
         # Only -inf went in: a mask, which is to blame only if fp32 would have fared no better.
@@ -114,7 +123,7 @@ class Tracing:
             return Origin("underflow", lost[0], f"{gave}, and in fp32 it is finite. {lost[1]}")
         if op.name not in replay.CASTS and not self._involves_weights(op, output):
             return self._bad_input(output, op.site, "has")
-        is_repeatable = not any(map(_is_poison, op.inputs))
+        is_repeatable = not any(map(is_poison, op.inputs))
         wide = replay.in_fp32(self.lineage, op) if is_repeatable else None
         size = max(map(tensors.largest, filter(tensors.measurable, op.inputs)), default=0.0)
         is_loss = op.forward is None or "loss" in op.name.lower()
@@ -170,12 +179,41 @@ class Tracing:
         return None
 
     def _involves_weights(self, op: Op, output: torch.Tensor) -> bool:
-        behind = (op, *self.lineage.ancestors(output))
-        return output.requires_grad or any(each.forward for each in behind)
+        behind = (op, *self.lineage.ancestors([output]))
+        return output.requires_grad or any(
+            each.forward or any(self.lineage.forward_of(t, each) for t in each.operands)
+            for each in behind
+        )
 
     def _came_from_outside(self, tensor: torch.Tensor, path: list[Op]) -> Origin | None:
-        if not path:
+        lineage = self.lineage
+        is_computed = not tensor.is_leaf or lineage.forward_of(tensor)
+        if is_computed and (lineage.lost_unread or gap_of(lineage.gaps, tensor)):
+            return self._among_dropped_ops(tensor)
+        return self._entered_at(tensor, path) if path else None
+
+    def _among_dropped_ops(self, tensor: torch.Tensor) -> Origin | None:
+        """With the ops gone, the model's inputs and weights still tell which cause it is."""
+        lineage = self.lineage
+        for call in lineage.calls:
+            data = [each for each in call.operands if not lineage.forward_of(each)]
+            # In any argument but the first, -inf is taken for a mask.
+            bad = [*filter(nonfinite, data[:1]), *filter(is_poison, data[1:])]
+            if not self._weights_moved:
+                bad += filter(nonfinite, call.inputs[len(call.operands) :])
+            if bad and (origin := self._entered_at(bad[0], [call])):
+                return origin._replace(is_placed=False)
+        forward = lineage.forward_of(tensor)
+        made_in = next((op for op in lineage.calls[::-1] if forward in (None, op.forward)), None)
+        if made_in is None:
             return None
+        evidence = (
+            f"{self.told(made_in)} turned finite inputs into {tensors.describe(tensor)}. The pass "
+            "was too large to keep whole, so the op is named only if this happens again soon."
+        )
+        return Origin("forward-overflow", made_in.site, evidence, is_placed=False)
+
+    def _entered_at(self, tensor: torch.Tensor, path: list[Op]) -> Origin | None:
         first = path[-1]
         if returned := self.run.returned_gradients.get(id(tensor)):
             if returned[1].scale is not None:
@@ -202,11 +240,11 @@ class Tracing:
 
     def _masked_out(self, mask: torch.Tensor, path: list[Op]) -> Origin | None:
         """A deliberate -inf does no harm until it covers a target, or a whole row."""
-        turned = next((op for op in reversed(path) if any(map(_is_poison, _outputs(op)))), None)
-        if turned is None or not only_minus_inf(mask) or isinstance(mask, torch.nn.Parameter):
+        turned = next((op for op in reversed(path) if any(map(is_poison, _outputs(op)))), None)
+        if turned is None or is_poison(mask) or isinstance(mask, torch.nn.Parameter):
             return None
         name = turned.name.lower()
-        poison = next(filter(_is_poison, _outputs(turned)))
+        poison = next(filter(is_poison, _outputs(turned)))
         gave = f"{self.told(turned)} gave {tensors.describe(poison)}"
         if "softmax" in name or "attention" in name or "transformer" in name:
             evidence = f"{gave}: a mask of -inf covers a whole row. A finite minimum would not."
@@ -243,10 +281,6 @@ def _is_loss_scaling(op: Op) -> bool:
 
 def _trains(op: Op) -> bool:
     return any(each.requires_grad for each in _outputs(op))
-
-
-def _is_poison(tensor: torch.Tensor) -> bool:
-    return bool(nonfinite(tensor)) and not only_minus_inf(tensor)
 
 
 def _ctc_lengths(op: Op) -> str:

@@ -6,8 +6,8 @@ import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.events import Scale, Scaler, Step
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.events import Scale, StepAttempt, WatchedScaler
+from ampsuite.doctor.observe.run import WatchedRun
 
 _MOST_STEPS = 1000  # and as many again of the later ones at which something changed
 
@@ -15,21 +15,21 @@ _MOST_STEPS = 1000  # and as many again of the later ones at which something cha
 class RankLog(Check):
     """Sends nothing to other ranks: a collective of the doctor's own could hang the run."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self.rank: int | None = None
-        self._clocks: dict[Step, int | None] = {}
+        self._clocks: dict[StepAttempt, int | None] = {}
         self._rows: list[list[Any]] = []
         self._scale: float | None = None
         self._changed = False
 
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank = torch.distributed.get_rank()
             if step.scaler is not None and len(self._clocks) < _MOST_STEPS:
                 self._clocks[step] = watchpoints.collectives_so_far()
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         if step not in self._clocks or step.scale is None:
             return
         clock = self._clocks.pop(step)
@@ -39,7 +39,7 @@ class RankLog(Check):
         if is_news:
             self.run.on_news()
 
-    def on_scale_updated(self, scaler: Scaler, old: Scale, new: Scale) -> None:
+    def on_scale_updated(self, scaler: WatchedScaler, old: Scale, new: Scale) -> None:
         self._scale, self._changed = new.value, new.value != old.value
 
     def to_json(self) -> dict[str, Any]:

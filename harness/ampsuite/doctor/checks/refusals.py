@@ -10,11 +10,11 @@ from ampsuite.causes import CAUSES
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe.events import Forward
+from ampsuite.doctor.observe.lineage import Op
 from ampsuite.doctor.observe.modules import autocast_dtype
 from ampsuite.doctor.observe.patching import family
 from ampsuite.doctor.observe.run import headline
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, tensors_in
-from ampsuite.doctor.observe.trail import Op
 
 
 class Refusals(Check):
@@ -70,7 +70,7 @@ class Refusals(Check):
             self._check_card(forward, tensor.device)
 
     def _check_card(self, forward: Forward, device: torch.device) -> None:
-        capability = tuple(torch.cuda.get_device_capability(device))
+        capability = torch.cuda.get_device_capability(device)
         card = f"{torch.cuda.get_device_name(device)} (capability {capability[0]}.{capability[1]})"
         built_for = torch.cuda.get_arch_list()
         if built_for and not gpus.holds_kernels(built_for, capability):
@@ -78,7 +78,7 @@ class Refusals(Check):
                 f"torch {torch.__version__} is built for {' '.join(built_for)}, not for {card}."
             )
             self.run.report("gpu-unsupported", forward.site, evidence)
-        precision = SIXTEEN_BIT.get(forward.autocast)
+        precision = SIXTEEN_BIT.get(forward.autocast or torch.float32)
         if precision and precision not in gpus.native_precisions(capability):
             evidence = (
                 f"{card} has no native {precision}: it gets the rounding and none of the speed."

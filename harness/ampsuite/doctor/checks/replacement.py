@@ -1,13 +1,14 @@
 """Finds parameters that took the place of an optimizer's, and the line that made them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe.events import Backward, Optimizer
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import leaves_behind
 from ampsuite.doctor.sites import Site
 
@@ -17,7 +18,9 @@ class Replacement(NamedTuple):
     evidence: str
 
 
-def find_replacement(run: Run, optimizer: Optimizer, passes: list[Backward]) -> Replacement | None:
+def find_replacement(
+    run: WatchedRun, optimizer: Optimizer, passes: list[Backward]
+) -> Replacement | None:
     """It takes both: held parameters that no model uses, and trained ones that nobody holds."""
     models = [{id(param) for param in model.parameters()} for model in run.models()]
     in_use = set().union(*models)
@@ -51,17 +54,17 @@ def find_replacement(run: Run, optimizer: Optimizer, passes: list[Backward]) -> 
     )
 
 
-def _shapes(tensors: list[torch.Tensor]) -> Counter[tuple[int, ...]]:
+def _shapes(tensors: Sequence[torch.Tensor]) -> Counter[tuple[int, ...]]:
     return Counter(tuple(tensor.shape) for tensor in tensors)
 
 
-def _birth(run: Run, param: torch.Tensor) -> int:
+def _birth(run: WatchedRun, param: torch.Tensor) -> int:
     known = run.provenance.get(id(param))
     return known.serial if known else 0
 
 
 def _line_that_replaced(
-    run: Run, optimizer: Optimizer, old: torch.Tensor, new: torch.Tensor
+    run: WatchedRun, optimizer: Optimizer, old: torch.Tensor, new: torch.Tensor
 ) -> Site | None:
     if _birth(run, new) < optimizer.serial:  # the optimizer was given the wrong model
         return optimizer.made_at

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
+from ampsuite.doctor.observe.lineage import Lineage, Op
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, map_tensors, measurable, tensors_in
-from ampsuite.doctor.observe.trail import Lineage, Op
 
 CASTS = {"half", "bfloat16", "float", "to", "type", "type_as"}
 _CHEAP = {
@@ -30,7 +30,6 @@ _CHEAP = {
     *("sum", "mean", "var", "std", "norm", "vector_norm", "prod", "gather", "getitem", "cumsum"),
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "contiguous", "clone"),
 }
-_PURE_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
 
 
 def chain(lineage: Lineage, op: Op, depth: int) -> list[Op]:
@@ -103,13 +102,5 @@ def _cheap_maker(lineage: Lineage, tensor: torch.Tensor, user: Op) -> Op | None:
 
 
 def _is_pure(op: Op) -> bool:
-    if (
-        op.function is None
-        or op.in_place
-        or any(op.kwargs.get(k) is not None for k in ("generator", "out"))
-    ):
-        return False
-    module = getattr(op.function, "__module__", None)
-    if module is None:
-        return hasattr(op.function, "__objclass__")
-    return module in _PURE_MODULES or module.startswith("torch._C")
+    has_effects = op.in_place or any(op.kwargs.get(k) is not None for k in ("generator", "out"))
+    return op.function is not None and not has_effects and watchpoints.is_torchs_own(op.function)

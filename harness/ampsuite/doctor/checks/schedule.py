@@ -6,23 +6,23 @@ from typing import Any
 
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.observe.events import Optimizer, Step
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.events import Optimizer, StepAttempt
+from ampsuite.doctor.observe.run import WatchedRun
 
 
 @dataclass
 class Progress:
-    steps: list[Step] = field(default_factory=list)  # since the schedule last advanced
+    steps: list[StepAttempt] = field(default_factory=list)  # since the schedule last advanced
     rates: list[Any] | None = None
     varies: bool = False  # a constant schedule cannot run ahead
 
 
 class Schedule(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._progress: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
 
-    def on_step_ends(self, step: Step) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         progress = self._progress.get(step.optimizer)
         if progress is None:
             progress = self._progress[step.optimizer] = Progress()
@@ -45,7 +45,7 @@ class Schedule(Check):
             step, site, name = steps[0], sites.here(), type(scheduler).__name__
             self.run.readback.then(lambda: self._judge(step, site, name, progress))
 
-    def _judge(self, step: Step, site: sites.Site, name: str, progress: Progress) -> None:
+    def _judge(self, step: StepAttempt, site: sites.Site, name: str, progress: Progress) -> None:
         if step.skipped:
             scale = (
                 f" at a scale of {step.scale.value:g}" if step.scale and step.scale.value else ""

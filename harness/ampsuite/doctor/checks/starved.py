@@ -8,7 +8,7 @@ from ampsuite.causes.numbers import FP16_SMALLEST
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
 from ampsuite.doctor.observe.events import Backward
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 
 _SAMPLE = 2**16
 _MOST_NODES = 256
@@ -17,7 +17,7 @@ _MOST_NODES = 256
 class Starved(Check):
     """Measures a few backward passes, ever more rarely while they are sound."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._passes = 0
         self._next = 1

@@ -1,4 +1,4 @@
-"""Scaler and optimizer state that is lost, empty or inconsistent."""
+"""WatchedScaler and optimizer state that is lost, empty or inconsistent."""
 
 import weakref
 from dataclasses import dataclass
@@ -10,29 +10,29 @@ from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.checks.call_order import times
-from ampsuite.doctor.observe.events import Optimizer, Scaler, Step
+from ampsuite.doctor.observe.events import Optimizer, StepAttempt, WatchedScaler
 from ampsuite.doctor.observe.patching import Patches, Spying
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.sites import Site
 
 
 @dataclass
 class Past:
-    scaler: Scaler | None = None
+    scaler: WatchedScaler | None = None
     scalers: int = 0
     resumed_at: Site | None = None
     unfused_at: Site | None = None
-    unset_momentum: tuple[Any, int, Step] | None = None
+    unset_momentum: tuple[Any, int, StepAttempt] | None = None
 
 
-class State(Check):
-    def __init__(self, run: Run) -> None:
+class LostState(Check):
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._pasts: weakref.WeakKeyDictionary[Optimizer, Past] = weakref.WeakKeyDictionary()
-        self._last_scaler: Scaler | None = None
+        self._last_scaler: WatchedScaler | None = None
         self._nothing_to_restore = False
-        self._first_after_resume: tuple[Step, Site] | None = None
-        self._first_momentum: Step | None = None
+        self._first_after_resume: tuple[StepAttempt, Site] | None = None
+        self._first_momentum: StepAttempt | None = None
 
     def install(self, patches: Patches) -> None:
         for owner in (torch, torch.serialization):
@@ -49,8 +49,8 @@ class State(Check):
     def _past(self, optimizer: Optimizer) -> Past:
         return self._pasts.setdefault(optimizer, Past())
 
-    def on_scaler_loaded(self, scaler: Scaler, state: Any, error: Exception | None) -> None:
-        if error is not None and isinstance(state, dict) and not state:
+    def on_scaler_load_refused(self, state: Any, error: BaseException) -> None:
+        if isinstance(state, dict) and not state:
             self.run.report(
                 "empty-scaler-state",
                 sites.here(),
@@ -76,7 +76,7 @@ class State(Check):
         if any(fused) and not all(group.get("fused") for group in optimizer.groups):
             past.unfused_at = sites.here()
 
-    def on_step_begins(self, step: Step) -> None:
+    def on_step_begins(self, step: StepAttempt) -> None:
         past, scaler = self._past(step.optimizer), step.scaler
         if scaler is None:
             return
@@ -87,7 +87,7 @@ class State(Check):
             self._check_flags(step, past)
             self._check_momentum(step, past)
 
-    def _check_fresh_scaler(self, step: Step, scaler: Scaler, past: Past) -> None:
+    def _check_fresh_scaler(self, step: StepAttempt, scaler: WatchedScaler, past: Past) -> None:
         assert scaler.made_at is not None
         run = self.run
         if past.scaler is not None and scaler.steps == 0:
@@ -110,7 +110,7 @@ class State(Check):
             elif earlier is None and not run.seen.steps_applied:
                 self._first_after_resume = (step, past.resumed_at)
 
-    def _report_resume(self, step: Step, site: Site, harm: str) -> None:
+    def _report_resume(self, step: StepAttempt, site: Site, harm: str) -> None:
         self.run.report(
             "scaler-state-lost",
             site,
@@ -119,7 +119,7 @@ class State(Check):
             step=step.number,
         )
 
-    def on_step_settled(self, step: Step) -> None:
+    def on_step_settled(self, step: StepAttempt) -> None:
         if self._first_after_resume is not None:
             first, site = self._first_after_resume
             loss_is_finite = not self.run.has_found("nonfinite-input", "nonfinite-weights")
@@ -131,7 +131,7 @@ class State(Check):
         if past.unset_momentum and past.unset_momentum[2] is step and not step.skipped:
             past.unset_momentum = None
 
-    def _check_flags(self, step: Step, past: Past) -> None:
+    def _check_flags(self, step: StepAttempt, past: Past) -> None:
         optimizer = step.optimizer
         groups = [group for group in optimizer.groups if "fused" in group]
         unfused = [group for group in groups if not group["fused"] or group.get("foreach")]
@@ -145,15 +145,15 @@ class State(Check):
                 f"{len(unfused)} of its {len(groups)} groups run an unfused kernel, which cannot.",
             )
 
-    def on_scaler_refused(self, method: str, step: Step, error: Exception) -> None:
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None:
         if self.run.has_found("fused-flag-mismatch"):
             self.run.explain(error)
 
-    def on_update_refused(self, scaler: Scaler, site: Site, error: Exception) -> None:
+    def on_update_refused(self, scaler: WatchedScaler, site: Site, error: Exception) -> None:
         if self.run.has_found("fused-flag-mismatch"):
             self.run.explain(error)
 
-    def _check_momentum(self, step: Step, past: Past) -> None:
+    def _check_momentum(self, step: StepAttempt, past: Past) -> None:
         buffer = _momentum_buffer(step.optimizer)
         if past.unset_momentum is not None:
             left, version, skipped = past.unset_momentum
@@ -163,13 +163,13 @@ class State(Check):
         uses_momentum = any(g.get("momentum") and g.get("fused") for g in step.optimizer.groups)
         self._first_momentum = step if uses_momentum and buffer is None else None
 
-    def on_step_ends(self, step: Step) -> None:
+    def on_step_ends(self, step: StepAttempt) -> None:
         buffer = _momentum_buffer(step.optimizer) if step is self._first_momentum else None
         if buffer is not None:
             marks = (weakref.ref(buffer), watchpoints.version(buffer), step)
             self._past(step.optimizer).unset_momentum = marks
 
-    def _report_momentum(self, step: Step, buffer: torch.Tensor) -> None:
+    def _report_momentum(self, step: StepAttempt, buffer: torch.Tensor) -> None:
         if step.skipped and (watchpoints.FUSED_MOMENTUM_IS_UNSET or bool(buffer.any())):
             self.run.report(
                 "fused-momentum-uninitialised",

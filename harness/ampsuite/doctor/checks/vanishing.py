@@ -1,7 +1,6 @@
 """A loss, or a moving average's step, that rounds to zero in 16 bits."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 
@@ -9,9 +8,9 @@ from ampsuite.doctor import sites
 from ampsuite.doctor.checks import replay
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe import tensors
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.lineage import Lineage, Op
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT, dtype_name, measurable, tensors_in
-from ampsuite.doctor.observe.trail import Lineage, Op
 from ampsuite.doctor.sites import Site
 
 _STEPS_A_LINE = 24
@@ -21,7 +20,7 @@ _SAMPLE = 4096
 class Vanishing(Check):
     OPS = frozenset({"add", "sub", "lerp"})
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._looks: Counter[Site] = Counter()
         self._looked_in: dict[Site, int] = {}
@@ -64,12 +63,11 @@ class Vanishing(Check):
                 holds=lambda: self._stalls[op.site] >= 3,
             )
 
-    def on_zero_loss(self, loss: torch.Tensor, ops: Any) -> None:
+    def on_zero_loss(self, loss: torch.Tensor, lineage: Lineage) -> None:
         self._zero_losses += 1
-        lineage = Lineage(ops) if self._zero_losses <= 8 else None
-        last = lineage.maker(loss) if lineage else None
-        wide = replay.in_fp32(lineage, last, depth=6) if lineage and last else None
-        if lineage is None or last is None or wide is None or not tensors.largest(wide) > 0:
+        last = lineage.maker(loss) if self._zero_losses <= 8 else None
+        wide = replay.in_fp32(lineage, last, depth=6) if last else None
+        if last is None or wide is None or not tensors.largest(wide) > 0:
             return
         vanished = [
             op

@@ -1,16 +1,27 @@
 """Decides, step by step, how closely the run can be watched without slowing it."""
 
 import time
+from typing import NamedTuple
 
 # What watching one call costs, in seconds, rounded up from benchmarks/doctor_overhead.py.
 _OP_COST = 6e-6
 _MODULE_COST = 5e-6
 _BYTE_COST = 2.5e-4 / 2**20  # host memory that is kept is not reused, and must be paged in anew
 _SHARE = 0.02  # of a step's time
-_SHORT_STEP = 0.045  # on a step this short, a share means little...
-_ALLOWANCE = 0.005  # ...and this many seconds are spent instead
+_SHORT_STEP = 0.045  # seconds
+_ALLOWANCE = 0.005  # seconds that a short step may lose, in place of its share
 _STEPS_OF_SUSPICION = 4
 _MOST_SUSPICIONS = 16
+
+
+class Clocks(NamedTuple):
+    wall: float
+    process: float
+    thread: float
+
+    @classmethod
+    def now(cls) -> "Clocks":
+        return cls(time.perf_counter(), time.process_time(), time.thread_time())
 
 
 class Budget:
@@ -23,13 +34,14 @@ class Budget:
         self._suspicious_for = 0
         self._suspicions: dict[str, int] = {}
         self._since = time.thread_time()
+        self._on_other_threads = 0.0
 
     @property
     def suspicious(self) -> bool:
         return self._suspicious_for > 0
 
     def suspect(self, reason: str, times: int = _MOST_SUSPICIONS) -> None:
-        """Watches everything for a few steps. A reason that keeps coming to nothing wears out."""
+        """Watches everything for a few steps. Each reason can ask for this only so many times."""
         count = self._suspicions.get(reason, 0)
         if count < times and self._suspicious_for < _STEPS_OF_SUSPICION - 1:
             self._suspicions[reason] = count + 1
@@ -39,10 +51,17 @@ class Budget:
     def allay(self, reason: str) -> None:
         self._suspicions.pop(reason, None)
 
+    def backward_ran(self, since: Clocks) -> None:
+        """CUDA's backward pass runs on a thread of autograd's, while the caller's sleeps."""
+        wall, process, own = (now - then for now, then in zip(Clocks.now(), since, strict=True))
+        # Threads that work side by side do not make a step longer.
+        self._on_other_threads += max(min(wall, process) - own, 0.0)
+
     def next_step(self, number: int, host_bytes: int) -> None:
-        # Not the clock: a busy machine would make every step look long.
+        # CPU time, since by the wall clock a busy machine would make every step look long.
         now = time.thread_time()
-        took, self._since = now - self._since, now
+        took = now - self._since + self._on_other_threads
+        self._since, self._on_other_threads = now, 0.0
         self._suspicious_for = max(self._suspicious_for - 1, 0)
         if number > 1 and not self.suspicious:
             allowed = _ALLOWANCE if took < _SHORT_STEP else _SHARE * took

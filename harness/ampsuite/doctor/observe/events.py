@@ -47,7 +47,7 @@ class Backward:
 
 
 @dataclass(eq=False)
-class Scaler:
+class WatchedScaler:
     serial: int
     made_at: Site | None  # None if it was unpickled, or is older than the watch
     scale: Scale
@@ -90,11 +90,11 @@ class Optimizer:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class StepAttempt:
     """One attempt to step an optimizer, through a scaler or not."""
 
     optimizer: Optimizer
-    scaler: Scaler | None
+    scaler: WatchedScaler | None
     scale: Scale | None
     site: Site
     number: int

@@ -8,29 +8,31 @@ import torch
 from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe import ledger
+from ampsuite.doctor.observe.budget import Clocks
 from ampsuite.doctor.observe.events import Backward, Call, Scale
 from ampsuite.doctor.observe.ledger import Edit, Pile, Slot
+from ampsuite.doctor.observe.lineage import Op
+from ampsuite.doctor.observe.listener import Listener
 from ampsuite.doctor.observe.patching import Patches, Spying
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.tensors import measurable, nodes_behind, tensors_in
 from ampsuite.doctor.observe.tracer import Tracer
-from ampsuite.doctor.observe.trail import Op
 
 SCALE_KEY = "ampsuite.scale"  # in the metadata of the node that multiplies a loss by the scale
 
 
-class Gradients:
-    def __init__(self, run: Run) -> None:
+class Gradients(Listener):
+    def __init__(self, run: WatchedRun) -> None:
         self._run = run
         self.tracer = Tracer(run, self._before_write)
-        run.listeners["gradient_to_be_assigned"] = [self._before_assignment]
-        run.listeners["gradient_assigned"] = [self._after_assignment]
+        run.tell.subscribe(self)
 
     def install(self, patches: Patches) -> None:
         patches.spy(torch.Tensor, "backward", self.untraced)
         patches.spy(torch.autograd, "backward", self._backward)
         patches.spy(torch.autograd, "grad", self._grad)
         patches.spy(type(torch.autograd.Variable), "__call__", self._rewrap)
+        patches.spy(torch.cuda.CUDAGraph, "replay", self._replay)
         patches.spy(torch.nn.Module, "zero_grad", self._zero_module)
         patches.spy(torch.optim.Optimizer, "zero_grad", self._zero_optimizer)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
@@ -74,32 +76,47 @@ class Gradients:
     def _differentiate(self, outputs: Any, seeds: Any, returns: bool) -> Spying:
         run = self._run
         roots = tuple(tensors_in(outputs))
-        run.emit("work_begins")
+        run.tell.on_work_begins()
         run.enrol()
         self.catch_up()
-        run.emit("edits_end")
+        run.tell.on_edits_end()
         scale, unscaled = self._scaling(roots, list(tensors_in(seeds)))
         backward = Backward(sites.here(), run.tick(), run.step, roots, scale, unscaled, returns)
         backward.callers = sites.stack()
         run.backwards.append(backward)
         run.seen.backward_passes += 1
         pile = None if returns else self._pile(backward)
-        run.emit("backward_begins", backward)
+        run.tell.on_backward_begins(backward)
         self.tracer.pause()
         run.in_backward = True
+        clocks = Clocks.now()
         result, error = yield
+        run.budget.backward_ran(since=clocks)
         run.in_backward = False
         reached = run.ledger.changed()
         ledger.rewrite(reached, lambda old: ledger.after_backward(old, backward, pile))
         if returns and error is None:
-            if len(run.returned_gradients) > 4096 or run.scalers.__len__() == 0:
+            if len(run.returned_gradients) > 4096 or not run.scalers:
                 run.returned_gradients.clear()
             if run.scalers:
                 run.returned_gradients.update({id(g): (g, backward) for g in tensors_in(result)})
-        run.emit("backward_ends", backward, error)
+        run.tell.on_backward_ends(backward, error)
         if error is not None:
             run.failed(error)
         self.tracer.resume()
+
+    def _replay(self, *_: Any, **__: Any) -> Spying:
+        """A CUDA graph may fill gradients, and their version counters do not show it."""
+        # The graphs of torch.compile and make_graphed_callables leave `.grad` to autograd.
+        if not sites.called_from_outside_torch():
+            return
+        yield
+        run = self._run
+        run.tell.on_work_begins()
+        self.catch_up()
+        held = (slot for slot in run.ledger.slots.values() if slot.mark is not None)
+        ledger.rewrite(held, lambda old: old if old.fresh else ledger.FOREIGN)
+        run.notes["The script replays a CUDA graph, and what runs inside it was not seen."] = None
 
     def _scaling(self, roots: Any, seeds: list[torch.Tensor]) -> tuple[Scale | None, bool]:
         """The scale that the loss carries, and whether some part of it carries none."""
@@ -111,7 +128,7 @@ class Gradients:
         found: list[Scale] = []
 
         def is_scaling(node: Any) -> bool:
-            scale = node.metadata.get(SCALE_KEY) or self._scaled_by_hand(node, current)
+            scale = watchpoints.metadata(node).get(SCALE_KEY) or self._scaled_by_hand(node, current)
             found.extend([scale] if scale else [])
             return scale is not None
 
@@ -171,21 +188,21 @@ class Gradients:
             yield from self.untraced()
             return
         self.catch_up()
-        self._run.emit("edits_end")
+        self._run.tell.on_edits_end()
         traced = self.tracer.pause()
         self._run.in_clip = True
         norm, error = yield
         self._run.in_clip = False
         scaled = [slot for slot in self._run.ledger.changed() if slot.history.scaled]
         if error is None and scaled:
-            self._run.emit("norm_clipped", scaled, norm, float(max_norm), sites.here())
+            self._run.tell.on_norm_clipped(scaled, norm, float(max_norm), sites.here())
         if traced:
             self.tracer.resume()
 
     def _clip_by_any_means(self, *_: Any, **__: Any) -> Spying:
         """Judged by its effect, like a clip by hand."""
         if not self._run.in_clip:
-            self._run.emit("edit_begins", sites.here())
+            self._run.tell.on_edit_begins(sites.here())
             yield from self.untraced()
 
     def _before_write(self, name: str, target: Any) -> None:
@@ -196,22 +213,21 @@ class Gradients:
             slot = run.ledger.holder_of(tensor)
             if slot is None:
                 return
-            if name == "zero":
+            if name == "zero" and (grad := slot.param.grad) is not None:
                 slot.history = ledger.after_clearing(slot.history, sites.here())
-                grad = slot.param.grad
                 slot.mark = (id(grad), watchpoints.version(grad) + (tensor is grad))
             elif slot.history.scaled:
-                run.emit("edit_begins", sites.here())
+                run.tell.on_edit_begins(sites.here())
                 return
             elif not slot.history.fresh:
                 slot.history = ledger.FOREIGN
 
-    def _before_assignment(self, param: torch.Tensor, value: Any) -> None:
+    def on_gradient_to_be_assigned(self, param: torch.Tensor, value: Any) -> None:
         slot = self._run.ledger.slots.get(id(param))
         if slot and slot.history.scaled and value is not None:
-            self._run.emit("edit_begins", sites.here())
+            self._run.tell.on_edit_begins(sites.here())
 
-    def _after_assignment(self, param: torch.Tensor, value: Any) -> None:
+    def on_gradient_assigned(self, param: torch.Tensor, value: Any) -> None:
         run = self._run
         slot = run.ledger.slots.get(id(param))
         if slot is None or run.in_step:

@@ -6,6 +6,7 @@ Changes are noticed by each gradient's identity and version counter, so no value
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
@@ -20,7 +21,7 @@ class Edit:
     """A change to scaled gradients by the script. Its kind is known once it has been measured."""
 
     site: Site | None
-    kind: str = "unknown"  # or "unscale", "clip", "other"
+    kind: Literal["unknown", "unscale", "other"] = "unknown"
     evidence: str = ""
     before: list[float] = field(default_factory=list)
 

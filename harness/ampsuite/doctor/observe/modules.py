@@ -12,10 +12,11 @@ from ampsuite.compat.api import autocast_state
 from ampsuite.compat.watchpoints import is_compiling, swap_compiler
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe.events import Call, Forward
+from ampsuite.doctor.observe.lineage import Op
 from ampsuite.doctor.observe.patching import Patches, Spying, forget_frames, unseen
-from ampsuite.doctor.observe.run import Provenance, Run
+from ampsuite.doctor.observe.run import Provenance, WatchedRun
+from ampsuite.doctor.observe.tensors import tensors_in
 from ampsuite.doctor.observe.tracer import Tracer
-from ampsuite.doctor.observe.trail import Op
 
 # In eval mode these take a fused path, which they leave if they notice a function mode.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -31,7 +32,7 @@ def autocast_dtype() -> torch.dtype | None:
 
 
 class Modules:
-    def __init__(self, run: Run, tracer: Tracer) -> None:
+    def __init__(self, run: WatchedRun, tracer: Tracer) -> None:
         self._run = run
         self._tracer = tracer
 
@@ -82,7 +83,7 @@ class Modules:
         run = self._run
         if not run.thread.modules and not run.in_backward:
             self._begin_forward(module, args, kwargs)
-        run.emit("module", module)
+        run.tell.on_module(module)
         return isinstance(module, _FAST_PATHS) and not module.training and self._tracer.pause()
 
     def _begin_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -94,9 +95,12 @@ class Modules:
             weakref.ref(module), sites.here(), run.tick(), torch.is_grad_enabled(), dtype
         )
         run.saw_precision(dtype)
-        run.emit("work_begins")
+        run.tell.on_work_begins()
         run.forwards.append(forward)
-        run.emit("forward", forward, module, (args, kwargs))
+        data = tuple(each for each in tensors_in((args, kwargs)) if each.is_leaf)
+        name = type(module).__name__
+        run.trail.add_call(Op(name, None, data, {}, None, forward.site, module, forward))
+        run.tell.on_forward(forward, module, (args, kwargs))
         if run.budget.op_calls < 100_000:
             self._tracer.resume()
         else:  # a long stretch with no step, such as an evaluation
@@ -147,9 +151,9 @@ class Modules:
         elif name == "data" and getattr(value, "dtype", param.dtype) != param.dtype:
             self._provenance(param).cast_at = sites.here()
         elif name == "grad":
-            self._run.emit("gradient_to_be_assigned", param, value)
+            self._run.tell.on_gradient_to_be_assigned(param, value)
             yield
-            self._run.emit("gradient_assigned", param, value)
+            self._run.tell.on_gradient_assigned(param, value)
 
     def _convert(self, module: nn.Module, *_: Any, **__: Any) -> Spying:
         before = [param.dtype for param in watchpoints.own_parameters(module)]

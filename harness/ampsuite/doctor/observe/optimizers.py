@@ -8,19 +8,19 @@ import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
-from ampsuite.doctor.observe.events import Step
+from ampsuite.doctor.observe.events import StepAttempt
 from ampsuite.doctor.observe.gradients import Gradients
 from ampsuite.doctor.observe.patching import Patches, Spying, family, unseen
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.steps import Steps
 
 
 class Optimizers:
-    def __init__(self, run: Run, gradients: Gradients, steps: Steps) -> None:
+    def __init__(self, run: WatchedRun, gradients: Gradients, steps: Steps) -> None:
         self._run = run
         self._tracer = gradients.tracer
         self._steps = steps
-        self._plain: tuple[FrameType, Any, Step] | None = None  # a step that no scaler makes
+        self._plain: tuple[FrameType, Any, StepAttempt] | None = None  # a step that no scaler makes
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
@@ -41,7 +41,7 @@ class Optimizers:
         _, error = yield
         if error is None:
             self._adopt(optimizer, sites.stack())
-            self._run.emit("optimizer_made", self._run.optimizer(optimizer))
+            self._run.tell.on_optimizer_made(self._run.optimizer(optimizer))
 
     def _adopt(self, optimizer: Any, stack: tuple[sites.Site, ...] | None) -> None:
         # A hand-written optimizer's own __init__ is not where the script made it.
@@ -62,7 +62,7 @@ class Optimizers:
         fused = [group.get("fused") for group in known.groups]
         _, error = yield
         if error is None:
-            self._run.emit("optimizer_loaded", known, state_dict, fused)
+            self._run.tell.on_optimizer_loaded(known, state_dict, fused)
 
     def _hooks(self) -> tuple[Any, Any]:
         guard = self._run.guard
@@ -105,7 +105,7 @@ class Optimizers:
 
     def _scheduler_step(self, scheduler: Any, *_: Any, **__: Any) -> Spying:
         yield
-        self._run.emit("scheduler_stepped", scheduler)
+        self._run.tell.on_scheduler_stepped(scheduler)
 
 
 def _is_running(frame: FrameType) -> bool:

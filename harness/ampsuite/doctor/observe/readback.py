@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ampsuite.compat.watchpoints import is_capturing
+
 _MOST_PENDING = 512
 
 
@@ -44,8 +46,10 @@ class Readback:
         else:
             self._guarded(callback)
 
-    def forget(self) -> None:
-        self._pending.clear()
+    def take_pending(self) -> object:
+        """Gives up the reads that are under way, without touching or freeing them."""
+        pending, self._pending = self._pending, deque()
+        return pending
 
     def poll(self, wait: bool = False) -> None:
         if self.late or not self._pending or capturing(None):
@@ -72,7 +76,7 @@ def capturing(tensor: torch.Tensor | None) -> bool:
     """Whether nothing can be read: inside a CUDA graph's capture, or on another kind of device."""
     if tensor is not None and tensor.device.type != "cuda":
         return on_card(tensor)
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return is_capturing()
 
 
 def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:

@@ -1,5 +1,6 @@
 """What is known about the watched run, and where the checks leave their findings."""
 
+import ctypes
 import dataclasses
 import itertools
 import threading
@@ -11,21 +12,22 @@ from typing import Any
 
 import torch
 
-from ampsuite.doctor.findings import Finding, Seen
+from ampsuite.doctor.findings import Finding, Seen, check_ids
 from ampsuite.doctor.observe.budget import Budget
-from ampsuite.doctor.observe.events import Backward, Call, Forward, Optimizer, Scale, Scaler
+from ampsuite.doctor.observe.events import Backward, Call, Forward, Optimizer, Scale, WatchedScaler
 from ampsuite.doctor.observe.ledger import Ledger
+from ampsuite.doctor.observe.listener import Broadcast
 from ampsuite.doctor.observe.patching import Guard
 from ampsuite.doctor.observe.readback import Readback
 from ampsuite.doctor.observe.tensors import SIXTEEN_BIT
-from ampsuite.doctor.observe.trail import Op, Trail
+from ampsuite.doctor.observe.trail import Trail
 from ampsuite.doctor.sites import Site
 
 _MOST_SITES_A_CAUSE = 8
 
 
 @dataclass
-class Sighting:
+class PendingFinding:
     finding: Finding
     order: float
     holds: Callable[[], bool]  # some patterns prove harmful, or harmless, only later
@@ -46,20 +48,21 @@ class _Thread(threading.local):
         self.modules: list[torch.nn.Module] = []
 
 
-class Run:
+class WatchedRun:
     def __init__(self) -> None:
         self.guard = Guard()
         self.budget = Budget()
         self.ledger = Ledger()
-        self.trail = Trail()
         self.readback = Readback(self.guarded)
+        self.trail = Trail(self.readback)
+        self.tell = Broadcast(self.guarded)
         self.thread = _Thread()
         self.tick = itertools.count(1).__next__
         self.seen = Seen()
         self.notes: dict[str, None] = {}
 
         self.optimizers: dict[int, Optimizer] = {}
-        self.scalers: weakref.WeakKeyDictionary[Any, Scaler] = weakref.WeakKeyDictionary()
+        self.scalers: weakref.WeakKeyDictionary[Any, WatchedScaler] = weakref.WeakKeyDictionary()
         self.disabled_scaler_at: Site | None = None
         self.forwards: deque[Forward] = deque(maxlen=64)
         self.backwards: deque[Backward] = deque(maxlen=16)
@@ -77,19 +80,13 @@ class Run:
         self.compiled = False
         self.in_backward = self.in_clip = self.in_step = self.in_zero_grad = False
         self.cache_watch = False  # whether a check wants to hear of every module call
-        self.listeners: dict[str, list[Callable[..., None]]] = {}
-        self.op_listeners: dict[str, list[Callable[[Op], None]]] = {}
         self.on_news: Callable[[], None] = lambda: None
-        self.sightings: dict[tuple[str, Site], Sighting] = {}
+        self.sightings: dict[tuple[str, Site], PendingFinding] = {}
         self._last_error = 0
         self.explained_errors: deque[str] = deque(maxlen=16)
 
-    def emit(self, event: str, *args: Any) -> None:
-        for listener in self.listeners.get(event, ()):
-            self.guarded(listener, *args)
-
     def guarded(self, function: Callable[..., Any], *args: Any) -> None:
-        """One check's fault must not blind the others."""
+        """An error in one check must not stop the others."""
         try:
             function(*args)
         except Exception as fault:
@@ -105,7 +102,7 @@ class Run:
         holds: Callable[[], bool] | None = None,
         explains: BaseException | None = None,
         latest: bool = False,
-    ) -> Sighting | None:
+    ) -> PendingFinding | None:
         if explains is not None:
             self.explain(explains)
         sighting = self.sightings.get((cause, site))
@@ -121,8 +118,11 @@ class Run:
             return sighting
         if sum(known == cause for known, _ in self.sightings) >= _MOST_SITES_A_CAUSE:
             return None
+        check_ids([cause])
         finding = Finding(cause, site.file, site.line, step or self.step, evidence)
-        sighting = self.sightings[cause, site] = Sighting(finding, self.tick(), holds or _always)
+        sighting = self.sightings[cause, site] = PendingFinding(
+            finding, self.tick(), holds or _always
+        )
         self.on_news()
         return sighting
 
@@ -146,7 +146,7 @@ class Run:
         if isinstance(error, Exception) and identity != self._last_error:
             self._last_error = identity
             if headline(error) not in self.explained_errors:
-                self.emit("error", error)
+                self.tell.on_error(error)
 
     def suspect(self, reason: str, times: int = 16) -> None:
         self.budget.suspect(reason, times)
@@ -183,11 +183,23 @@ class Run:
             if backward.serial < self.last_step_at:
                 backward.roots = ()
 
-    def scaler(self, scaler: Any, made_at: Site | None = None) -> Scaler:
+    def disown_tensors(self) -> None:
+        """For a forked child, where freeing a CUDA event or pinned memory aborts the process."""
+        roots = [backward.roots for backward in self.backwards]
+        held = [
+            self.readback.take_pending(),
+            self.trail.lineage(),
+            roots,
+            {**self.returned_gradients},
+        ]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # never freed, not even at exit
+        self.trail.clear()
+
+    def scaler(self, scaler: Any, made_at: Site | None = None) -> WatchedScaler:
         known = self.scalers.get(scaler)
         if known is None:
             serial = self.tick()
-            known = self.scalers[scaler] = Scaler(serial, made_at, Scale(serial))
+            known = self.scalers[scaler] = WatchedScaler(serial, made_at, Scale(serial))
         return known
 
     def models(self, since: int = 0) -> list[torch.nn.Module]:

@@ -1,22 +1,25 @@
 """Watches gradient scalers."""
 
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe import ledger
-from ampsuite.doctor.observe.events import Call, Optimizer, Scale, Scaler, Step
+from ampsuite.doctor.observe.events import Call, Optimizer, Scale, StepAttempt, WatchedScaler
 from ampsuite.doctor.observe.gradients import SCALE_KEY, Gradients
+from ampsuite.doctor.observe.lineage import Op
 from ampsuite.doctor.observe.patching import Patches, Spying, family
 from ampsuite.doctor.observe.readback import on_card
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.run import WatchedRun
 from ampsuite.doctor.observe.steps import Steps
 from ampsuite.doctor.observe.tensors import tensors_in
-from ampsuite.doctor.observe.trail import Op
 
 
 class Scalers:
-    def __init__(self, run: Run, gradients: Gradients, steps: Steps) -> None:
+    def __init__(self, run: WatchedRun, gradients: Gradients, steps: Steps) -> None:
         self._run = run
         self._gradients = gradients
         self._tracer = gradients.tracer
@@ -24,16 +27,16 @@ class Scalers:
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
-        patches.spy(watchpoints.Scaler, "__init__", self._new_scaler)
-        for kind in family(watchpoints.Scaler):
+        patches.spy(watchpoints.GradScaler, "__init__", self._new_scaler)
+        for kind in family(watchpoints.GradScaler):
             self._watch_scaler_class(kind)
 
     def adopt(self, thing: object) -> None:
-        if isinstance(thing, watchpoints.Scaler) and vars(thing) and thing.is_enabled():
+        if isinstance(thing, watchpoints.GradScaler) and vars(thing) and thing.is_enabled():
             self._run.scaler(thing)
 
     def _watch_scaler_class(self, kind: type) -> None:
-        spies = {
+        spies: dict[str, Callable[..., Spying]] = {
             "scale": self._scale,
             "unscale_": self._unscale,
             "step": self._scaler_step,
@@ -42,7 +45,7 @@ class Scalers:
             "load_state_dict": self._load_scaler,
         }
         for name, spy in spies.items():
-            self._patches.spy(kind, name, spy)  # type: ignore[arg-type]
+            self._patches.spy(kind, name, spy)
 
     def _new_scaler(self, scaler: Any, *args: Any, **kwargs: Any) -> Spying:
         _, error = yield
@@ -56,7 +59,7 @@ class Scalers:
             run.disabled_scaler_at = sites.here()
             run.seen.scaler_disabled_itself |= bool(kwargs.get("enabled", False not in args[-1:]))
 
-    def _known(self, scaler: Any) -> Scaler | None:
+    def _known(self, scaler: Any) -> WatchedScaler | None:
         """None for a disabled scaler, and for a call that the scaler makes to itself."""
         return (
             None if self._steps.in_scaler or not scaler.is_enabled() else self._run.scaler(scaler)
@@ -95,9 +98,9 @@ class Scalers:
             self._read_scale(scaler, known.scale)
         for loss, scaled in zip(tensors_in(outputs), tensors_in(result), strict=False):
             if scaled.grad_fn is not None:
-                scaled.grad_fn.metadata[SCALE_KEY] = known.scale
+                watchpoints.metadata(scaled.grad_fn)[SCALE_KEY] = known.scale
             self._run.trail.add(Op("scale", scaler.scale, (loss,), {}, scaled, sites.here()))
-            self._run.emit("loss_scaled", loss, scaled)
+            self._run.tell.on_loss_scaled(loss, scaled)
 
     def _get_scale(self, scaler: Any) -> Spying:
         if (known := self._known(scaler)) is not None:
@@ -111,7 +114,8 @@ class Scalers:
         if error is None:
             known.restored, known.scale.ended_at = True, sites.here()
             known.scale = Scale(known.serial, float(state_dict["scale"]))
-        self._run.emit("scaler_loaded", known, state_dict, error)
+        else:
+            self._run.tell.on_scaler_load_refused(state_dict, error)
 
     def _unscale(self, scaler: Any, optimizer: Any) -> Spying:
         if (known := self._known(scaler)) is None:
@@ -123,17 +127,17 @@ class Scalers:
         if error is None:
             known.unscaled[target] = call
         else:
-            step = Step(target, known, known.scale, call.site, run.step, False)
+            step = StepAttempt(target, known, known.scale, call.site, run.step, False)
             step.histories = ledger.histories(target.slots)
             run.readback.poll(wait=True)
-            run.emit("scaler_refused", "unscale_", step, error)
+            run.tell.on_scaler_refused("unscale_", step, error)
             run.failed(error)
 
     def _account_for_unscale(self, target: Optimizer) -> Call:
         run, site = self._run, sites.here()
         self._gradients.catch_up(target.slots)
-        run.emit("edits_end")
-        run.emit("unscale_begins", target)
+        run.tell.on_edits_end()
+        run.tell.on_unscale_begins(target)
         ledger.rewrite(target.slots, lambda old: ledger.after_unscale(old, site))
         return Call(site, run.tick(), run.step, any(slot.mark for slot in target.slots))
 
@@ -153,7 +157,7 @@ class Scalers:
         if error is not None:
             run.ledger.changed(target.slots)
             run.readback.poll(wait=True)
-            run.emit("scaler_refused", "step", step, error)
+            run.tell.on_scaler_refused("step", step, error)
             run.failed(error)
             return
         known.steps += 1
@@ -165,7 +169,7 @@ class Scalers:
             # The scaler has waited for the card itself, and then called the optimizer or not.
             self._steps.settle(step, skipped=not self._steps.optimizer_ran)
         else:
-            found = sum(flag.to(flags[0].device).sum() for flag in flags)
+            found = torch.stack([flag.to(flags[0].device).sum() for flag in flags]).sum()
             run.readback.read(found, lambda value: self._steps.settle(step, skipped=bool(value)))
         self._steps.end(step)
 
@@ -175,7 +179,7 @@ class Scalers:
         run, site = self._run, sites.here()
         _, error = yield from self._inside_scaler()
         if error is not None:
-            run.emit("update_refused", known, site, error)
+            run.tell.on_update_refused(known, site, error)
             run.failed(error)
             return
         old, known.scale = known.scale, Scale(known.serial)
@@ -184,10 +188,9 @@ class Scalers:
         known.last_update = site
         known.unscaled, known.stepped = {}, {}
         self._read_scale(scaler, new := known.scale)
-        run.readback.then(lambda: run.emit("scale_updated", known, old, new))
+        run.readback.then(lambda: run.tell.on_scale_updated(known, old, new))
 
 
 def _is_hooked(optimizer: Any) -> bool:
     """Whether a skipped step shows as a `step()` that was never called."""
-    is_torchs = getattr(type(optimizer).step, "hooked", False)
-    return is_torchs and not watchpoints.unscales_in_kernel(optimizer)
+    return watchpoints.runs_step_hooks(optimizer) and not watchpoints.unscales_in_kernel(optimizer)

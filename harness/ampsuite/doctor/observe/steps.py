@@ -4,17 +4,18 @@ from typing import Any
 
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe import ledger
-from ampsuite.doctor.observe.events import Call, Optimizer, Scaler, Step
+from ampsuite.doctor.observe.events import Call, Optimizer, StepAttempt, WatchedScaler
 from ampsuite.doctor.observe.gradients import Gradients
-from ampsuite.doctor.observe.run import Run
+from ampsuite.doctor.observe.listener import Listener
+from ampsuite.doctor.observe.run import WatchedRun
 
 
 class EnoughSteps(SystemExit):
     """Ends the script at --max-steps. Like any SystemExit, it gets past `except Exception`."""
 
 
-class Steps:
-    def __init__(self, run: Run, gradients: Gradients, max_steps: int | None) -> None:
+class Steps(Listener):
+    def __init__(self, run: WatchedRun, gradients: Gradients, max_steps: int | None) -> None:
         self._run = run
         self._gradients = gradients
         self._tracer = gradients.tracer
@@ -24,9 +25,9 @@ class Steps:
         self._iteration_over = False
         self.in_scaler = False
         self.optimizer_ran = False
-        run.listeners["work_begins"] = [self._work_begins]
+        run.tell.subscribe(self)
 
-    def begin(self, optimizer: Any, scaler: Scaler | None, closure: bool) -> Step:
+    def begin(self, optimizer: Any, scaler: WatchedScaler | None, closure: bool) -> StepAttempt:
         run = self._run
         target = run.optimizer(optimizer)
         if target in self._round or not self._round:
@@ -41,17 +42,17 @@ class Steps:
         run.step = run.steps_done
         run.readback.poll()
         scale = scaler.scale if scaler else None
-        return Step(target, scaler, scale, sites.here(), run.steps_done, closure)
+        return StepAttempt(target, scaler, scale, sites.here(), run.steps_done, closure)
 
-    def judge(self, step: Step) -> None:
+    def judge(self, step: StepAttempt) -> None:
         run = self._run
         if step.scaler is None:  # a scaler's unscaling has done this already
             self._gradients.catch_up(step.optimizer.slots)
-        run.emit("edits_end")
+        run.tell.on_edits_end()
         step.histories = ledger.histories(step.optimizer.slots)
-        run.emit("step_begins", step)
+        run.tell.on_step_begins(step)
 
-    def settle(self, step: Step, skipped: bool) -> None:
+    def settle(self, step: StepAttempt, skipped: bool) -> None:
         run = self._run
         step.skipped = skipped
         run.seen.steps_skipped += skipped
@@ -60,11 +61,11 @@ class Steps:
             run.suspect("skip")
         elif step.number % 100 == 0:
             run.budget.allay("skip")
-        run.emit("step_settled", step)
+        run.tell.on_step_settled(step)
 
-    def end(self, step: Step) -> None:
+    def end(self, step: StepAttempt) -> None:
         run, target = self._run, step.optimizer
-        run.emit("step_ends", step)
+        run.tell.on_step_ends(step)
         for history in step.histories:
             if history.fresh and history.last:
                 history.last.consumed = True
@@ -78,7 +79,7 @@ class Steps:
         self._iteration_over = True
         self._tracer.resume()
 
-    def _work_begins(self) -> None:
+    def on_work_begins(self) -> None:
         """A forward or backward pass after a step: what was kept of that step can go."""
         run = self._run
         run.readback.poll()
@@ -88,4 +89,4 @@ class Steps:
         if self._round >= self._last_round:
             run.step = run.steps_done + 1
         run.release_iteration()
-        run.emit("iteration_begins")
+        run.tell.on_iteration_begins()

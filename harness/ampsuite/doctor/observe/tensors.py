@@ -1,6 +1,8 @@
 """Small questions about tensors and autograd graphs."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import Any, TypeGuard
 
 import torch
@@ -43,14 +45,27 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return value
 
 
-def nonfinite(tensor: Any) -> int:
-    """How many values are NaN or infinite."""
-    return int((~tensor.detach().isfinite()).sum()) if measurable(tensor) else 0
+class Taint(IntEnum):
+    FINITE = 0
+    MINUS_INF = 1  # may be a mask
+    POISON = 2  # NaN or +inf
 
 
-def only_minus_inf(tensor: torch.Tensor) -> bool:
-    """Whether what is not finite here could be a mask."""
-    return not bool((tensor.isnan() | tensor.isposinf()).any())
+def taint_of(tensor: Any) -> Taint:
+    """By reductions, since `isfinite()` allocates several times the tensor's size."""
+    if not measurable(tensor):
+        return Taint.FINITE
+    if not float(tensor.detach().amax()) < math.inf:
+        return Taint.POISON
+    return Taint.MINUS_INF if float(tensor.detach().amin()) == -math.inf else Taint.FINITE
+
+
+def nonfinite(tensor: Any) -> bool:
+    return taint_of(tensor) is not Taint.FINITE
+
+
+def is_poison(tensor: Any) -> bool:
+    return taint_of(tensor) is Taint.POISON
 
 
 def largest(tensor: torch.Tensor) -> float:
@@ -58,8 +73,10 @@ def largest(tensor: torch.Tensor) -> float:
 
 
 def describe(tensor: torch.Tensor) -> str:
-    nans = int(tensor.isnan().sum())
-    counts = ((nans, "NaN"), (nonfinite(tensor) - nans, "inf"))
+    counts = [
+        (int(tensor.isnan().count_nonzero()), "NaN"),
+        (int(tensor.isinf().count_nonzero()), "inf"),
+    ]
     found = " and ".join(f"{count} {kind}" for count, kind in counts if count)
     return f"{found} among {tensor.numel()} values"
 

@@ -15,9 +15,9 @@ import torch
 from ampsuite.compat import watchpoints
 from ampsuite.compat.watchpoints import is_compiling
 from ampsuite.doctor import sites
+from ampsuite.doctor.observe.lineage import Op
 from ampsuite.doctor.observe.patching import forget_frames, unseen
-from ampsuite.doctor.observe.run import Run
-from ampsuite.doctor.observe.trail import Op
+from ampsuite.doctor.observe.run import WatchedRun
 
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow")}
 _SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "true_divide": "div", "clip": "clamp"}
@@ -42,7 +42,7 @@ def _identify(function: Any) -> tuple[str, bool]:
 class Tracer(watchpoints.FunctionMode):
     is_doctors = True
 
-    def __init__(self, run: Run, before_write: Callable[..., None]) -> None:
+    def __init__(self, run: WatchedRun, before_write: Callable[..., None]) -> None:
         super().__init__()
         self.allowed = watchpoints.CAN_TRACE
         self._run = run
@@ -111,8 +111,8 @@ class Tracer(watchpoints.FunctionMode):
             if not torch.is_grad_enabled():
                 op.no_grad_at = self._no_grad_at or op.site
             run.trail.add(op)
-            for listener in run.op_listeners.get(name, ()):
-                run.guard.call(listener, op)
+            for listener in run.tell.op_listeners.get(name, ()):
+                run.guard.call(listener.on_op, op)
         except Exception as fault:
             run.guard.note(fault)
 
@@ -125,7 +125,7 @@ _stand_ins: dict[tuple[int, int], tuple[types.CodeType, Any]] = {}
 
 
 def _call_as(frame: types.FrameType, func: Any) -> Any:
-    """`_call`, dressed as the line that made the call, so that torch's warnings name that line."""
+    """`_call` with the caller's file and line, so that torch's warnings name that line."""
     while frame.f_back is not None and _is_handing_over(frame, func):
         frame = frame.f_back
     key = (id(frame.f_code), frame.f_lasti)

@@ -1,55 +1,45 @@
 """The current iteration's ops and module calls, kept so that a fault can be traced afterwards.
 
 Keeping references costs no arithmetic and no wait, and lets a fault that happens only once be
-examined without running any of the user's code again.
+examined without running any of the user's code again. An iteration that does not fit loses its
+oldest ops, but for those that are evidence; each loss leaves a `Gap`.
 """
 
-from bisect import bisect_left
+import weakref
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ampsuite.doctor.observe.events import Forward
+from ampsuite.doctor.observe.evidence import CONTEXT_OPS, Evidence
+from ampsuite.doctor.observe.lineage import Gap, Lineage, Op, gap_of
+from ampsuite.doctor.observe.readback import Readback
 from ampsuite.doctor.observe.tensors import tensors_in
-from ampsuite.doctor.sites import Site
 
 MOST_BYTES = 64 * 2**20
 _MOST_OPS = 4096
-
-
-@dataclass(eq=False, slots=True)
-class Op:
-    name: str
-    function: Any  # None for a whole module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
-    site: Site
-    module: torch.nn.Module | None = None
-    forward: Forward | None = None
-    in_place: bool = False
-    no_grad_at: Site | None = None
-    size: int = 0
-
-    @property
-    def inputs(self) -> list[torch.Tensor]:
-        own = self.module.parameters() if self.function is None and self.module else ()
-        return [*tensors_in((self.args, self.kwargs)), *own]
-
-    @property
-    def constants(self) -> list[float]:
-        values = (*self.args, *self.kwargs.values())
-        return [value for value in values if type(value) in (int, float)]
+_MOST_CALLS = 4
+_ROOM_TO_EXAMINE = 2**30  # bytes that may be held beyond MOST_BYTES, to give evidence its context
 
 
 class Trail:
-    def __init__(self) -> None:
-        self.ops: deque[Op] = deque()
+    def __init__(self, readback: Readback) -> None:
+        self.ops: deque[Op] = deque()  # the latest ones, with none missing between them
+        self._readback = readback
+        self._evidence = Evidence(readback)
+        self._older: list[Op] = []  # evidence that has left `ops`
+        self._gaps: dict[int, Gap] = {}
+        self._calls: deque[Op] = deque(maxlen=_MOST_CALLS)
+        self._lost_unread = False
         self._bytes = 0
-        self._expires_after: Op | None = None
+        self._iteration = self._oldest_iteration = 0
+
+    def lineage(self) -> Lineage:
+        return Lineage([*self._older, *self.ops], self._gaps, [*self._calls], self._lost_unread)
+
+    def add_call(self, call: Op) -> None:
+        """A model's inputs outlast its ops: they tell bad data from an overflow."""
+        call.iteration = self._iteration
+        self._calls.append(call)
 
     def add(self, op: Op) -> None:
         output = op.output
@@ -57,62 +47,71 @@ class Trail:
             output = next(tensors_in(output), None)
         if output is not None and not op.in_place:
             op.size = output.numel() * output.element_size()
+        op.iteration = self._iteration
         self.ops.append(op)
         self._bytes += op.size
-        while self.ops and (self._bytes > MOST_BYTES or len(self.ops) > _MOST_OPS):
-            self._drop()
+        if self._bytes > MOST_BYTES or len(self.ops) > _MOST_OPS:
+            self._make_room()
 
     def host_bytes(self) -> int:
         """What is kept, if it is on the CPU. A card's allocator reuses memory at no cost."""
         last = next(tensors_in(self.ops[-1].output), None) if self.ops else None
-        return self._bytes if last is None or last.device.type == "cpu" else 0
+        return min(self._bytes, MOST_BYTES) if last is None or last.device.type == "cpu" else 0
 
     def mark_iteration_end(self) -> None:
-        self._expires_after = self.ops[-1] if self.ops else None
+        self._iteration += 1
+        self._evidence = Evidence(self._readback)
 
     def drop_finished_iteration(self) -> None:
-        while self._expires_after is not None:
-            self._drop()
+        now = self._iteration
+        if self._oldest_iteration == now:
+            return
+        self._oldest_iteration, self._gaps, self._lost_unread = now, {}, False
+        self._older = [op for op in self._older if op.iteration == now]
+        self._calls = deque((op for op in self._calls if op.iteration == now), _MOST_CALLS)
+        while self.ops and self.ops[0].iteration < now:
+            self._bytes -= self.ops.popleft().size
 
     def clear(self) -> None:
         self.mark_iteration_end()
         self.drop_finished_iteration()
 
-    def _drop(self) -> None:
+    def _make_room(self) -> None:
+        window = list(self.ops)
+        largest = next(tensors_in(max(window, key=lambda op: op.size).output), None)
+        is_readable = largest is None or self._readback.is_free(largest)
+        # A cut graph stops a scaler in the first step, and finding the cut needs no values.
+        room = _room(largest) if is_readable or self._iteration == 0 else 0
+        if len(window) < 2 * CONTEXT_OPS and self._bytes <= room:
+            return
+        if room:
+            current = [op for op in window if op.iteration == self._iteration]
+            self._evidence.mark(self.lineage(), current, room)
+        self._lost_unread |= not is_readable
+        self._gaps = {key: gap for key, gap in self._gaps.items() if gap.tensor() is not None}
+        # Down to half, so that the next look is many ops away.
+        while self.ops and (self._bytes > MOST_BYTES / 2 or len(self.ops) > _MOST_OPS / 2):
+            if len(self.ops) <= CONTEXT_OPS and self._bytes <= room / 2:
+                break
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
         op = self.ops.popleft()
         self._bytes -= op.size
-        if op is self._expires_after:
-            self._expires_after = None
+        forward, evidence = op.forward, frozenset([op] if op.is_evidence else [])
+        if op.is_evidence:
+            self._older.append(op)
+        for operand in op.operands if self._older or forward is None else ():
+            if gap := gap_of(self._gaps, operand):
+                forward, evidence = forward or gap.forward, evidence | gap.evidence
+        for tensor in tensors_in(op.output):
+            # A weak reference would stop torch from swapping a parameter.
+            if not isinstance(tensor, torch.nn.Parameter):
+                self._gaps[id(tensor)] = Gap(weakref.ref(tensor), forward, evidence)
 
 
-class Lineage:
-    """Which op made which tensor. Built only when there is something to trace."""
-
-    def __init__(self, ops: Any) -> None:
-        self.ops: list[Op] = list(ops)
-        self._position = {op: index for index, op in enumerate(self.ops)}
-        self._makers: dict[int, list[int]] = {}
-        for index, op in enumerate(self.ops):
-            for tensor in tensors_in(op.output):
-                self._makers.setdefault(id(tensor), []).append(index)
-
-    def maker(self, tensor: torch.Tensor, before: Op | None = None) -> Op | None:
-        """The last op to have written the tensor, as `before` saw it."""
-        makers = self._makers.get(id(tensor), [])
-        count = bisect_left(makers, self._position[before]) if before else len(makers)
-        candidates = [self.ops[index] for index in makers[:count]]
-        # A module returns what its last op or child made, and that says more.
-        while len(candidates) > 1 and candidates[-1].function is None:
-            candidates.pop()
-        return candidates[-1] if candidates else None
-
-    def ancestors(self, tensor: torch.Tensor, before: Op | None = None) -> Iterator[Op]:
-        """Every op that the tensor's value comes from, the latest first."""
-        wanted = {self.maker(tensor, before)}
-        for op in reversed(self.ops):
-            if op in wanted:
-                yield op
-                wanted.update(self.maker(each, op) for each in op.inputs)
-
-    def up_to(self, op: Op) -> list[Op]:
-        return self.ops[: self._position[op]]
+def _room(tensor: torch.Tensor | None) -> int:
+    if tensor is None or tensor.device.type != "cuda":
+        return _ROOM_TO_EXAMINE
+    free, _ = torch.cuda.mem_get_info(tensor.device)
+    return max(MOST_BYTES, min(_ROOM_TO_EXAMINE, free // 8))
