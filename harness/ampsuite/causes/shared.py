@@ -128,7 +128,7 @@ BAD_LOSS = LogSymptom(
     (
         *(text.format(value) for text in _LOSS_WORDINGS for value in ("nan", "inf")),
         *("NaN loss", "non-finite loss", "infinite loss", "loss is not finite"),
-        *("loss is infinite", "loss became infinite", "loss is non-finite"),
+        *("loss is infinite", "loss became infinite", "loss is non-finite", "loss Infinity"),
         *(f"loss_{part} nan" for part in ("train", "val", "total", "avg", "cls", "d", "g")),
         *("contain Inf/NaN", "Input contains NaN", "constraint * but found invalid values"),
         "NaN or Inf found in input tensor",
@@ -144,7 +144,11 @@ BAD_GRADIENT = LogSymptom(
         "returned nan values in its",
         "is non-finite, so it cannot be clipped",
         "gradients are Nan/Inf",
-        *(f"{name} {value}" for name in ("grad_norm", "gnorm") for value in ("nan", "inf")),
+        *(
+            f"{name} {value}"
+            for name in ("grad_norm", "gradNorm", "gnorm")
+            for value in ("nan", "inf")
+        ),
         *("NaN gradient", "NaN gradients", "gradients are NaN", "gradient is NaN"),
     ),
     weight=HINT,

@@ -9,6 +9,10 @@ import functools
 import re
 from dataclasses import dataclass
 
+_NAME_GOES_ON = r"[\w/.-]{0,30}"
+_IS = r"""["']?[ ?|]*[=:?|][ ?|]*(?:["']|tensor\()?-?"""
+_NAN, _INF = r"[Nn][Aa][Nn]\b", r"[Ii]nf(?:inity)?\b"
+
 # (pattern, replacement), applied in order to text whose non-ASCII characters have become "?".
 NOISE = (
     (r"\x00", ""),  # UTF-16 appended to a UTF-8 log
@@ -17,6 +21,10 @@ NOISE = (
     (r"\[[0-9;]+m", ""),  # a colour code that lost its escape character on the clipboard
     (r"\[(?:rank|default)\d+\]:", " "),
     (r"\d(?:\.\d{1,20})?e-\d+", "tiny"),  # one word for any number like 6.1e-05
+    # However a loss is named, as in `trainLoss=nan` or `train_loss_step=nan.0`, it is "loss".
+    (rf"Loss(?={_NAME_GOES_ON}{_IS}(?:{_NAN}|{_INF}))", " loss"),
+    (rf"loss(?![_/.-]?[Ss]cal){_NAME_GOES_ON}(?={_IS}{_NAN})", " loss"),
+    (rf"loss[_/.-]?(?:[Ss]tep|[Ee]poch|[Mm]ean)(?={_IS}{_INF})", "loss"),
     # Notebooks and rich print the source around each frame, with messages that were not raised.
     (r"""\n[ ?|]*\d+ [ ?|]+(?:raise \w+\(|assert [^\n]{0,200}, )?f?"[^\n]*""", "\n"),
 )

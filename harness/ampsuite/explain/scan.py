@@ -10,6 +10,7 @@ from typing import TypeVar
 from ampsuite.causes.model import Clue, LogSymptom
 from ampsuite.explain.knowledge import CLUES, SYMPTOMS
 from ampsuite.explain.phrases import phrase, vocabulary, words
+from ampsuite.explain.tables import with_named_cells
 from ampsuite.files import strip_colour
 
 _OVERLAP = 2_000  # characters; a phrase that straddles two pieces is whole in the second
@@ -34,7 +35,7 @@ def scan(pieces: Iterable[str]) -> tuple[list[Sighting], list[Clue]]:
     """
     sightings: dict[LogSymptom, Sighting] = {}
     clues: set[Clue] = set()
-    for index, (first_line, text) in enumerate(_overlapping(pieces)):
+    for index, (first_line, text) in enumerate(_overlapping(with_named_cells(pieces))):
         unseen = [symptom for symptom in SYMPTOMS if symptom not in sightings]
         found = _search(unseen, text)
         for symptom, patterns in found.items():

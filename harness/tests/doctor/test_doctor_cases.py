@@ -1,4 +1,4 @@
-"""Every user-mistake case doubles as a test: named when broken, silent when fixed."""
+"""A case of a user's mistake doubles as a test: named when broken, silent when fixed."""
 
 import multiprocessing
 import os
@@ -12,28 +12,38 @@ from ampsuite.doctor import launch, process
 from ampsuite.runner.execute import new_run, observe_form, why_unsupported
 from ampsuite.runner.loading import all_trials
 
-EXEMPT_CAUSES = {
-    # These answer questions about a card from a profile, and run nothing on one. The doctor asks
-    # about the card that a model really runs on: see test_doctor_cuda.py.
-    "gpu-unsupported",
-    "no-native-precision",
-    # A defect of torch's own is no mistake in the script.
-    "torch-bug",
-}
-EXEMPT_CASES = {
-    "pickled-scaler-refused",  # torch.load refuses the file before any training
-    "python-o-hides-checks",  # steps a private copy of the scaler's class, which nobody watches
-    "scale-reaches-zero",  # its collapse comes from NaN inputs, which the doctor names first
-}
+# The cases whose cause the doctor must name. A new case need not be one of them.
+DIAGNOSED = """
+additive-mask-overflow bf16-with-scaler clip-before-unscale closure-unsupported
+constant-loss-batch custom-function-dtype double-step double-unscale empty-scaler-state
+forward-overflow fp16-params fp16-without-scaler fused-adam fused-flag-mismatch
+fused-momentum-uninitialised grads-cleared-before-step grads-not-cleared graph-detached
+half-adam-epsilon infeasible-target k80-wav2vec2 loss-not-scaled mask-overflow meta-learning
+missing-update nested-autocast-dtypes no-grad-poisons-cache nonfinite-gradient nonfinite-input
+nonfinite-weights norm-stats-poisoned optimizer-params-replaced params-frozen precision-loss
+ranks-disagree recompute-without-autocast recursive-autocast-leaks resume-from-checkpoint
+scale-collapse scaler-bypassed scaler-per-epoch scaler-state-lost scheduler-on-skipped-step
+sharded-ranks-skip-apart shared-params-unscaled-twice spectrogram-vit stale-autocast-cache
+step-without-backward sum-before-divide underflow unsafe-op update-mid-accumulation
+update-without-step updates-round-away
+"""
+# These scenarios answer from a card's profile. The doctor asks the real card: test_doctor_cuda.py.
+FROM_A_PROFILE = {"gpu-unsupported", "no-native-precision"}
 
 
-def is_users_mistake(trial):
-    spec = trial.spec
-    if trial.case in EXEMPT_CASES:
+def is_diagnosed(trial):
+    if trial.case not in DIAGNOSED.split():
         return False
-    if isinstance(spec, Scenario):
-        return spec.cause not in EXEMPT_CAUSES
-    return isinstance(spec, Control) and trial.path.parent.name == "threads"
+    if isinstance(trial.spec, Scenario):
+        return trial.spec.cause not in {*FROM_A_PROFILE, "torch-bug"}
+    return isinstance(trial.spec, Control) and trial.path.parent.name == "threads"
+
+
+TRIALS = [*filter(is_diagnosed, all_trials())]
+
+
+def test_each_listed_case_exists():
+    assert {trial.case for trial in TRIALS} == set(DIAGNOSED.split())
 
 
 def diagnose(trial, form):
@@ -63,9 +73,7 @@ def diagnose_ranks(trial, form, folder):
     return launch.collect(folder, 0)
 
 
-@pytest.mark.parametrize(
-    "trial", [*filter(is_users_mistake, all_trials())], ids=lambda each: each.id
-)
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda each: each.id)
 def test_names_the_cause_and_passes_the_fix(trial, tmp_path):
     run = new_run(trial, "cpu")
     if reason := why_unsupported(trial, run):
@@ -77,4 +85,4 @@ def test_names_the_cause_and_passes_the_fix(trial, tmp_path):
         else:
             diagnosis = diagnose(trial, form)
         assert [each.cause for each in diagnosis.findings][:1] == wanted, (form, diagnosis)
-        assert not [note for note in diagnosis.notes if "doctor itself" in note]
+        assert not diagnosis.own_faults, diagnosis.notes

@@ -60,6 +60,39 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert explained(tmp_path / "log") == explain(LOG)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("hole", [1, 2, 3, 300, 4097, 2**20 - 2, 2**21 + 6])
+def test_a_log_may_begin_with_nul_bytes(tmp_path, hole, encoding):
+    (tmp_path / "log").write_bytes(("\0" * hole + LOG).encode(encoding))
+    assert explained(tmp_path / "log") == explain(LOG)
+
+
+@pytest.mark.parametrize("hole", [7, 300, 4096, 100_001])
+def test_or_have_them_in_the_middle(tmp_path, hole):
+    (tmp_path / "log").write_bytes(b"started\n" + b"\0" * hole + LOG.encode())
+    assert explained(tmp_path / "log").leads == explain(LOG).leads
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *(["train.lgo"], ["trainlog"], ["nan_loss.csv"], ["slurm-12.stdout"], ["my run.log"]),
+        *(["logs/run 2/out"], ["runs/lr=0.1/out"], [r"C:\runs\out"], ["train.log", "eval.lgo"]),
+    ],
+    ids=" ".join,
+)
+def test_a_mistyped_file_name_is_not_taken_for_text(typed):
+    with pytest.raises(UserError, match=r"no such file|one file"):
+        explained(*typed)
+
+
+@pytest.mark.parametrize(
+    "text", ["train/loss_step=nan.0", "CUBLAS_STATUS_ARCH_MISMATCH", "NaN loss in train.py"]
+)
+def test_a_short_text_is_not_taken_for_a_file_name(text):
+    assert explained(text).leads
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -91,6 +91,9 @@ def test_each_threads_error_leads_to_its_case(text, case):
         "torch.OutOfMemoryError: CUDA out of memory",
         "    if torch.isnan(loss):\n        continue",
         "    best_loss = float('inf')",
+        "bestLoss=inf lossScale=inf loss_threshold=inf loss_scale_window=nan",
+        "epoch,loss,auc\n1,0.5,nan\n2,,nan",
+        "step  best_loss\n0     inf",
     ],
 )
 def test_healthy_or_unrelated_text_suggests_nothing(text):
@@ -113,6 +116,31 @@ def test_healthy_or_unrelated_text_suggests_nothing(text):
 )
 def test_the_way_a_text_was_copied_does_not_matter(text):
     assert causes(text) == causes(NO_CHECKS) != []
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Epoch 0: 9%|# | 9/99 [00:01, 7.1it/s, v_num=3, train_loss_step=nan.0]", 1),
+        ("val/loss_epoch=inf.0", 1),
+        ("trainLoss=nan", 1),
+        ('{"valLossMean": NaN}', 1),
+        ("loss_bbox: tensor(nan)", 1),
+        ("│ test_loss_epoch │ nan │", 1),
+        ("epoch,train_loss,acc\r\n1,0.5,0.1\r\n2,nan,0.1\r\n", 3),
+        ('"step";"Loss"\n"1";"NaN"', 2),
+        ("Step\tTraining Loss\tValidation Loss\n500\t0.0\tnan", 2),
+        ("| step | loss/train |\n|---|---|\n| 1 | 0.2 |\nSaving.\n| 2 | \x1b[31minf\x1b[0m |", 5),
+        ("┃ epoch ┃ loss ┃\n│ 1     │ nan  │", 2),
+        ("Epoch  Training Loss  Accuracy\n1 nan 0.5", 2),
+        ("   epoch  val_loss\n0      1       NaN", 2),
+        ("  Epoch  box_loss  Size\n  1/100       nan   640: 100%|##| 8/8 [00:02, 3.1it/s]", 2),
+    ],
+)
+def test_a_bad_loss_is_found_however_it_is_logged(text, line):
+    for cut in (len(text), len(text) // 2, len(text) - 2):
+        (sighting,) = explain([text[:cut], text[cut:]]).sightings
+        assert (sighting.symptom.title, sighting.line) == ("The loss is NaN or infinite", line)
 
 
 def test_messages_in_the_source_around_a_notebook_frame_were_not_raised():

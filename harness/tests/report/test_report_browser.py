@@ -8,8 +8,7 @@ import pytest
 
 from ampsuite import records
 from ampsuite.explain import explain
-from ampsuite.explain.clues import CLUES
-from ampsuite.explain.knowledge import SYMPTOMS
+from ampsuite.explain.knowledge import CLUES, SYMPTOMS
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
 PHONE = {"width": 360, "height": 700}
