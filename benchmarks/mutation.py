@@ -3,7 +3,7 @@
     python benchmarks/mutation.py [WORD]
 
 The faults in mutation_faults/ are edits to the source of the newest release in the table: in the
-function `in`, as ast.unparse prints it, the first `old` becomes `new`. WORD picks a batch, or the
+function `in`, as ast.unparse prints it, the first `old` becomes `new`. WORD picks a file, or the
 faults with that word in their name. Each is planted in a forked process, so nothing on disk
 changes. Exit 1 if one survives.
 """
@@ -24,7 +24,7 @@ import torch
 from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import Trial, all_trials
 
-BATCHES = sorted(Path(__file__).with_name("mutation_faults").glob("*.toml"))
+FILES = sorted(Path(__file__).with_name("mutation_faults").glob("*.toml"))
 
 
 def plant(fault: dict[str, str]) -> None:
@@ -56,12 +56,10 @@ def first_to_fail(fault: dict[str, str] | None, trials: list[Trial]) -> str | No
 
 def main(word: str = "") -> int:
     torch.set_num_threads(1)
-    batches = {path.stem: tomllib.loads(path.read_text())["fault"] for path in BATCHES}
-    faults = batches.get(word) or [
-        f for each in batches.values() for f in each if word in f["name"]
-    ]
+    files = {path.stem: tomllib.loads(path.read_text())["fault"] for path in FILES}
+    faults = files.get(word) or [f for each in files.values() for f in each if word in f["name"]]
     if not faults:
-        sys.exit(f"{word!r} is in no fault's name, and the batches are {', '.join(batches)}")
+        sys.exit(f"{word!r} is in no fault's name, and the files are {', '.join(files)}")
     # Ranks would import an unharmed torch. Compiling is slow, and goes last.
     trials = [trial for trial in all_trials() if not trial.spec.ranks and not trial.spec.slow]
     trials.sort(key=lambda trial: (trial.path.parent.name != "invariants", "compile" in trial.case))
