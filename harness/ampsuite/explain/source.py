@@ -77,7 +77,7 @@ def _decode(file: io.BufferedReader, name: str) -> Iterator[str]:
     while len(sample) < len(first) and sample[-1:] >= b"\x80":  # it may end inside a character
         sample = sample[:-4]
     pieces = codecs.iterdecode(itertools.chain([first], blocks), encoding_of(sample), "replace")
-    return (piece.removeprefix("\ufeff") for piece in pieces)
+    return (piece.replace("\0", "").removeprefix("\ufeff") for piece in pieces)
 
 
 def _after_hole(blocks: Iterator[bytes]) -> Iterator[bytes]:

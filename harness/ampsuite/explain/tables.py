@@ -32,9 +32,9 @@ def with_named_cells(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _named(header: str, row: str) -> str:
-    if not _BAD_VALUE.search(row):
-        return row
     drawn_last = strip_colour(row).rstrip("\r").rpartition("\r")[2]
+    if not _BAD_VALUE.search(drawn_last):
+        return row
     cells = _paired(strip_colour(header).rstrip("\r"), drawn_last)
     pairs = ((name.strip(" \"'"), value.strip(" \"'")) for name, value in cells)
     bad = [f"{n}={v}" for n, v in pairs if _BAD_VALUE.fullmatch(v) and _METRIC.search(n)]

@@ -26,6 +26,7 @@ scale-collapse scaler-bypassed scaler-per-epoch scaler-state-lost scheduler-on-s
 sharded-ranks-skip-apart shared-params-unscaled-twice spectrogram-vit stale-autocast-cache
 step-without-backward sum-before-divide underflow unsafe-op update-mid-accumulation
 update-without-step updates-round-away
+fused-adam-unscales-twice zero-grad-breaks-flat-buffer
 """
 # These scenarios answer from a card's profile. The doctor asks the real card: test_doctor_cuda.py.
 FROM_A_PROFILE = {"gpu-unsupported", "no-native-precision"}
