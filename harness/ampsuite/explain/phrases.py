@@ -24,7 +24,7 @@ NOISE = (
     # However a loss is named, as in `trainLoss=nan` or `train_loss_step=nan.0`, it is "loss".
     (rf"Loss(?={_NAME_GOES_ON}{_IS}(?:{_NAN}|{_INF}))", " loss"),
     (rf"loss(?![_/.-]?[Ss]cal){_NAME_GOES_ON}(?={_IS}{_NAN})", " loss"),
-    (rf"loss[_/.-]?(?:[Ss]tep|[Ee]poch|[Mm]ean)(?={_IS}{_INF})", "loss"),
+    (rf"loss[_/.-]?(?:[Ss]tep|[Ee]poch|[Mm]ean|[Tt]rain|[Vv]al)(?={_IS}{_INF})", "loss"),
     # Notebooks and rich print the source around each frame, with messages that were not raised.
     (r"""\n[ ?|]*\d+ [ ?|]+(?:raise \w+\(|assert [^\n]{0,200}, )?f?"[^\n]*""", "\n"),
 )
