@@ -1,4 +1,4 @@
-# Set up by repository variables: see docs/nightly.md.
+# ampsuite's own nightly, and the one that a team's repository calls: see docs/nightly.md.
 # No pull request starts this workflow, the only one that uses the GPU runners.
 name: Nightly
 
@@ -6,15 +6,39 @@ on:
   schedule:
     - cron: "17 2 * * *"
   workflow_dispatch:
+  workflow_call:
+    inputs:
+      ampsuite:
+        description: The repository that holds this workflow, as OWNER/NAME.
+        type: string
+        required: true
+      ref:
+        description: Its tag or commit, the same as after the @ in `uses`.
+        type: string
+        required: true
+      cases:
+        description: A folder of your own cases. By default, those in [tool.ampsuite].
+        type: string
+      sweep:
+        description: Modes of the sweep to run as well, such as eager,compile.
+        type: string
+      pages:
+        description: Also publish the report, which shows your cases' source, on Pages.
+        type: boolean
+    secrets:
+      token:
+        description: One that can read ampsuite's repository, if that is private.
 
 permissions:
   contents: read
 
-concurrency: nightly
+concurrency: ampsuite-nightly
 
 env:
   GPU_RUNNERS: ${{ vars.GPU_RUNNERS }}
   AMPSUITE_NIGHTLY_INDEX: ${{ vars.AMPSUITE_NIGHTLY_INDEX }}
+  CASES: ${{ inputs.cases }}
+  SWEEP: ${{ inputs.sweep || (!inputs.ampsuite && 'eager,compile,export,func,checkpoint,distributed') || '' }}
 
 jobs:
   plan:
@@ -25,10 +49,20 @@ jobs:
       base: ${{ steps.plan.outputs.base }}
       new: ${{ steps.plan.outputs.new }}
     steps:
-      - uses: actions/checkout@v5
+      - &project
+        uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: ./.github/actions/controller
+      - &ampsuite
+        uses: actions/checkout@v7
+        with:
+          repository: ${{ inputs.ampsuite || github.repository }}
+          ref: ${{ inputs.ref || github.sha }}
+          token: ${{ secrets.token || github.token }}
+          path: .ampsuite
+          persist-credentials: false
+      - &controller
+        uses: ./.ampsuite/.github/actions/controller
       - id: plan
         run: python -m ampsuite.matrix.nightly plan >> "$GITHUB_OUTPUT"
 
@@ -40,46 +74,51 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/controller
+      - *project
+      - *ampsuite
+      - *controller
+      # Exit 1 is a result that is not as expected. The report job knows which are accepted.
       - run: >-
           ampsuite matrix --torch "$TORCH" --device "$DEVICE" ${PROFILES:+--gpu "$PROFILES"}
-          --slow --discard --no-report --out out
+          ${CASES:+--cases "$CASES"} ${SWEEP:+"--sweep=$SWEEP"}
+          --slow --discard --no-report --out "$RUNNER_TEMP/out/records-$JOB" || [ $? = 1 ]
         env:
+          JOB: ${{ matrix.name }}
           TORCH: ${{ matrix.torch }}
           DEVICE: ${{ matrix.device }}
           PROFILES: ${{ matrix.profiles }}
+          AMPSUITE_RUNNER: ${{ matrix.label }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: records-${{ matrix.name }}
-          path: out/runs
+          path: ${{ runner.temp }}/out
           overwrite: true
 
   ab:
     needs: plan
+    if: needs.plan.outputs.base != ''
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
       - name: Make room for two CUDA builds
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/controller
-      - run: ampsuite ab --base "$BASE" --new "$NEW" --out out
+      - *project
+      - *ampsuite
+      - *controller
+      - run: >-
+          ampsuite ab --base "$BASE" --new "$NEW" ${CASES:+--cases "$CASES"}
+          --out "$RUNNER_TEMP/out/records-ab"
         env:
           BASE: ${{ needs.plan.outputs.base }}
           NEW: ${{ needs.plan.outputs.new }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: records-ab
-          path: out/runs
+          path: ${{ runner.temp }}/out
           overwrite: true
 
   report:
@@ -91,41 +130,48 @@ jobs:
       site: ${{ steps.site.outcome }}
       artifact: site-${{ github.run_attempt }}
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/controller
-      - uses: actions/download-artifact@v4
+      - *project
+      - *ampsuite
+      - *controller
+      # Each artifact holds its job's folder, since a lone artifact is not unpacked into one.
+      - uses: actions/download-artifact@v8
         with:
           pattern: records-*
-          path: tonight
-      - uses: actions/cache/restore@v4
+          merge-multiple: true
+          path: .ampsuite/tonight
+      - uses: actions/cache/restore@v6
         with:
-          path: history
-          key: history-${{ github.run_number }}-${{ github.run_attempt }}
-          restore-keys: history-
-      - name: Compare with the last night, and build the report
+          path: .ampsuite/history
+          key: ampsuite-history-${{ github.run_number }}-${{ github.run_attempt }}
+          restore-keys: ampsuite-history-
+      - name: Compare with the earlier nights, and build the report
         run: >-
-          python -m ampsuite.matrix.nightly publish
-          --tonight tonight --history history --night "$GITHUB_RUN_NUMBER" --site site
-          >> "$GITHUB_STEP_SUMMARY"
-      - if: always() && hashFiles('site/index.html') != ''
-        uses: actions/cache/save@v4
+          python -m ampsuite.matrix.nightly publish --night "$GITHUB_RUN_NUMBER"
+          --tonight .ampsuite/tonight --history .ampsuite/history --site "$RUNNER_TEMP/site"
+          --write-accepted "$RUNNER_TEMP/accepted.json" >> "$GITHUB_STEP_SUMMARY"
+      - if: failure()
+        uses: actions/upload-artifact@v7
         with:
-          path: history
-          key: history-${{ github.run_number }}-${{ github.run_attempt }}
+          name: accepted
+          path: ${{ runner.temp }}/accepted.json
+          overwrite: true
+      - if: always() && hashFiles('.ampsuite/history/**/*.json') != ''
+        uses: actions/cache/save@v6
+        with:
+          path: .ampsuite/history
+          key: ampsuite-history-${{ github.run_number }}-${{ github.run_attempt }}
       - id: site
-        if: always() && hashFiles('site/index.html') != ''
-        uses: actions/upload-pages-artifact@v4
+        if: always() && hashFiles('.ampsuite/history/**/*.json') != ''
+        uses: actions/upload-pages-artifact@v5
         with:
           name: site-${{ github.run_attempt }}
-          path: site
+          path: ${{ runner.temp }}/site
           retention-days: 30
 
   # A job of its own, so that nothing installed from an index runs with these permissions.
   deploy:
     needs: report
-    if: always() && needs.report.outputs.site == 'success'
+    if: always() && needs.report.outputs.site == 'success' && (inputs.pages || !inputs.ampsuite)
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:
@@ -136,6 +182,6 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
         with:
           artifact_name: ${{ needs.report.outputs.artifact }}

@@ -4,12 +4,15 @@ description: Puts ampsuite, without torch, on the PATH, with the Pythons that th
 runs:
   using: composite
   steps:
-    - uses: astral-sh/setup-uv@v6
+    - uses: astral-sh/setup-uv@v7
       with:
         python-version: "3.11"
         activate-environment: true
         enable-cache: false
     - shell: bash
+      # The ampsuite that holds this action, wherever it was checked out. A team's own uv settings
+      # are for its project.
       run: |
-        uv python install 3.10 3.11
-        uv pip install --excludes .github/without-torch.txt .
+        cd "$GITHUB_ACTION_PATH/../../.."
+        uv python install --no-config 3.10 3.11
+        uv pip install --no-config --excludes .github/without-torch.txt .

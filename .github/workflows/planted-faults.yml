@@ -1,0 +1,30 @@
+# Shows that the cases still catch each fault that is planted in torch.
+name: Planted faults
+
+on:
+  schedule:
+    - cron: "43 4 * * 0"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  faults:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/controller
+      - name: Install the newest release of the table, whose source the faults are written for
+        run: |
+          python - > "$RUNNER_TEMP/torch.txt" <<'END'
+          from ampsuite.releases import RELEASES
+
+          for name in ("torch", "torchvision", "torchaudio"):
+              print(f"{name}=={getattr(RELEASES[-1], name)}")
+          END
+          uv pip install --requirements "$RUNNER_TEMP/torch.txt" setuptools --editable .
+      - run: python benchmarks/mutation.py
