@@ -16,8 +16,9 @@ from ampsuite.releases import release_order
 T = TypeVar("T")
 FOLDER = Path(__file__).parent / "known"
 _TRIAGE = "triage.json"
-DTYPE_FACT = "returns: "  # starts the key of each fact that a baseline holds torch to
-CHANGED_DTYPE = "eager-dtype-changed-"  # starts the id of the finding that such a fact changed
+CHANGED_DTYPE = (
+    "eager-dtype-changed-"  # starts the id of a finding that a result's dtype is not the baseline's
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class KnownFinding:
 class Baseline:
     swept: dict[str, list[str]] = field(default_factory=dict)  # mode: releases, oldest first
     findings: dict[str, KnownFinding] = field(default_factory=dict)
-    # For each release, the dtype facts that differ from the release before; "" for one that ends.
-    dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
+    # For each release, the facts that differ from the release before; "" for one that ends.
+    facts: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def release_for(self, mode: str, release: str) -> str | None:
         """The release itself, or the newest one if it is newer than all."""
@@ -48,9 +49,9 @@ class Baseline:
             return release
         return swept[-1] if swept and release_order(release) > release_order(swept[-1]) else None
 
-    def dtypes_on(self, release: str) -> dict[str, str]:
+    def facts_on(self, release: str) -> dict[str, str]:
         facts: dict[str, str] = {}
-        for each, changes in self.dtypes.items():
+        for each, changes in self.facts.items():
             if release_order(each) <= release_order(release):
                 facts |= changes
         return {key: value for key, value in facts.items() if value}
@@ -116,9 +117,9 @@ def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
     for each in sweep.findings:
         if not each.id.startswith(CHANGED_DTYPE):  # accepted as a fact, below
             findings[each.id] = _merged(findings.get(each.id), each, release)
-    dtypes = _with_dtypes(baseline, sweep, release) if "eager" in sweep.modes else baseline.dtypes
+    facts = _with_facts(baseline, sweep, release) if "eager" in sweep.modes else baseline.facts
     kept = {name: each for name, each in sorted(findings.items()) if each.releases}
-    return Baseline(swept, kept, dtypes)
+    return Baseline(swept, kept, facts)
 
 
 def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> KnownFinding:
@@ -134,9 +135,9 @@ def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> Know
     return dataclasses.replace(newest, releases=releases, also=sorted(also))
 
 
-def _with_dtypes(baseline: Baseline, sweep: Sweep, release: str) -> dict[str, dict[str, str]]:
-    whole = {each: baseline.dtypes_on(each) for each in baseline.dtypes}
-    whole[release] = {key: fact for key, fact in sweep.facts.items() if key.startswith(DTYPE_FACT)}
+def _with_facts(baseline: Baseline, sweep: Sweep, release: str) -> dict[str, dict[str, str]]:
+    whole = {each: baseline.facts_on(each) for each in baseline.facts}
+    whole[release] = sweep.facts
     changes: dict[str, dict[str, str]] = {}
     before: dict[str, str] = {}
     for each in _in_order(whole):

@@ -1,0 +1,7 @@
+"""The lines of the sweep's scripts that use a private torch name."""
+
+IMPORT_FLATTEN = "from torch.utils._pytree import tree_flatten"
+IMPORT_FAKE_MODE = "from torch._subclasses.fake_tensor import FakeTensorMode"
+ADDMM_ACTIVATION = "torch._addmm_activation"
+GROUPED_MM = "torch._grouped_mm"
+FOREACH = "torch._foreach"

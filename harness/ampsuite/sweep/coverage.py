@@ -1,0 +1,47 @@
+"""What the sweep does not run: the dispatcher's ops, and the libraries' public layers."""
+
+import inspect
+import re
+import sys
+
+from ampsuite.compat.op_tracing import autocast_ops
+from ampsuite.sweep.subjects.model import Subject
+
+_NAMESPACES = (
+    "torch.nn",
+    "torch.nn.functional",
+    "torchvision.ops",
+    "torchaudio.functional",
+    "torchaudio.transforms",
+    "torchaudio.models",
+)
+# In-place forms, containers and what takes no tensor: autocast has nothing to do with them.
+_IRRELEVANT = re.compile(
+    r"_$|^(Module|Parameter|Container|Buffer|Uninit|DataPar|has_|handle_|assert_)"
+)
+
+
+def uncovered(subjects: list[Subject], reached: set[str], device: str) -> list[str]:
+    """Ops that autocast has a rule for and no sample reached, and names that no sample uses."""
+    ops = (autocast_ops(device) | autocast_ops("cuda")) - reached
+    ran = {op.partition("::")[2] for op in reached}
+    text = " ".join(
+        line
+        for each in subjects
+        for sample in each.samples
+        for line in sample.members + sample.body
+    )
+    used = set(re.findall(r"[\w.]+", text.replace("F.", "torch.nn.functional.")))
+    names = [
+        f"{space}.{name}"
+        for space in _NAMESPACES
+        if space in sys.modules
+        for name, value in vars(sys.modules[space]).items()
+        if (inspect.isclass(value) or inspect.isroutine(value))
+        and str(value.__module__).startswith((space, "torch._C"))
+        and not name.startswith("_")
+        and not _IRRELEVANT.search(name)
+        and not (space == "torch.nn.functional" and name in ran)
+        and not (space == "torchaudio.models" and name.islower())  # sizes of the same classes
+    ]
+    return sorted(ops) + sorted(set(names) - used)

@@ -1,0 +1,89 @@
+"""Groups what was seen by its root, so that one bug is one finding with one id."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ampsuite.records.sweep import MODES, SweepFinding
+
+_DTYPE = re.compile(r"\b(b?float\d*|half|double|dtypes?|(scalar|same) types?)\b", re.I)
+_PARTICULARS = re.compile(
+    r"^\S+, \S+:\d+,|'[^']*'|\"[^\"]*\"|`[^`]*`|\([^)]*\)|\[[^]]*\]|<[^>]*>|\S*[/\d]\S*"
+)
+_WORDS = 7
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A difference on one subject."""
+
+    subject: str
+    origin: int
+    mode: str
+    family: str
+    kind: str
+    detail: str
+    script: str
+    label: str  # what names the finding if this sight stands for it
+    rooted: bool = False  # the label is a cause, which other subjects may share
+    called: frozenset[str] = frozenset()  # its own ops, or a program's features
+    reached: frozenset[str] = frozenset()
+    emulated: bool = False
+
+    @property
+    def id(self) -> str:
+        family = self.family.removeprefix(self.mode)
+        return "-".join(filter(None, [self.mode, family.strip("-"), self.kind, self.label]))
+
+
+def subject_label(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", name.removeprefix("torch.")).strip("-")
+
+
+def message_label(message: str) -> str:
+    """The first words that do not vary with the subject."""
+    words = re.findall(r"[a-z_]+", _PARTICULARS.sub(" ", message).lower())
+    return "-".join(words[:_WORDS])
+
+
+def names_its_cause(message: str) -> bool:
+    """A complaint about dtypes is worded alike wherever a cast is missing, so it does not."""
+    names_a_function = re.match(r"\w+\(\):", message)
+    return bool((names_a_function or not _DTYPE.search(message)) and message_label(message))
+
+
+def _explains(simple: Sight, other: Sight) -> bool:
+    """Whether the other subject runs all that the simple one consists of."""
+    if simple.rooted or other.rooted or (simple.mode, simple.family) != (other.mode, other.family):
+        return False
+    # Inside something larger, a wrong dtype may come out as an error or as other numbers.
+    alike = simple.kind == other.kind or (simple.kind == "dtype" and simple.origin < other.origin)
+    return alike and bool(simple.called) and simple.called <= other.reached
+
+
+def findings(sights: Iterable[Sight]) -> list[SweepFinding]:
+    groups: dict[str, list[Sight]] = {}
+    for sight in sorted(
+        sights, key=lambda s: (s.origin, len(s.reached), s.subject, s.detail, s.script)
+    ):
+        roots = (name for name, group in groups.items() if _explains(group[0], sight))
+        groups.setdefault(next(roots, sight.id), []).append(sight)
+    found = [_finding(name, group) for name, group in groups.items()]
+    return sorted(found, key=lambda each: (MODES.index(each.mode), each.id))
+
+
+def _finding(name: str, group: list[Sight]) -> SweepFinding:
+    first = group[0]
+    also = sorted({sight.subject for sight in group} - {first.subject})
+    heading = f"# {name}: {first.subject} {first.detail}. Exits 1 if so.\n"
+    return SweepFinding(
+        name,
+        first.subject,
+        first.mode,
+        first.kind,
+        first.detail,
+        False,
+        also,
+        first.emulated,
+        heading + first.script,
+    )

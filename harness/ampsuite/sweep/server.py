@@ -1,0 +1,188 @@
+"""The sweep's own process: imports torch once, forks the workers, and gathers what they find.
+
+It runs no subject and starts no CUDA itself, so that every fork begins from the same clean state.
+"""
+
+import contextlib
+import dataclasses
+import fnmatch
+import gc
+import importlib
+import json
+import logging
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ampsuite.envs.children import ending
+from ampsuite.files import write_atomically
+from ampsuite.records import known_findings
+from ampsuite.records.decode import decode
+from ampsuite.records.sweep import Sweep
+from ampsuite.records.write import anonymous
+from ampsuite.sweep import coverage, pool, roots
+from ampsuite.sweep.check import Check, Checked
+from ampsuite.sweep.hardware import kind_of_hardware
+from ampsuite.sweep.launch import SAMPLE, Request
+from ampsuite.sweep.plans import STAGES
+from ampsuite.sweep.subjects import audio, own, programs, tables, vision
+from ampsuite.sweep.subjects.model import Subject
+
+_SAMPLE = "torch.cat,torch.addmm,torch.linalg.pinv,torch.nn.Linear,torch.optim.SGD"
+_LIBRARIES = {"torchvision": vision.SUBJECTS, "torchaudio": audio.SUBJECTS}
+_IMPORT_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class _ReadTables:
+    wanted: tables.Wanted
+
+    def __call__(self, announce: pool.Announce) -> list[Subject] | str:
+        """The subjects, or why there are none."""
+        announce(None, _IMPORT_SECONDS)
+        try:
+            readers = (tables.ops, tables.modules, tables.optimizers)
+            return [subject for read in readers for subject in read(self.wanted)]
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+
+def _matcher(selection: str) -> Callable[[str], bool]:
+    patterns = (_SAMPLE if selection == SAMPLE else selection or "*").split(",")
+    return lambda name: any(fnmatch.fnmatchcase(name, each.strip()) for each in patterns)
+
+
+def _merged(subjects: Iterable[Subject]) -> list[Subject]:
+    """One subject for each name: a table has a row for each variant."""
+    merged: dict[str, Subject] = {}
+    for each in subjects:
+        before = merged[each.name].samples if each.name in merged else ()
+        merged[each.name] = dataclasses.replace(each, samples=before + each.samples)
+    return list(merged.values())
+
+
+def _known_facts(request: Request, hardware: str, release: str) -> dict[str, str]:
+    """Result dtypes follow from the device's type, so any baseline of that type will do."""
+    baselines = known_findings.baselines(Path(request.known))
+    for kind in [hardware, *(kind for kind in baselines if kind.startswith(request.device))]:
+        if kind in baselines and (held_to := baselines[kind].release_for("eager", release)):
+            return baselines[kind].facts_on(held_to)
+    return {}
+
+
+def _warm_up(modes: set[str]) -> None:
+    """A tracer's first use takes seconds, which every fork would spend again."""
+    layer, batch = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    with contextlib.suppress(Exception), torch.no_grad():  # the trials will say what is wrong
+        if "compile" in modes:
+            torch.compile(layer, backend="aot_eager")(batch)
+        if "export" in modes:
+            torch.export.export(layer, (batch,))
+
+
+class _Gathering:
+    def __init__(self, request: Request, release: str) -> None:
+        self.request, self.wanted = request, _matcher(request.selection)
+        self.problems: list[str] = []
+        self.subjects: list[Subject] = []
+        self.checks: list[tuple[str, Checked]] = []
+        self.stages = [s for s in STAGES if s.mode in request.modes and s.exists()]
+        for stage in [stage for stage in self.stages if stage.lacks(request.device)]:
+            self.problems.append(f"{stage.plan.__name__} needs {stage.needs}, which is not on PATH")
+            self.stages.remove(stage)
+        ask = deque[Sequence[pool.Job]]([[lambda announce: kind_of_hardware(request.device)]])
+        [(_, self.hardware)] = pool.results(ask, request.workers)
+        if not isinstance(self.hardware, str):
+            sys.exit(f"torch cannot use the device {request.device!r}")
+        self.facts = _known_facts(request, self.hardware, release)
+
+    def libraries(self) -> Iterator[Subject]:
+        for name, subjects in _LIBRARIES.items():
+            if chosen := [each for each in subjects if self.wanted(each.name)]:
+                try:
+                    importlib.import_module(name)
+                    yield from chosen
+                except Exception as error:  # a mismatched build raises anything
+                    self.problems.append(f"{name} cannot be imported: {error}")
+
+    def batches(self, subjects: list[Subject]) -> Iterator[list[pool.Job]]:
+        self.subjects += subjects
+        for stage in self.stages:
+            jobs: list[pool.Job] = [
+                Check(each, stage, self.request.device, self.facts)
+                for each in subjects
+                if each.samples and stage.takes(each)
+            ]
+            count = -(-len(jobs) // stage.batch)
+            yield from (jobs[start::count] for start in range(count))
+
+    def run(self) -> None:
+        ours = [each for each in own.SUBJECTS if self.wanted(each.name)]
+        generated = programs.subjects() if self.wanted(programs.NAME) else []
+        libraries = list(self.libraries())
+        queue = deque[Sequence[pool.Job]]([[_ReadTables(self.wanted)]])
+        queue += [*self.batches(generated), *self.batches(libraries)]
+        if self.request.device == "cpu":  # with a card, tracing would start CUDA
+            _warm_up({stage.mode for stage in self.stages})
+        gc.freeze()  # or each fork's collector would touch, and so copy, all of torch's objects
+        for job, result in pool.results(queue, self.request.workers):
+            if isinstance(job, Check):
+                checked = job.after(result) if isinstance(result, pool.Death) else result
+                assert isinstance(checked, Checked)
+                self.checks.append((job.stage.mode, checked))
+                continue
+            if not isinstance(result, list):
+                why = (
+                    f"the reader {ending(result.status)}"
+                    if isinstance(result, pool.Death)
+                    else result
+                )
+                self.problems.append(f"torch's sample tables cannot be imported: {why}")
+                result = []
+            queue += self.batches(_merged([*ours, *result]))
+
+    def sweep(self) -> Sweep:
+        checked: Counter[str] = Counter()
+        passed_over: Counter[str] = Counter()
+        for mode, each in self.checks:
+            checked[mode] += each.compared
+            passed_over += each.passed_over
+        present = {stage.mode for stage in self.stages}
+        for mode in self.request.modes:
+            if mode not in present:
+                passed_over[f"this release has no {mode} mode"] = 1
+            elif not checked[mode] and not self.request.selection:
+                self.problems.append(f"the {mode} mode compared nothing")
+        if not self.subjects:
+            self.problems.append(f"no subject matches {self.request.selection!r}")
+        results = [each for _, each in self.checks]
+        whole = "eager" in present and not self.request.selection
+        reached = {op for each in results for op in each.reached}
+        problems = self.problems + [problem for each in results for problem in each.problems]
+        return Sweep(
+            self.request.modes,
+            roots.findings(sight for each in results for sight in each.sights),
+            str(self.hardware),
+            checked=dict(sorted(checked.items())),
+            passed_over=dict(sorted(passed_over.items())),
+            facts=dict(sorted(fact for each in results for fact in each.facts.items())),
+            uncovered=coverage.uncovered(self.subjects, reached, self.request.device) * whole,
+            problems=sorted(map(anonymous, problems)),
+            selection=self.request.selection,
+        )
+
+
+def main(asked: str, answer: str) -> None:
+    logging.disable(logging.ERROR)  # the compiler logs every failure that it also raises
+    release = str(torch.__version__).partition("+")[0]
+    gathering = _Gathering(decode(Request, json.loads(asked)), release)
+    gathering.run()
+    write_atomically(Path(answer), json.dumps([release, dataclasses.asdict(gathering.sweep())]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

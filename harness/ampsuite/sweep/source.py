@@ -1,0 +1,84 @@
+"""The source text of a trial. The sweep runs it, and a finding's script is the same text."""
+
+import re
+from collections.abc import Iterable
+
+from ampsuite.compat.script_lines import IMPORT_FLATTEN
+from ampsuite.sweep.subjects.model import NAMES, Sample
+from ampsuite.sweep.trial import Trial
+
+_TOOLS = (
+    "def tensors(tree):",
+    "    return [t for t in tree_flatten(tree)[0] if torch.is_tensor(t)]",
+    "def score(tree):",
+    "    return sum(((t * torch.linspace(-1, 2, t.numel(), device=DEVICE).view(t.shape))"
+    ".real.sum() for t in tensors(tree)), torch.zeros(()))",
+    "def region(amp):",
+    "    return torch.autocast(DEVICE, amp) if amp else contextlib.nullcontext()",
+)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def parts(trial: Trial) -> list[str]:
+    """In pieces, since most of them recur and need compiling only once."""
+    imports = ["import contextlib, os, sys, torch", IMPORT_FLATTEN, *trial.way.imports]
+    net = _net(trial.sample, with_plain=trial.way.against_fp32)
+    pieces = [imports, net, _build(trial.sample, trial.device), _TOOLS, _run(trial)]
+    return ["\n".join(lines).replace("DEVICE", f'"{trial.device}"') for lines in pieces]
+
+
+def _net(sample: Sample, with_plain: bool) -> list[str]:
+    names = ", ".join(NAMES[: len(sample.operands)])
+    methods = [f"def forward(self, {names}):", *indented(sample.body)]
+    if sample.plain and with_plain:
+        methods += [f"def plain(self, {names}):", *indented(sample.plain)]
+    text = "\n".join(sample.prologue + sample.members + sample.body)
+    imports = [f"import {name}" for name in ("torchvision", "torchaudio") if f"{name}." in text]
+    if re.search(r"\bF\.", text):
+        imports.append("import torch.nn.functional as F")
+    return [*imports, *sample.prologue, "class Net(torch.nn.Module):", *indented(methods)]
+
+
+def _build(sample: Sample, device: str) -> list[str]:
+    # On a CPU, torch.manual_seed would spend most of a small trial on queueing a call for CUDA.
+    seed = "torch.default_generator.manual_seed(0)" if device == "cpu" else "torch.manual_seed(0)"
+    lines, floats = [seed, "net = Net()", *sample.members], 0
+    for name, operand in zip(NAMES, sample.operands, strict=False):
+        value = f"({operand.source})" if re.search(r" [-+*/] ", operand.source) else operand.source
+        if operand.role == "as is":
+            lines.append(f"{name} = {value}.to(DEVICE)")
+            continue
+        # Values that every dtype holds exactly, so that the twin has the same operands.
+        trained = ".requires_grad_()" * (operand.role == "trained")
+        lines.append(f"{name} = {value}.bfloat16().to(DEVICE, dtypes[{floats}]){trained}")
+        floats += 1
+    net = "net" if device == "cpu" else "net.to(DEVICE)"
+    lines.append(f"return {net}, [{', '.join(NAMES[: len(sample.operands)])}]")
+    return ["def build(dtypes):", *indented(lines)]
+
+
+def _run(trial: Trial) -> list[str]:
+    lines = trial.way.whole or _call_under_autocast(trial)
+    return ["def run(tried, amp, dtypes):", *indented(["net, inputs = build(dtypes)", *lines])]
+
+
+def _call_under_autocast(trial: Trial) -> list[str]:
+    way, earlier = trial.way, trial.earlier
+    twin = "net.plain" if way.against_fp32 and trial.sample.plain else way.twin
+    lines = [*(["net.eval()"] * (not trial.training)), *way.setup]
+    lines.append("f = net" if way.tried == twin else f"f = ({way.tried}) if tried else ({twin})")
+    inside = ["out = f(*inputs)"]
+    if earlier and earlier.inside:
+        inside = [*earlier.lines, *inside]
+    elif earlier:
+        lines += earlier.lines
+    if not trial.training:
+        lines += ["with region(amp), torch.no_grad():", *indented(inside)]
+        return [*lines, "return tensors(out), []"]
+    backward = ["loss = score(out)", *way.backward]
+    lines += ["with region(amp):", *indented(inside)]
+    lines += indented(backward) if trial.backward_inside else backward
+    return [*lines, f"return tensors(out), {way.gradients}"]

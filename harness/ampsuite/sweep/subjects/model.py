@@ -1,0 +1,79 @@
+"""A subject and its samples, and the shorthand in which the suite's own are written."""
+
+import enum
+import string
+from dataclasses import dataclass
+from typing import Literal
+
+NAMES = string.ascii_lowercase[:12]  # of a sample's operands, in order
+
+
+class Origin(enum.IntEnum):
+    """From the simplest: the subject that stands for a finding is the first that shows it."""
+
+    OP = 0
+    LAYER = 1
+    OPTIMIZER = 2
+    PROGRAM = 3
+    MODEL = 4
+
+
+@dataclass(frozen=True)
+class Operand:
+    source: str
+    # "trained" and "fixed" ones come in each dtype, and the first kind gets a gradient.
+    role: Literal["trained", "fixed", "as is"] = "trained"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A line of a generated program, or a block with its lines."""
+
+    feature: str
+    inner: tuple["Statement", ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A module `net`, whose forward takes the operands."""
+
+    body: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    members: tuple[str, ...] = ()  # lines that give `net` its layers
+    prologue: tuple[str, ...] = ()  # imports and definitions
+    program: tuple[Statement, ...] = ()  # what a generated one was rendered from
+    plain: tuple[str, ...] = ()  # its body with no use of autocast
+
+    @property
+    def floats(self) -> int:
+        return sum(operand.role != "as is" for operand in self.operands)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    origin: Origin
+    samples: tuple[Sample, ...]
+
+
+def x(*shape: int) -> Operand:
+    return Operand(f"torch.randn({', '.join(map(str, shape))})")
+
+
+def fixed(source: str) -> Operand:
+    return Operand(source, "fixed")
+
+
+def as_is(source: str) -> Operand:
+    return Operand(source, "as is")
+
+
+def call(expression: str, *operands: Operand, prologue: str = "") -> Sample:
+    return Sample((f"return {expression}",), operands, prologue=tuple(prologue.splitlines()))
+
+
+def layer(constructor: str, *operands: Operand, use: str = "", prologue: str = "") -> Sample:
+    """`use` is the call, if it is not one with the operands in their order."""
+    use = use or f"self.layer({', '.join(NAMES[: len(operands)])})"
+    members = (f"net.layer = {constructor}",)
+    return Sample((f"return {use}",), operands, members, tuple(prologue.splitlines()))

@@ -1,0 +1,116 @@
+"""torchvision's ops, and its model families at the smallest sizes that their classes allow."""
+
+from ampsuite.sweep.subjects.model import Operand, Origin, Subject, call, fixed, layer, x
+
+_MAP, _IMAGE = x(1, 8, 8, 8), x(2, 3, 32, 32)
+_CORNERS = "[[0., 0, 4, 4], [1, 1, 6, 5], [2, 0.5, 7, 7]]"
+_BOXES = Operand(f"torch.tensor({_CORNERS})")
+_MOVED = Operand(f"torch.tensor({_CORNERS}) * 0.75 + 0.125")
+_FIXED_BOXES, _SCORES = fixed(_BOXES.source), fixed("torch.tensor([0.5, 0.75, 0.25])")
+
+
+def _op(name: str, arguments: str, *operands: Operand) -> Subject:
+    name = f"torchvision.ops.{name}"
+    return Subject(name, Origin.OP, (call(f"{name}({arguments})", *operands),))
+
+
+def _layer(name: str, arguments: str, *operands: Operand, use: str = "") -> Subject:
+    name = f"torchvision.{name}"
+    origin = Origin.MODEL if ".models." in name else Origin.LAYER
+    constructor = f"{name}({arguments.replace('models.', 'torchvision.models.')})"
+    return Subject(name, origin, (layer(constructor, *operands, use=use),))
+
+
+_OPS = (
+    *(
+        _op(name, "a, [b], 2", _MAP, _FIXED_BOXES)
+        for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+    ),
+    _op("deform_conv2d", "a, b, c, d", _MAP, x(1, 18, 6, 6), x(4, 8, 3, 3), x(4)),
+    _op("nms", "a, b, 0.2", _FIXED_BOXES, _SCORES),
+    _op("batched_nms", "a, b, torch.arange(3, device=DEVICE) // 2, 0.2", _FIXED_BOXES, _SCORES),
+    *(
+        _op(name, "a, b", _BOXES, _MOVED)
+        for kind in ("generalized_", "distance_", "complete_")
+        for name in (f"{kind}box_iou", f"{kind}box_iou_loss")
+    ),
+    _op("box_iou", "a, b", _BOXES, _MOVED),
+    _op("box_area", "a", _BOXES),
+    _op("box_convert", "a, 'xyxy', 'cxcywh'", _BOXES),
+    _op("clip_boxes_to_image", "a, (5, 5)", _MOVED),
+    _op("sigmoid_focal_loss", "a, b", x(4, 5), fixed("torch.rand(4, 5).round()")),
+    _op("stochastic_depth", "a, 0.5, 'row'", _MAP),
+    _op("drop_block2d", "a, 0.2, 3", _MAP),
+    _layer("ops.DeformConv2d", "8, 4, 3", _MAP, x(1, 18, 6, 6)),
+    _layer("ops.FrozenBatchNorm2d", "8", _MAP),
+    _layer("ops.SqueezeExcitation", "8, 2", _MAP),
+    _layer("ops.Conv2dNormActivation", "8, 4", _MAP),
+    _layer("ops.MLP", "8, [8, 4]", _MAP),
+    _layer(
+        "ops.FeaturePyramidNetwork",
+        "[8, 8], 4",
+        _MAP,
+        x(1, 8, 4, 4),
+        use="self.layer({'0': a, '1': b})",
+    ),
+    _layer(
+        "ops.MultiScaleRoIAlign",
+        "['0', '1'], 2, 2",
+        *(_MAP, x(1, 8, 4, 4), _FIXED_BOXES),
+        use="self.layer({'0': a, '1': b}, [c], [(8, 8)])",
+    ),
+    _layer("transforms.GaussianBlur", "3, 1.0", _MAP),
+    _layer(
+        "transforms.RandomRotation",
+        "(30, 30), torchvision.transforms.InterpolationMode.BILINEAR",
+        _MAP,
+    ),
+)
+
+_NORM = "torch.nn.BatchNorm2d"
+_MODELS = (
+    _layer("models.resnet.BasicBlock", "8, 8", _MAP),
+    _layer("models.resnet.Bottleneck", "8, 2", _MAP),
+    _layer("models.squeezenet.Fire", "8, 2, 4, 4", _MAP),
+    _layer("models.DenseNet", "4, (1, 1), 8, num_classes=4", _IMAGE),
+    _layer("models.ShuffleNetV2", "[1, 1, 1], [4, 4, 8, 8, 8], 4", x(2, 3, 64, 64)),
+    _layer("models.mobilenetv2.InvertedResidual", "8, 8, 1, 2", _MAP),
+    _layer(
+        "models.mobilenetv3.InvertedResidual",
+        f"models.mobilenetv3.InvertedResidualConfig(8, 3, 16, 8, True, 'HS', 1, 1, 1), {_NORM}",
+        _MAP,
+    ),
+    _layer(
+        "models.efficientnet.MBConv",
+        f"models.efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0, {_NORM}",
+        _MAP,
+    ),
+    _layer(
+        "models.regnet.ResBottleneckBlock", f"8, 8, 1, {_NORM}, torch.nn.ReLU, 4, 1, 0.25", _MAP
+    ),
+    _layer(
+        "models.ConvNeXt", "[models.convnext.CNBlockConfig(8, None, 1)], 0, 1.0, 4", x(2, 3, 16, 16)
+    ),
+    _layer("models.vision_transformer.Encoder", "5, 1, 2, 8, 16, 0.0, 0.0", x(2, 5, 8)),
+    _layer(
+        "models.SwinTransformer", "[4, 4], 8, [2], [2], [4, 4], stochastic_depth_prob=0", _IMAGE
+    ),
+    _layer("models.swin_transformer.SwinTransformerBlockV2", "8, 2, [4, 4], [2, 2]", _MAP),
+    _layer("models.maxvit.RelativePositionalMultiHeadAttention", "8, 4, 4", x(2, 2, 4, 8)),
+    _layer("models.segmentation.deeplabv3.ASPP", "8, [1, 2], 4", x(2, 8, 6, 6)),
+    _layer(
+        "models.video.resnet.BasicBlock", "4, 4, models.video.resnet.Conv2Plus1D", x(1, 4, 3, 4, 4)
+    ),
+    _layer(
+        "models.optical_flow.raft.ConvGRU",
+        "input_size=8, hidden_size=8, kernel_size=3, padding=1",
+        _MAP,
+        _MAP,
+    ),
+    _layer("models.detection.retinanet.RetinaNetHead", "8, 2, 3", _MAP, use="self.layer([a])"),
+    _layer("models.detection.fcos.FCOSHead", "32, 1, 3, 1", x(1, 32, 4, 4), use="self.layer([a])"),
+    _layer("models.detection.rpn.RPNHead", "8, 2", _MAP, use="self.layer([a])"),
+    _layer("models.detection.keypoint_rcnn.KeypointRCNNPredictor", "8, 2", _MAP),
+)
+
+SUBJECTS = _OPS + _MODELS

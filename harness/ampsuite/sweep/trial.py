@@ -1,0 +1,68 @@
+"""One comparison: a sample, a way to run it with its twin, and the dtypes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ampsuite.sweep.subjects.model import Sample
+
+SHORT = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def other_half(dtype: torch.dtype | None) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float16 else torch.float16
+
+
+@dataclass(frozen=True)
+class Way:
+    """Source text. `tried` and `twin` are callables that take the operands."""
+
+    name: str
+    family: str = ""  # ways that share their machinery, and so their bugs
+    tried: str = "net"
+    twin: str = "net"
+    setup: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    backward: tuple[str, ...] = ("if loss.requires_grad: loss.backward()",)
+    gradients: str = "[t.grad for t in (*inputs, *net.parameters())]"
+    whole: tuple[str, ...] = ()  # the body of `run`, where it is no call under autocast
+    composes: tuple[str, ...] = ()  # families; what they show alone is not looked for again
+    against_fp32: bool = False  # the twin has fp32 operands and no autocast
+    controlled: bool = True  # it means something without autocast, which is then its control
+    emulated: bool = False
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A call of the same thing before the one that is compared."""
+
+    name: str
+    lines: tuple[str, ...]
+    inside: bool  # in the same autocast region
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample
+    way: Way
+    device: str
+    amp: torch.dtype | None  # None: no autocast around the call
+    dtypes: tuple[torch.dtype, ...]  # of the floating operands
+    training: bool = True  # else in eval mode, without gradients
+    earlier: Earlier | None = None
+    backward_inside: bool = False  # in the autocast region, which torch advises against
+
+    @property
+    def fp32(self) -> tuple[torch.dtype, ...]:
+        return (torch.float32,) * len(self.dtypes)
+
+    @property
+    def setting(self) -> str:
+        parts = [
+            self.way.name,
+            f"{SHORT[self.amp]} autocast" if self.amp else "",
+            f"{'/'.join(dict.fromkeys(SHORT[each] for each in self.dtypes))} inputs",
+            "" if self.training else "eval",
+            self.earlier.name if self.earlier else "",
+        ]
+        return ", ".join(filter(None, parts))
