@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,14 @@ def each_of(scripts):
     return pytest.mark.parametrize("script", cases)
 
 
+@pytest.fixture
+def folder(monkeypatch):
+    """Not `tmp_path`, which lists its parent folder for each of several hundred tests."""
+    with tempfile.TemporaryDirectory() as name:
+        monkeypatch.chdir(name)
+        yield Path(name)
+
+
 def diagnose(script, folder):
     path = folder / "train.py"
     path.write_text(script.source)
@@ -36,9 +45,8 @@ def diagnose(script, folder):
 
 @pytest.mark.filterwarnings("ignore")
 @each_of(SCRIPTS)
-def test_script(script, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    diagnosis = diagnose(script, tmp_path)
+def test_script(script, folder):
+    diagnosis = diagnose(script, folder)
     assert script.problems(diagnosis) == [], diagnosis
 
 
@@ -51,9 +59,9 @@ def is_traced_through_ops(script):
 
 @pytest.mark.filterwarnings("ignore")
 @each_of(filter(is_traced_through_ops, SCRIPTS))
-def test_script_as_if_its_activations_were_large(script, tmp_path, monkeypatch):
+def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
     monkeypatch.setattr(trail, "MOST_BYTES", 0)
-    test_script(script, tmp_path, monkeypatch)
+    test_script(script, folder)
 
 
 def test_names_are_unique_and_causes_are_real():
