@@ -7,6 +7,7 @@ does, and fake CUDA tensors run no kernel, so only a card can show this. Turn th
 import torch
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
+from ampsuite.compat.api import UNSCALING_FUNCTION
 from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
@@ -39,7 +40,7 @@ CASE = Case(
         has_no_scaler,
         cause="bf16-with-scaler",
         expect=Raises(
-            RuntimeError, "unscale_cuda.* not implemented for 'BFloat16'", "_unscale_grads_"
+            RuntimeError, "unscale_cuda.* not implemented for 'BFloat16'", UNSCALING_FUNCTION
         ),
         twin=in_fp32,
         needs=[needs.cuda, needs.bf16],

@@ -11,25 +11,25 @@ from torch import nn
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, weight_of
 
 
 def replaces_the_head_late(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer = sgd(model)
     model[2] = nn.Linear(32, 1).to(run.device)
-    head = model[2].weight.detach().clone()
+    head = weight_of(model[2]).detach().clone()
     yield from train(run, run.track(model), batches, optimizer, run.scaler())
-    run.note(head_moved_by=(model[2].weight - head).norm())
+    run.note(head_moved_by=(weight_of(model[2]) - head).norm())
 
 
 def replaces_the_head_first(run: Run) -> Steps:
     model, batches = regression(run)
     model[2] = nn.Linear(32, 1).to(run.device)
     optimizer = sgd(model)
-    head = model[2].weight.detach().clone()
+    head = weight_of(model[2]).detach().clone()
     yield from train(run, run.track(model), batches, optimizer, run.scaler())
-    run.note(head_moved_by=(model[2].weight - head).norm())
+    run.note(head_moved_by=(weight_of(model[2]) - head).norm())
 
 
 def copies_the_model_late(run: Run) -> Steps:

@@ -6,6 +6,7 @@ The recompute runs in the first pass's dtype, so the gradients equal those witho
 import functools
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -49,7 +50,7 @@ def several_regions(run: Run) -> None:
 
     x = (torch.randn(4, 4) / 2).to(run.device).requires_grad_()
     for factor in (1.0, math.inf):
-        gradients = []
+        gradients: list[torch.Tensor | None] = []
         for function in (block, functools.partial(call, block)):
             x.grad, hidden = None, x * 1
             for enabled in (True, False, True, False):
@@ -78,7 +79,7 @@ def restores_the_region(run: Run) -> None:
     if not reentrant:
         ways["by keyword"] = lambda x: call(block, x=x)
         ways["by closure"] = lambda x: call(lambda: block(x))
-    regions = [{}, {"enabled": False}, {"cache_enabled": False}]
+    regions: list[dict[str, Any]] = [{}, {"enabled": False}, {"cache_enabled": False}]
     regions += [{"dtype": torch.bfloat16}] * (needs.bf16(run) is None)
     for (name, way), forward, backward in itertools.product(ways.items(), regions, regions):
         seen.clear()

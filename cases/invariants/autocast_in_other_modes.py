@@ -28,10 +28,11 @@ def in_a_transform(transform: Any, work: Work) -> None:
     transform(function)(torch.ones(2))
 
 
-def in_a_backward_hook(work: Work) -> None:
-    leaf = torch.ones((), requires_grad=True)
+def in_a_backward_hook(device: str, work: Work) -> None:
+    """A card's tensors have their hooks called on a thread of the card's own."""
+    leaf = torch.ones((), device=device, requires_grad=True)
     leaf.register_hook(lambda _: work())
-    leaf.backward()
+    (leaf * 2).backward()
 
 
 def surroundings(run: Run) -> dict[str, Callable[[Work], None]]:
@@ -46,7 +47,7 @@ def surroundings(run: Run) -> dict[str, Callable[[Work], None]]:
         **{name: functools.partial(under, mode) for name, mode in modes.items()},
         "grad": functools.partial(in_a_transform, torch.func.grad),
         "vmap": functools.partial(in_a_transform, torch.vmap),
-        "a backward hook": in_a_backward_hook,
+        "a backward hook": functools.partial(in_a_backward_hook, run.device),
     }
 
 

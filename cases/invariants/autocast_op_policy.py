@@ -55,7 +55,7 @@ def compare(run: Run, ops: dict[str, Op], given: torch.dtype, runs_in: torch.dty
         expected = op(*(each.to(runs_in) for each in inputs))
         run.check(name, output, expected)
         gradients = [torch.autograd.grad(each.float().sum(), inputs) for each in (output, expected)]
-        run.check(f"{name}'s gradients", *gradients)
+        run.check(f"{name}'s gradients", gradients[0], gradients[1])
         for what, changed, mode in variations([each.detach() for each in inputs], run.dtype):
             with mode(), run.autocast():
                 output = op(*changed)

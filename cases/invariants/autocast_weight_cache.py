@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import gradients_of, plain_twin
+from ampsuite.models.oracle import gradient_of, gradients_of, plain_twin
 from ampsuite.models.toy import regression_data
 
 
@@ -60,7 +60,7 @@ def between_regions(run: Run) -> None:
             x @ weight
             raise kind
 
-    def nested(**outer: bool) -> None:
+    def nested(**outer: Any) -> None:
         with run.autocast(**outer), run.autocast(cache_enabled=True):
             x @ weight
 
@@ -109,7 +109,7 @@ def shared_weights(run: Run) -> None:
     with run.autocast():
         loss = layer(layer(x).tanh()).float().square().mean()
     (loss * 1024).backward()
-    run.check("dtypes", [layer.weight.dtype, layer.weight.grad.dtype], [torch.float32] * 2)
+    run.check("dtypes", [layer.weight.dtype, gradient_of(layer.weight).dtype], [torch.float32] * 2)
     run.check_close(
         "the gradient of both uses",
         [each / 1024 for each in gradients_of(layer.parameters())],

@@ -14,7 +14,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run
 from ampsuite.compat.api import growth_counter
-from ampsuite.models.oracle import backward_with, new_weights, spoil
+from ampsuite.models.oracle import backward_with, gradient_of, new_weights, spoil
 
 REFUSALS = {
     ("unscaled", "unscale_"): (RuntimeError, r"unscale_\(\) has already been called"),
@@ -26,7 +26,12 @@ NEXT_STATE = {"unscale_": "unscaled", "step": "stepped", "update": "ready", "set
 
 
 def visible(scaler: Any, weight: torch.Tensor) -> list[float]:
-    return [scaler.get_scale(), growth_counter(scaler), *weight.tolist(), *weight.grad.tolist()]
+    return [
+        scaler.get_scale(),
+        growth_counter(scaler),
+        *weight.tolist(),
+        *gradient_of(weight).tolist(),
+    ]
 
 
 def every_order(run: Run) -> None:

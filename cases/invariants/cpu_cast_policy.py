@@ -26,7 +26,9 @@ WIDENED: Ops = {
     "avg_pool3d": lambda m: F.avg_pool3d(m[None, None], 1),
     "binary_cross_entropy": lambda m: F.binary_cross_entropy(m, m),
     "cholesky": torch.linalg.cholesky,
-    "ctc_loss": lambda m: F.ctc_loss(m[:, None], torch.ones(1, 1).long(), (4,), (1,)),
+    "ctc_loss": lambda m: F.ctc_loss(
+        m[:, None], torch.ones(1, 1).long(), *torch.tensor([[4], [1]])
+    ),
     "eigvalsh": torch.linalg.eigvalsh,
     "fft": lambda m: torch.fft.fft(m).real,
     "grid_sample": lambda m: F.grid_sample(m[None, None], m.view(1, 2, 4, 2), align_corners=True),

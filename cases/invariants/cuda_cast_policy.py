@@ -73,7 +73,7 @@ def result_dtypes(run: Run) -> None:
 
 
 CASE = Case(
-    Invariant("handled-ops", handled_ops),
+    Invariant("handled-ops", handled_ops, needs=[needs.cpu]),
     Invariant("result-dtypes", result_dtypes, needs=[needs.cuda_policy]),
     sources=["https://docs.pytorch.org/docs/stable/amp.html"],
 )

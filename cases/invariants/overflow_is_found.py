@@ -6,6 +6,7 @@ vectorised kernels have their seams, and in gradients of every dtype and layout.
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.models.loop import train
 from ampsuite.models.oracle import (
     backward_with,
+    gradient_of,
     new_weights,
     odd_weights,
     share_one_buffer,
@@ -44,14 +46,16 @@ def anywhere(run: Run) -> None:
             run.check(f"no weight moved, with {where}", torch.cat(weights).equal(before), True)
             run.check(f"scale with {where}", scaler.get_scale(), scale / 2)
             run.check(
-                f"{where} can still be seen", weights[number].grad[index].isfinite().item(), False
+                f"{where} can still be seen",
+                gradient_of(weights[number])[index].isfinite().item(),
+                False,
             )
 
 
 def in_any_layout(run: Run) -> None:
     vectors = new_weights(run, 3, 40, 5)
     weights = vectors + odd_weights(run)
-    if run.device == "cpu" and needs.real_scaler(run) is None:
+    if needs.bf16_gradients(run) is None:
         weights += new_weights(run, 40, dtype=torch.bfloat16)
     optimizer, before = torch.optim.SGD(weights, lr=0.1), weights_of(weights)
     for (number, weight), (name, value) in itertools.product(enumerate(weights), VALUES.items()):
@@ -74,7 +78,7 @@ def in_any_of_many(run: Run) -> None:
         scaler.unscale_(optimizer)
         scaler.update()
         unnoticed += [number] * (scaler.get_scale() != 512)
-        weight.grad.zero_()
+        gradient_of(weight).zero_()
         scaler.update(1024.0)
     run.check("tensors whose overflow went unnoticed", unnoticed, [])
 
@@ -83,15 +87,15 @@ def everywhere(run: Run) -> None:
     scaler, weights = run.scaler(), new_weights(run, 4, 4)
     before = weights_of(weights)
     backward_with(scaler, weights)
-    weights[0].grad.fill_(math.inf)
-    weights[1].grad.fill_(-math.inf)
+    gradient_of(weights[0]).fill_(math.inf)
+    gradient_of(weights[1]).fill_(-math.inf)
     scaler.step(torch.optim.SGD(weights, lr=0.1))
     scaler.update()
     run.check("weights", weights_of(weights), before)
     run.check("scale", scaler.get_scale(), 512.0)
 
 
-def hidden_by_clipping(run: Run, **form: bool) -> None:
+def hidden_by_clipping(run: Run, **form: Any) -> None:
     scaler, weights = run.scaler(), new_weights(run, 4)
     optimizer, before = torch.optim.Adam(weights, lr=0.1, **form), weights_of(weights)
     backward_with(scaler, weights)

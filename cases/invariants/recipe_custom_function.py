@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run, needs
-from ampsuite.compat.api import autocast_state, custom_bwd, custom_fwd
+from ampsuite.compat.api import at_least, autocast_state, custom_bwd, custom_fwd
 
 
 def recording(run: Run, seen: dict[str, Any], **options: Any) -> Any:
@@ -47,10 +47,15 @@ def call(run: Run, function: Any, dtype: torch.dtype, region: Any, around_backwa
     run.check_close("the gradient", [a.grad], [torch.ones_like(a).float() @ b.float().T])
 
 
+def narrow_dtypes(run: Run) -> list[torch.dtype]:
+    """torch 1.13's `custom_bwd` remembers that autocast was on, and not its dtype."""
+    return [torch.float16] + [torch.bfloat16] * (needs.bf16(run) is None and at_least("2.0"))
+
+
 def follows_forward(run: Run) -> None:
     seen: dict[str, Any] = {}
     function, plain = recording(run, seen), contextlib.nullcontext()
-    for dtype in (torch.float16, torch.bfloat16) if needs.bf16(run) is None else [torch.float16]:
+    for dtype in narrow_dtypes(run):
         run.dtype = dtype
         call(run, function, torch.float32, run.autocast(), plain)
         run.check("inputs are left alone", seen["inputs"][:3], [torch.float32] * 3)
@@ -63,7 +68,7 @@ def each_call_keeps_its_own(run: Run) -> None:
     seen: dict[str, Any] = {}
     function, x = recording(run, seen), torch.randn(4, 4).to(run.device).requires_grad_()
     others = {"nested": [x], "index": x, "double": x}
-    dtypes = [torch.float16, torch.float32] + [torch.bfloat16] * (needs.bf16(run) is None)
+    dtypes = [torch.float32, *narrow_dtypes(run)]
     outputs = []
     for dtype in dtypes:
         with contextlib.nullcontext() if dtype is torch.float32 else run.autocast(dtype):

@@ -26,20 +26,21 @@ def two_of_each(run: Run) -> None:
     scaler = run.scaler(init_scale=128.0)
     for overflows in itertools.product([False, True], repeat=2):
         true, scale = plain_twin(models, lambda twin: sum(losses(twin))), scaler.get_scale()
-        before = [model[0].weight.detach().clone() for model in models]
+        before = [model.get_parameter("0.weight").detach().clone() for model in models]
         models.zero_grad()
         with run.autocast():
             first, second = losses(models)
         scaler.scale(first).backward(retain_graph=True)
         scaler.scale(second).backward()
         for model in itertools.compress(models, overflows):
-            spoil(model[0].bias)
+            spoil(model.get_parameter("0.bias"))
         scaler.unscale_(optimizers[0])
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
         skipped = tuple(
-            model[0].weight.equal(old) for model, old in zip(models, before, strict=True)
+            model.get_parameter("0.weight").equal(old)
+            for model, old in zip(models, before, strict=True)
         )
         run.check("which were skipped", skipped, overflows)
         run.check("the scale", scaler.get_scale(), scale / 2 if any(overflows) else scale)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
-from ampsuite.compat.api import grad_scaler, growth_counter
+from ampsuite.compat.api import GROWTH_COUNTER_KEY, grad_scaler, growth_counter
 from ampsuite.models.oracle import backward_with, new_weights
 
 
@@ -83,7 +83,7 @@ def whole_range(run: Run) -> None:
 def long_intervals(run: Run) -> None:
     for interval in (5000, 100_000, 2**31 - 1):
         scaler, training = run.scaler(growth_interval=interval), one_weight(run)
-        scaler.load_state_dict({**scaler.state_dict(), "_growth_tracker": interval - 2})
+        scaler.load_state_dict({**scaler.state_dict(), GROWTH_COUNTER_KEY: interval - 2})
         for scale in (1024.0, 2048.0, 2048.0):
             iterate(scaler, *training)
             run.check(f"the scale around step {interval}", scaler.get_scale(), scale)

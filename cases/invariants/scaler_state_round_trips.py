@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
+from ampsuite.compat.api import GROWTH_COUNTER_KEY
 from ampsuite.models.oracle import backward_with, new_weights
 
 
@@ -38,7 +39,7 @@ def saved_state(run: Run) -> None:
         "growth_factor": 3.0,
         "backoff_factor": 0.25,
         "growth_interval": 5,
-        "_growth_tracker": 2,
+        GROWTH_COUNTER_KEY: 2,
     }
     run.check("the state", state, expected)
     run.check("its types", [type(state[key]) for key in expected], [float] * 3 + [int] * 2)

@@ -67,7 +67,7 @@ class Trainer:
 
 def draw_weights(run: Run, draw: random.Random, fused: bool) -> list[torch.Tensor]:
     dtypes = [torch.float32, torch.float64]
-    dtypes += [torch.bfloat16] * (run.device == "cpu" and needs.real_scaler(run) is None)
+    dtypes += [torch.bfloat16] * (needs.bf16_gradients(run) is None)
     sizes = [draw.choice([1, 5, 16, 67, 1030]) for _ in range(5)]
     weights = [new_weights(run, size, dtype=draw.choice(dtypes))[0] for size in sizes]
     weights += odd_weights(run)[: 1 if fused else None]  # fused kernels assume one memory order

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import new_weights
+from ampsuite.models.oracle import gradient_of, new_weights
 
 
 def embedding(run: Run) -> None:
@@ -31,8 +31,10 @@ def embedding(run: Run) -> None:
         scaler.update()
         if not overflow:
             ((twins[0][rows] * slopes).sum() + twins[1].sum()).backward()
-            run.check("the gradient", table.weight.grad.to_dense(), twins[0].grad, atol=1e-6)
-            run.check("it stays sparse", table.weight.grad.is_sparse, True)
+            run.check(
+                "the gradient", gradient_of(table.weight).to_dense(), twins[0].grad, atol=1e-6
+            )
+            run.check("it stays sparse", gradient_of(table.weight).is_sparse, True)
             oracle.step()
         run.check(f"weights after step {step}", [table.weight, dense], twins, atol=1e-5)
     run.check("the scale after two overflows", scaler.get_scale(), 256.0)

@@ -11,7 +11,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.compat.api import growth_counter, unscales_for_itself
-from ampsuite.models.oracle import backward_with, new_weights, spoil
+from ampsuite.models.oracle import backward_with, gradient_of, new_weights, spoil
 
 
 class Spy(torch.optim.Optimizer):
@@ -19,7 +19,7 @@ class Spy(torch.optim.Optimizer):
         super().__init__(weights, defaults)
         self.calls: list[Any] = []
 
-    def step(self, *args: Any, **kwargs: Any) -> str:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         told = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
         self.calls.append((args, kwargs, [None if each is None else float(each) for each in told]))
         return "result"
@@ -70,7 +70,9 @@ def self_unscaling(run: Run) -> None:
         run.check("the result", scaler.step(optimizer, "first", second="2"), "result")
         told = [None if unscale else scale, float(overflow)]
         run.check("the call", optimizer.calls.pop(), (("first",), {"second": "2"}, told))
-        run.check("the gradient", weights[0].grad[0], slopes[0][0] * (1 if unscale else scale))
+        run.check(
+            "the gradient", gradient_of(weights[0])[0], slopes[0][0] * (1 if unscale else scale)
+        )
         run.check(
             "left behind", [hasattr(optimizer, n) for n in ("grad_scale", "found_inf")], [False] * 2
         )
@@ -86,7 +88,7 @@ def self_unscaling_in_fp16(run: Run) -> None:
         scaler, (weight,) = run.scaler(), new_weights(run, 2, dtype=torch.float16)
         optimizer, values = unscales_for_itself(Spy([weight])), torch.full_like(weight, 40000)
         scaler.scale(weight)
-        weight.grad = torch.sparse_coo_tensor([rows], values, (2,), device=run.device)
+        weight.grad = torch.sparse_coo_tensor(torch.tensor([rows]), values, (2,), device=run.device)
         scaler.step(optimizer)
         run.check(f"scale and overflow for rows {rows}", optimizer.calls[0][2], [1024.0, overflow])
 

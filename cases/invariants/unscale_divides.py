@@ -4,12 +4,14 @@ That holds for every group, dtype and layout, and for nothing that the optimizer
 """
 
 import itertools
+from typing import Any
 
 import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.models.oracle import (
     backward_with,
+    gradient_of,
     gradients_of,
     new_weights,
     odd_weights,
@@ -25,7 +27,7 @@ def assorted(run: Run) -> list[torch.Tensor]:
 def every_gradient(run: Run) -> None:
     scaler = run.scaler(init_scale=float(run.variant))
     weights, (unused, foreign, late) = assorted(run), new_weights(run, 2, 2, 2)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [unused, *weights[:3]]},
         {"params": weights[3:40], "lr": 0.0},
         {"params": weights[40:]},
@@ -34,7 +36,7 @@ def every_gradient(run: Run) -> None:
     for step in range(2):
         slopes = backward_with(scaler, [foreign, *weights])
         share_one_buffer(weights[10:14])
-        held, foreign_before = [weight.grad for weight in weights], foreign.grad.clone()
+        held, foreign_before = [weight.grad for weight in weights], gradient_of(foreign).clone()
         weights[5].requires_grad_(False)  # frozen after backward, and still stepped
         scaler.unscale_(optimizer)
         weights[5].requires_grad_(True)
@@ -97,9 +99,9 @@ def bf16_rounding(run: Run) -> None:
         scaler = run.scaler(init_scale=scale)
         (weight,) = new_weights(run, 400, dtype=torch.bfloat16)
         backward_with(scaler, [weight])
-        true = weight.grad.double() / scale
+        true = gradient_of(weight).double() / scale
         scaler.unscale_(torch.optim.SGD([weight], lr=0.1))
-        run.check("gradients", weight.grad.double(), true, rtol=2**-8)
+        run.check("gradients", gradient_of(weight).double(), true, rtol=2**-8)
 
 
 def gradients_with_a_graph(run: Run) -> None:

@@ -18,6 +18,8 @@ from ampsuite.models.toy import sgd
 
 
 class Encoding(nn.Module):
+    frequencies: torch.Tensor
+
     def __init__(self, around_product: Callable[[], Any]) -> None:
         super().__init__()
         self.around_product = around_product

@@ -9,15 +9,15 @@ import torch
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, weight_of
 
 
 def keep_average(run: Run, dtype: torch.dtype) -> Steps:
     model, batches = regression(run)
-    average = model[2].weight.detach().to(dtype, copy=True)
+    average = weight_of(model[2]).detach().to(dtype, copy=True)
     start = average.clone()
     for loss in train(run, model, batches, sgd(model), run.scaler()):
-        average += 1e-5 * (model[2].weight.detach().to(dtype) - average)
+        average += 1e-5 * (weight_of(model[2]).detach().to(dtype) - average)
         yield loss
     run.note(share_of_average_moved=(average != start).float().mean())
 

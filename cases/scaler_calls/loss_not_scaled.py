@@ -10,6 +10,7 @@ The report shows only the error. The silent form is ours.
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, symptoms
+from ampsuite.compat.api import SCALE_CHECK_FUNCTION
 from ampsuite.models.toy import regression, sgd
 
 
@@ -59,9 +60,7 @@ CASE = Case(
         never_scales,
         scales,
         cause="loss-not-scaled",
-        expect=Raises(
-            AssertionError, "Attempted step but _scale is None", "_check_scale_growth_tracker"
-        ),
+        expect=Raises(AssertionError, "Attempted step but _scale is None", SCALE_CHECK_FUNCTION),
         inferred=True,
     ),
     Scenario(

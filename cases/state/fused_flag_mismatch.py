@@ -15,12 +15,12 @@ from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.models.loop import through_disk
-from ampsuite.models.toy import Batches, adam, overflow_once, regression
+from ampsuite.models.toy import Batches, adam, overflow_once, regression, weight_of
 
 
-def clipped(run: Run, model: nn.Module, batches: Batches, optimizer: Any) -> Steps:
+def clipped(run: Run, model: nn.Sequential, batches: Batches, optimizer: Any) -> Steps:
     scaler = run.scaler(enabled=True)
-    overflow_once(model[0].weight, at=5)
+    overflow_once(weight_of(model[0]), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

@@ -12,24 +12,26 @@ import torch
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, Symptom
-from ampsuite.models.toy import mlp, overflow_once, regression_data, sgd
+from ampsuite.models.oracle import gradient_of
+from ampsuite.models.toy import mlp, overflow_once, regression_data, sgd, weight_of
 
 
 def sharded(run: Run, share: Callable[[torch.Tensor], Any]) -> Steps:
     model, rank = run.track(mlp(run)), torch.distributed.get_rank()
     shards = [model[0], model[2]]
     optimizer, scaler = sgd(shards[rank]), run.scaler(enabled=True)
-    overflow_once(model[0].weight, at=3)
+    overflow_once(weight_of(model[0]), at=3)
     for x, y in run.batches(*regression_data(seed=rank)):
         model.zero_grad()
         with run.autocast():
             loss = mse_loss(model(x), y)
         scaler.scale(loss).backward()
         for weight in model.parameters():
-            torch.distributed.all_reduce(weight.grad.div_(2))
-        overflow = 0 * sum(weight.grad.sum() for weight in shards[rank].parameters())
+            torch.distributed.all_reduce(gradient_of(weight).div_(2))
+        own = [gradient_of(weight) for weight in shards[rank].parameters()]
+        overflow = 0 * torch.stack([gradient.sum() for gradient in own]).sum()
         share(overflow)
-        shards[rank].bias.grad += overflow
+        own[-1] += overflow
         scaler.step(optimizer)
         scaler.update()
         for owner, shard in enumerate(shards):

@@ -35,7 +35,11 @@ from ampsuite.models.text import Classifier, sentences
 from ampsuite.models.toy import regression
 
 KINDS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-FORMS = {"for-loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+FORMS: dict[str, dict[str, Any]] = {
+    "for-loop": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
 
 
 def adam(run: Run, weights: Any, **flags: Any) -> torch.optim.Optimizer:

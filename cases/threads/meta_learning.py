@@ -120,8 +120,8 @@ def applies_scaled_gradients(run: Run) -> Steps:
         loss = task.outer_loss(adapt(task), x, y)
         gradients = torch.autograd.grad(scaler.scale(loss), [task.inputs, task.lr])
         with torch.no_grad():
-            task.inputs -= 10 * gradients[0]
-            task.lr -= 0.01 * gradients[1]
+            task.inputs.sub_(10 * gradients[0])
+            task.lr.sub_(0.01 * gradients[1])
         yield loss
 
 
@@ -132,8 +132,8 @@ def unscales_by_hand(run: Run) -> Steps:
         loss = task.outer_loss(adapt(task), x, y)
         gradients = torch.autograd.grad(scaler.scale(loss), [task.inputs, task.lr])
         with torch.no_grad():
-            task.inputs -= 10 * gradients[0] / scaler.get_scale()
-            task.lr -= 0.01 * gradients[1] / scaler.get_scale()
+            task.inputs.sub_(10 * gradients[0] / scaler.get_scale())
+            task.lr.sub_(0.01 * gradients[1] / scaler.get_scale())
         yield loss
 
 

@@ -39,7 +39,7 @@ class SignMomentum(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": lr})
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
@@ -190,6 +190,7 @@ def replay_graph(
         scaler.step(optimizer)
         scaler.update()
         yield loss
+    run.note(growth_counter=growth_counter(scaler))
 
 
 def rebuilds_and_captures(run: Run) -> Steps:

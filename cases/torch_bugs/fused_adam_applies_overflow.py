@@ -10,14 +10,14 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import CORRECT, Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.toy import overflow_once, regression
+from ampsuite.models.toy import overflow_once, regression, weight_of
 
 
 def fit(run: Run, fused: bool) -> Steps:
     model, batches = regression(run)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=fused)
     scaler = run.scaler(enabled=True)
-    overflow_once(model[0].weight, at=5)
+    overflow_once(weight_of(model[0]), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

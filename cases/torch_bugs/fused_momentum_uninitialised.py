@@ -13,14 +13,14 @@ import torch
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import overflow_once, regression
+from ampsuite.models.toy import overflow_once, regression, weight_of
 
 
 def fit(run: Run, fused: bool) -> Steps:
     torch.use_deterministic_algorithms(True, warn_only=True)
     model, batches = regression(run)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, fused=fused)
-    overflow_once(model[0].weight, at=0)
+    overflow_once(weight_of(model[0]), at=0)
     yield from train(run, model, batches, optimizer, run.scaler(enabled=True))
 
 

@@ -6,6 +6,8 @@ value with its own rather than multiplying the two, and the steps come out that 
 large. Divide the loss instead.
 """
 
+from typing import Any
+
 import torch
 from torch.nn.functional import mse_loss
 
@@ -20,7 +22,7 @@ class SelfUnscalingSGD(torch.optim.SGD):
     """Follows the fused optimizers' protocol, on any device."""
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, closure: Any = None) -> Any:
         divisor = getattr(self, "grad_scale", 1.0)
         for weight in self.param_groups[0]["params"]:
             weight -= self.defaults["lr"] * weight.grad / divisor

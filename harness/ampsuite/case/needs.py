@@ -18,6 +18,7 @@ def cuda(run: Run) -> str | None:
 
 
 def cpu(run: Run) -> str | None:
+    """A scenario that lists this runs on the CPU, also on a host with a card."""
     return None if run.device == "cpu" else "concerns the CPU's own kernels or autocast"
 
 
@@ -41,6 +42,13 @@ def bf16(run: Run) -> str | None:
     if run.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         return "this card has no native bf16"
     return None
+
+
+def bf16_gradients(run: Run) -> str | None:
+    """The scaler takes them, also on behalf of a fused optimizer."""
+    if run.device == "cuda":
+        return "CUDA's scaler has no kernel for bf16 gradients"
+    return real_scaler(run)
 
 
 def cuda_policy(run: Run) -> str | None:
@@ -79,7 +87,7 @@ torchvision, torchaudio = Library("torchvision"), Library("torchaudio")
 # Where each fused kernel arrived. Stepping to find out would turn a broken kernel into a skip.
 _FIRST_FUSED = {
     "cpu": {"Adam": "2.4", "AdamW": "2.4", "SGD": "2.4", "Adagrad": "2.4"},
-    "cuda": {"Adam": "1.13", "AdamW": "2.0", "SGD": "2.3"},
+    "cuda": {"Adam": "1.13", "AdamW": "2.0", "SGD": "2.3", "Adagrad": "2.12"},
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ampsuite.case.spec import Raises, Symptom
+from ampsuite.compat.api import UNSCALING_FUNCTION
 
 NO_CHECKS_FOR_OPTIMIZER = Raises(
     AssertionError, "No inf checks were recorded for this optimizer", "step"
@@ -14,7 +15,7 @@ NO_CHECKS_BEFORE_UPDATE = Raises(
 )
 ALREADY_UNSCALED = Raises(RuntimeError, r"unscale_\(\) has already been called", "unscale_")
 ALREADY_STEPPED = Raises(RuntimeError, r"step\(\) has already been called", "step")
-FP16_GRADIENTS = Raises(ValueError, "Attempting to unscale FP16 gradients", "_unscale_grads_")
+FP16_GRADIENTS = Raises(ValueError, "Attempting to unscale FP16 gradients", UNSCALING_FUNCTION)
 
 _UNFUSED_KERNEL = "_(single|multi)_tensor_adamw?"
 UNFUSED_KERNEL_ASSERTS = {
@@ -30,7 +31,9 @@ MORE_STEPS_SKIPPED = Symptom(
 )
 RANKS_DRIFT = Symptom(
     "nothing raises, and the ranks' weights drift apart",
-    lambda broken, _: broken.peer is not None and broken.weights.dist(broken.peer.weights) > 0.01,
+    lambda broken, _: (
+        broken.peer is not None and broken.weights.dist(broken.peer.weights).item() > 0.01
+    ),
 )
 NO_WEIGHT_MOVES = Symptom(
     "nothing raises, and no weight ever moves", lambda broken, _: broken.applied == 0

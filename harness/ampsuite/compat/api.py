@@ -5,6 +5,11 @@ from typing import Any
 
 import torch
 
+# The scaler's own functions that errors come out of, and its saved count of clean steps.
+UNSCALING_FUNCTION = "_unscale_grads_"
+SCALE_CHECK_FUNCTION = "_check_scale_growth_tracker"
+GROWTH_COUNTER_KEY = "_growth_tracker"
+
 
 def at_least(release: str) -> bool:
     """A nightly or a vendor's build counts as the release that it leads to."""
@@ -66,7 +71,7 @@ def functional_call(model: torch.nn.Module, weights: dict[str, torch.Tensor], *i
 
 def growth_counter(scaler: Any) -> int:
     """Clean steps since the scale last changed."""
-    return int(scaler.state_dict()["_growth_tracker"])
+    return int(scaler.state_dict()[GROWTH_COUNTER_KEY])
 
 
 def unscales_for_itself(optimizer: Any) -> Any:

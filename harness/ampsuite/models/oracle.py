@@ -68,9 +68,14 @@ def backward_with(scaler: Any, weights: Iterable[torch.Tensor]) -> list[torch.Te
     return slopes
 
 
+def gradient_of(weight: torch.Tensor) -> torch.Tensor:
+    assert weight.grad is not None, "a weight has no gradient"
+    return weight.grad
+
+
 def spoil(weight: torch.Tensor, index: int = -1, value: float = math.inf) -> None:
     """One element of the gradient overflows."""
-    weight.grad.as_strided([weight.numel()], [1])[index] = value
+    gradient_of(weight).as_strided([weight.numel()], [1])[index] = value
 
 
 def weights_of(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -78,7 +83,7 @@ def weights_of(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def gradients_of(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [weight.grad.clone() for weight in weights]
+    return [gradient_of(weight).clone() for weight in weights]
 
 
 def plain_twin(

@@ -40,6 +40,10 @@ def adam(model: nn.Module, lr: float = 0.01) -> torch.optim.Adam:
     return torch.optim.Adam(model.parameters(), lr=lr)
 
 
+def weight_of(layer: nn.Module) -> nn.Parameter:
+    return layer.get_parameter("weight")
+
+
 def overflow_once(weight: torch.Tensor, at: int) -> None:
     """Makes this weight's gradient infinite in one backward pass, as a rare overflow would."""
     passes = itertools.count()

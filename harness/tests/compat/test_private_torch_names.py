@@ -12,13 +12,6 @@ ROOT = Path(__file__).parents[3]
 PACKAGE = ROOT / "harness" / "ampsuite"
 # `causes` quotes what torch prints, to find it in logs, and never looks a name up.
 EXEMPT = (PACKAGE / "compat", PACKAGE / "causes")
-STILL_TO_MOVE = {
-    "symptoms.py": "_unscale_grads_",
-    "bf16_with_scaler.py": "_unscale_grads_",
-    "loss_not_scaled.py": "_check_scale_growth_tracker",
-    "scaler_settings.py": "_growth_tracker",
-    "scaler_state_round_trips.py": "_growth_tracker",
-}
 DOTTED = re.compile(r"\btorch(?:\.\w+)*\._(?!_)\w+")
 
 
@@ -75,6 +68,5 @@ def test_no_other_package_and_no_case_names_one():
         for path in sorted(folder.rglob("*.py"))
         if not any(map(path.is_relative_to, EXEMPT))
         for line, name in offences(path.read_text(encoding="utf-8"))
-        if name != STILL_TO_MOVE.get(path.name)
     ]
     assert not found, "\n".join(["move these into ampsuite.compat:", *found])
