@@ -40,6 +40,15 @@ def native_precisions(capability: tuple[int, int]) -> list[str]:
     return [name for name, first in first_native.items() if capability >= first]
 
 
+def cpu_precisions(flags: Iterable[str]) -> list[str]:
+    """What a processor with these flags computes in hardware. F16C only converts."""
+    needed = {
+        "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+        "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    }
+    return ["fp32", *(name for name, any_of in needed.items() if any_of & set(flags))]
+
+
 def holds_kernels(arch_flags: Iterable[str], capability: tuple[int, int]) -> bool:
     """Whether a build for these architectures ("sm_86", "compute_90") runs on the card."""
     for flag in arch_flags:

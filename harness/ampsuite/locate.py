@@ -1,10 +1,13 @@
 """Where the cases and the package are, in a checkout and in a wheel alike."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
+_OWN_FOLDERS = "AMPSUITE_CASES"  # a variable, so that ranks and the timing process inherit it
+_PROJECT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 
 
 def cases_root() -> Path:
@@ -16,23 +19,54 @@ def cases_root() -> Path:
     return package / "cases"
 
 
-def is_case_file(path: Path) -> bool:
-    """A case is cases/FAMILY/NAME.py, here or in a folder of the user's own."""
-    return path.suffix == ".py" and path.name[0] not in "_." and path.parent.parent.name == "cases"
+def is_built_in(path: Path) -> bool:
+    return path.resolve().is_relative_to(cases_root())
+
+
+def is_private(path: Path) -> bool:
+    return path.name.startswith(("_", "."))
+
+
+def is_helper(path: Path) -> bool:
+    """Code that lies among cases and declares none. At cases/FAMILY/NAME.py, that is a mistake."""
+    if path.parent.parent.name == "cases" or not os.access(path, os.R_OK):
+        return False
+    return not re.search(rb"CASE\b|Case\(|case\(", path.read_bytes().replace(b"\0", b""))
 
 
 def case_files(own: Iterable[Path] = ()) -> list[Path]:
     """The built-in cases, then those below a team's own folders."""
-    return [
+    found = [
         path
-        for folder in (cases_root(), *own)
-        for path in sorted(folder.resolve().rglob("*.py"))
-        if not any(part[0] in "_." for part in path.relative_to(folder.resolve()).parts)
+        for folder in map(Path.resolve, (cases_root(), *own))
+        for path in sorted(folder.rglob("*.py"))
+        if not any(is_private(Path(part)) for part in path.relative_to(folder).parts)
     ]
+    return [path for path in dict.fromkeys(found) if not is_helper(path)]
 
 
 def case_id(path: Path) -> str:
     return path.stem.replace("_", "-")
+
+
+def adopt(folders: Iterable[Path]) -> None:
+    """Makes these the team's folders of cases, for this process and all that it starts."""
+    os.environ[_OWN_FOLDERS] = os.pathsep.join(map(str, folders))
+
+
+def own_folders() -> list[Path]:
+    return [Path(name) for name in os.environ.get(_OWN_FOLDERS, "").split(os.pathsep) if name]
+
+
+def own_folder(case: Path) -> Path | None:
+    return next(filter(case.resolve().is_relative_to, own_folders()), None)
+
+
+def project_root(folder: Path) -> Path:
+    """Where the team's own code is imported from, for cases in this folder."""
+    places = (folder, *folder.parents)
+    marked = (each for each in places if any((each / m).exists() for m in _PROJECT_MARKERS))
+    return next(marked, folder.parent)
 
 
 def child_environment(**variables: str) -> dict[str, str]:

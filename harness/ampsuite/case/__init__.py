@@ -2,6 +2,7 @@
 
 from ampsuite.case import needs, symptoms
 from ampsuite.case.cuda import as_on_cuda, asking_about_card
+from ampsuite.case.model import model_case
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.spec import (
     ANY_CARD,
@@ -31,6 +32,7 @@ __all__ = [
     "Workload",
     "as_on_cuda",
     "asking_about_card",
+    "model_case",
     "needs",
     "symptoms",
 ]

@@ -41,6 +41,7 @@ class Run:
     last_weights: torch.Tensor | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
+    seed: int = 0
 
     @property
     def timed(self) -> bool:

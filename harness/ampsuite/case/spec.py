@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.trace import Failure, Trace
 from ampsuite.compat.api import at_least
+from ampsuite.gpus import PROFILES
 
 Form = Callable[[Run], Steps]
 Need = Callable[[Run], str | None]  # why the run cannot go ahead, or None
@@ -68,6 +69,15 @@ class Spec:
     card: str | None = None  # a profile's name, or ANY_CARD
     slow: bool = False
 
+    def __post_init__(self) -> None:
+        names = [self.name, *self.variants]
+        if isinstance(self.variants, str) or len(names) < 2:
+            raise ValueError(f"{self.name}: variants takes a list of at least one name")
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError(f"a scenario and its variants are named by strings, not by {names}")
+        if self.card not in (None, ANY_CARD, *PROFILES):
+            raise ValueError(f"{self.name}: card takes ANY_CARD or one of {', '.join(PROFILES)}")
+
 
 @dataclass(frozen=True)
 class Invariant(Spec):
@@ -79,7 +89,7 @@ class Invariant(Spec):
 @dataclass(frozen=True, kw_only=True)
 class Training(Spec):
     twin: Form | None = None  # what the result must be close to; by default the form, in fp32
-    exact: bool = False  # the twin runs under AMP too, and on the CPU must match bit for bit
+    exact: bool = False  # the twin runs under AMP too, and has to be repeated
     tolerance: float = 0.05  # on the final loss, as a share of the twin's progress
 
 
@@ -108,8 +118,12 @@ class Scenario(Training):
         expectation = self.expectation(run)
         if isinstance(expectation, Mapping):
             reached = [outcome for first, outcome in expectation.items() if at_least(first)]
-            return reached[-1] if reached else next(iter(expectation.values()))
-        return expectation(run) if callable(expectation) else expectation
+            outcome = reached[-1] if reached else next(iter(expectation.values()))
+        else:
+            outcome = expectation(run) if callable(expectation) else expectation
+        if not isinstance(outcome, Outcome):
+            raise TypeError(f"expect takes Raises(...), a Symptom or CORRECT, not {outcome!r}")
+        return outcome
 
     def symptoms(self, run: Run) -> list[Symptom]:
         """Every silent failure that some release shows."""
@@ -136,13 +150,20 @@ class Case:
     def __init__(
         self,
         *scenarios: Scenario | Control | Invariant,
-        sources: Sequence[str],
+        sources: Sequence[str] = ("found here",),
         needs: Sequence[Need] = (),
         workloads: Sequence[Workload] = (),
     ) -> None:
         names = [scenario.name for scenario in scenarios]
         if not names or len(set(names)) < len(names):
             raise ValueError(f"a case needs scenarios with distinct names, not {names}")
+        ids = [
+            "-".join(filter(None, (s.name, variant))) for s in scenarios for variant in s.variants
+        ]
+        if len(set(ids)) < len(ids):
+            raise ValueError(f"a case's scenarios and variants must give distinct ids, not {ids}")
+        if len({workload.variant for workload in workloads}) < len(workloads):
+            raise ValueError("a case's workloads need distinct variants")
         if not sources or isinstance(sources, str):
             raise ValueError('a case needs a list of sources; ["found here"] will do')
         self.scenarios, self.sources = scenarios, list(sources)

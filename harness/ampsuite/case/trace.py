@@ -14,11 +14,15 @@ class Failure:
     text: str
     function: str  # the innermost Python function
     by_case: bool = False  # a `raise` of ours, not torch's
-    fatal: bool = False  # out of memory or a broken set-up, which says nothing about AMP
+    fatal: bool = False  # the machine's fault or the case's own, which says nothing about AMP
+    poisons: bool = False  # its process can no longer use the card
+
+    @property
+    def brief(self) -> str:
+        return " ".join(self.text.split())[:400]
 
     def __str__(self) -> str:
-        text = " ".join(self.text.split())[:400] or "(no text)"
-        return f"{self.types[0]}: {text} [in {self.function}()]"
+        return f"{self.types[0]}: {self.brief or '(no text)'} [in {self.function}()]"
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Trace:
     scales: list[float] = field(default_factory=list)
     moved: list[bool] = field(default_factory=list)
     weights: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
+    travelled: float = 0.0  # the distance from the first weights to the last
     finite: bool = True  # weights and buffers, at the end
     notes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
@@ -34,6 +39,7 @@ class Trace:
     checks: int = 0
     failure: Failure | None = None
     emulated: bool = False
+    used_the_card: bool = False
     peer: "Trace | None" = None  # the second rank's
 
     @property

@@ -10,7 +10,7 @@ from ampsuite import __version__
 from ampsuite.errors import UserError
 
 COMMANDS = (
-    *("run", "list", "repro", "matrix", "report", "compare", "bisect", "ab"),
+    *("run", "list", "repro", "matrix", "report", "compare", "bisect", "ab", "bundle"),
     *("doctor", "explain", "inspect"),
 )
 

@@ -1,24 +1,37 @@
 import json
+import sys
 from typing import Annotated
 
 import typer
 
+from ampsuite.cli.case_options import Cases, adopt_cases
+from ampsuite.errors import UserError
+
 
 def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    cases: Cases = None,
 ) -> None:
     """List the cases, with their causes and sources."""
     from ampsuite.runner.environment import require_torch
 
+    adopt_cases(cases)
     require_torch()
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    from ampsuite.locate import case_files, case_id
-    from ampsuite.runner.loading import describe, trials
+    from ampsuite.locate import case_files, case_id, own_folders
+    from ampsuite.runner.loading import describe, require_case, trials
 
-    cases = [(path, describe(path)) for path in case_files()]
+    found, complaints = [], []
+    for path in case_files(own_folders()):
+        try:
+            require_case(path)
+        except UserError as error:
+            complaints.append(f"ampsuite: {error}")
+        else:
+            found.append((path, describe(path)))
     if as_json:
         listed = [
             {
@@ -29,15 +42,18 @@ def command(
                 "title": text.title,
                 "ids": [trial.id for trial in trials(path)],
             }
-            for path, text in cases
+            for path, text in found
         ]
         print(json.dumps(listed, indent=2))
-        return
-    table = Table(box=None, pad_edge=False)
-    table.add_column("family", no_wrap=True)
-    table.add_column("case", no_wrap=True)
-    table.add_column("what it shows")
-    for path, text in cases:
-        table.add_row(text.family, case_id(path), Text(text.title))
-    console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+    else:
+        table = Table(box=None, pad_edge=False)
+        table.add_column("family", no_wrap=True)
+        table.add_column("case", no_wrap=True)
+        table.add_column("what it shows")
+        for path, text in found:
+            table.add_row(Text(text.family), Text(case_id(path)), Text(text.title))
+        console = Console()
+        (console if console.is_terminal else Console(width=200)).print(table)
+    if complaints:
+        print("\n".join(complaints), file=sys.stderr)
+        raise typer.Exit(2)

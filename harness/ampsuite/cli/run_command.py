@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from ampsuite.cli.case_options import Cases
+
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -15,6 +17,7 @@ def command(
     case: Annotated[
         list[str] | None, typer.Option(help="One case, or one result's id. May be repeated.")
     ] = None,
+    cases: Cases = None,
     slow: Annotated[bool, typer.Option("--slow", help="Also run the slow scenarios.")] = False,
     throughput: Annotated[bool, typer.Option(help="Time the fixed forms.")] = True,
     report: Annotated[bool, typer.Option(help="Build the report.")] = True,
@@ -22,11 +25,15 @@ def command(
 ) -> None:
     """Run the cases, in parallel, and write a record and the report.
 
-    Other arguments go to pytest: -k EXPRESSION, -n WORKERS, -v, a folder of your own cases.
+    --sweep also looks for bugs that no case knows. --sweep=eager,func picks among its modes:
+    eager, compile, export, func, checkpoint and distributed. --subjects GLOB narrows it.
+
+    Other arguments go to pytest: -k EXPRESSION, -n WORKERS, -v, or paths to run alone.
     """
     from ampsuite.runner.launch import run_cases
 
     arguments = [f"--device={device}", f"--out={out}", *(f"--case={name}" for name in case or [])]
+    arguments += [f"--cases={folder}" for folder in cases or []]
     arguments += [] if gpu is None else [f"--gpu={gpu}"]
     flags = {"--slow": slow, "--no-throughput": not throughput, "--no-report": not report}
     arguments += [flag for flag, given in flags.items() if given]

@@ -4,16 +4,18 @@ import contextlib
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from ampsuite.compat.api import autocast_state, set_autocast_state
 
 _CUDNN = torch.backends.cudnn
-_SWITCHES = (
+_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (lambda: _CUDNN.deterministic, lambda value: setattr(_CUDNN, "deterministic", value)),
     (lambda: _CUDNN.benchmark, lambda value: setattr(_CUDNN, "benchmark", value)),
+    (lambda: _CUDNN.enabled, lambda value: setattr(_CUDNN, "enabled", value)),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -25,13 +27,9 @@ _SWITCHES = (
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Starts from seed 0, and restores torch's switches and the environment variables."""
+def switches_restored() -> Iterator[None]:
     switches = [read() for read, _ in _SWITCHES]
     autocast = {device: autocast_state(device) for device in ("cpu", "cuda")}
-    had_group, variables = _has_process_group(), dict(os.environ)
-    random.seed(0)
-    torch.manual_seed(0)
     try:
         yield
     finally:
@@ -41,6 +39,18 @@ def isolated() -> Iterator[None]:
         for device, state in autocast.items():
             set_autocast_state(device, *state)
         _close_autocast_regions()
+
+
+@contextlib.contextmanager
+def isolated(seed: int = 0) -> Iterator[None]:
+    """Starts from a seed, and restores torch's switches and the environment variables."""
+    had_group, variables = _has_process_group(), dict(os.environ)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    try:
+        with switches_restored():
+            yield
+    finally:
         if _has_process_group() and not had_group:
             torch.distributed.destroy_process_group()
         if os.environ != variables:

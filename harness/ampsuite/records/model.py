@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal
 
+from ampsuite.records.sweep import Sweep
+
 SCHEMA = 1
 
 Verdict = Literal[
@@ -73,6 +75,7 @@ class CaseText:
     doc: str = ""  # paragraphs of plain text, with `code` in backticks
     sources: list[str] = field(default_factory=list)  # addresses, or a description
     scenarios: dict[str, ScenarioText] = field(default_factory=dict)
+    folder: str = ""  # a team's `--cases` folder, from its project's root
 
 
 @dataclass(frozen=True)
@@ -171,6 +174,7 @@ class Record:
     too_slow: list[str] = field(default_factory=list)  # ids left out for want of --slow
     cases: dict[str, CaseText] = field(default_factory=dict)
     comparison: Comparison | None = None  # set by `ampsuite ab`, whose record has no results
+    sweep: Sweep | None = None
 
 
 def environment_error(environment: Environment, message: str, cause: str | None = None) -> Record:

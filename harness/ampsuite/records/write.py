@@ -1,36 +1,37 @@
 """Writes a record that is fit to publish."""
 
-import contextlib
 import dataclasses
+import functools
 import getpass
 import json
+import os
 import re
 import socket
 import uuid
+from dataclasses import MISSING
 from pathlib import Path
 from typing import Any
 
 from ampsuite import __version__
 from ampsuite.errors import UserError
-from ampsuite.files import write_atomically
+from ampsuite.files import strip_colour, write_atomically
 from ampsuite.records.model import Record
 
 _FOLDERS = re.compile(
     r"""(?:(?<![\w./:>)\]-])/|(?<=file:)/+|\b[A-Za-z]:\\)(?:[^\s/\\'":]+[/\\])+"""
 )
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
+_FREE_TEXT = {"message", "text", "notes", "facts", "expected", "symptom", "selection", "problems"}
+# Names that identify nobody, and that torch's own messages use as words.
+_ALSO_PROSE = {"root", "runner", "user", "worker", "node", "cpu", "gpu", "cuda", "torch", "test"}
 
 
 def write_record(record: Record, out: Path, replacing: Path | None = None) -> Path:
     """Writes into `out`/runs under a name that no other run takes, and returns the path."""
     data = _without_defaults(dataclasses.replace(record, ampsuite=__version__))
     data |= {"schema": record.schema, "throughput": data.get("throughput", [])}
-    for result in data["results"]:
-        result["message"] = anonymous(result.get("message", ""))
-    for ratio in data.get("comparison", {}).get("ratios", []):
-        ratio["message"] = anonymous(ratio.get("message", ""))
-    if record.selection:
-        data["selection"] = anonymous(record.selection)
+    data["results"] = [{"message": "", **result} for result in data["results"]]
+    _anonymise(data)
     path = replacing or out / "runs" / _file_name(record)
     try:
         write_atomically(path, _one_entry_a_line(data))
@@ -40,16 +41,38 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
 
 
 def anonymous(text: str) -> str:
-    """The text without folders, credentials, or this machine's host and user names."""
-    text = _FOLDERS.sub("", _CREDENTIALS.sub("", text.replace(str(Path.home()), "/home")))
-    names = {socket.gethostname(): "<host>"}
-    with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
-        names[getpass.getuser()] = "<user>"
-    for name, mask in names.items():
-        # A name that is an ordinary word ("root", "runner") says nothing, and may be prose.
-        if not name.isalpha() or not name.islower() or len(name) > 6:
-            text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", mask, text)
+    """The text without colour codes, folders, credentials, or this host's and this user's names."""
+    return _without(text, socket.gethostname(), _user(), os.path.expanduser("~"))  # noqa: PTH111
+
+
+@functools.lru_cache(maxsize=4096)  # a run writes its record again after each result
+def _without(text: str, host: str, user: str, home: str) -> str:
+    text = strip_colour(text)
+    if len(home) > 1:
+        text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w-])", "/home", text)
+    text = _FOLDERS.sub("", _CREDENTIALS.sub("", text))
+    for name, mask in ((host, "<host>"), (host.partition(".")[0], "<host>"), (user, "<user>")):
+        word = rf"(?<![\w-]){re.escape(name)}(?![\w-])"
+        if name in _ALSO_PROSE:
+            word = rf"{word}(?=@)|(?<=@){word}|(?<=(?:user|host)[ =]){word}"
+        text = re.sub(word, mask, text) if name else text
     return text
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # a container's user may have no name
+        return ""
+
+
+def _anonymise(data: Any, free: bool = False) -> Any:
+    """Changes the free text in place. Ids and a case's source are left as they are."""
+    if isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            if key not in ("cases", "curves"):
+                data[key] = _anonymise(value, free or key in _FREE_TEXT)
+    return anonymous(data) if free and isinstance(data, str) else data
 
 
 def _file_name(record: Record) -> str:
@@ -66,13 +89,17 @@ def _without_defaults(value: Any) -> Any:
         return {key: _without_defaults(each) for key, each in value.items()}
     if not dataclasses.is_dataclass(value):
         return value
-    kept = {}
-    for field in dataclasses.fields(value):
-        factory = field.default_factory
-        default = field.default if factory is dataclasses.MISSING else factory()
-        if getattr(value, field.name) != default:
-            kept[field.name] = _without_defaults(getattr(value, field.name))
-    return kept
+    kind: Any = type(value)
+    values = ((name, getattr(value, name), default) for name, default in _defaults(kind))
+    return {name: _without_defaults(each) for name, each, default in values if each != default}
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in dataclasses.fields(kind)
+    ]
 
 
 def _one_entry_a_line(data: dict[str, Any]) -> str:
@@ -82,12 +109,11 @@ def _one_entry_a_line(data: dict[str, Any]) -> str:
         return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
     def section(key: str, value: Any) -> str:
-        if isinstance(value, list):
+        if isinstance(value, list) and all(isinstance(each, dict) for each in value):
             return "[\n" + ",\n".join(map(compact, value)) + "\n]"
-        if key == "cases":
-            return (
-                "{\n" + ",\n".join(f"{compact(k)}:{compact(v)}" for k, v in value.items()) + "\n}"
-            )
+        if key in ("cases", "sweep"):
+            entries = (f"{compact(name)}:{section(name, each)}" for name, each in value.items())
+            return "{\n" + ",\n".join(entries) + "\n}"
         return compact(value)
 
     ordered = {"schema": data["schema"], **data}

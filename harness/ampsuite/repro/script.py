@@ -2,9 +2,11 @@
 
 import ast
 import difflib
+import inspect
 import sys
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ampsuite.case import ANY_CARD, Invariant, Scenario, needs
@@ -12,10 +14,18 @@ from ampsuite.case import run as run_module
 from ampsuite.compat import shim
 from ampsuite.errors import UserError
 from ampsuite.gpus import PROFILES
-from ampsuite.locate import case_files, case_id
-from ampsuite.repro.slicing import Slice
+from ampsuite.locate import case_files, case_id, is_built_in, own_folders
+from ampsuite.repro.slicing import Slice, can_be_sliced
 from ampsuite.runner.execute import new_run
-from ampsuite.runner.loading import Trial, describe, trials
+from ampsuite.runner.loading import (
+    Trial,
+    describe,
+    import_places,
+    load,
+    module_of,
+    require_case,
+    trials,
+)
 
 _TRAIN = """\
 for step, loss in enumerate({form}(run)):
@@ -49,11 +59,12 @@ if __name__ == "__main__":
 def find_trial(wanted: str) -> Trial:
     """A result's id; or a case's, which stands for its first broken form."""
     case = wanted.partition("[")[0]
-    paths = {case_id(path): path for path in case_files()}
+    paths = {case_id(path): path for path in case_files(own_folders())}
     if case not in paths:
         near = " or ".join(difflib.get_close_matches(case, paths, n=2))
         hint = f"did you mean {near}?" if near else "`ampsuite list` names them"
         raise UserError(f"no case {case!r}; {hint}")
+    require_case(paths[case])
     found = trials(paths[case])
     if wanted == case:
         return next((trial for trial in found if trial.cause), found[0])
@@ -70,6 +81,10 @@ def script(result_id: str, fixed: bool = False) -> str:
     form = (spec.fixed if fixed else spec.broken) if isinstance(spec, Scenario) else spec.form
     # Where the CPU has no scaler of its own, the script brings the shim along.
     shimmed = shim.needs_shim("cpu") and needs.cuda not in trial.needs
+    start = _TWO_RANKS if spec.ranks else _ONE_PROCESS
+    heading = _heading(trial, fixed, shimmed) + _search_path(trial.path)
+    if not is_built_in(trial.path) and not can_be_sliced(module_of(trial.path), form):
+        return f"{_with_the_whole_file(trial, fixed, shimmed, heading)}\n\n\n{start}\n"
     main = _main(trial, form.__name__, shimmed)
 
     code = Slice()
@@ -77,8 +92,33 @@ def script(result_id: str, fixed: bool = False) -> str:
     code.add_code(run_module, ast.parse(main))
     if shimmed:
         code.add_code(shim, ast.parse(main))
-    start = _TWO_RANKS if spec.ranks else _ONE_PROCESS
-    return f"{_heading(trial, fixed, shimmed)}\n\n{code.source()}\n\n\n{main}\n\n\n{start}\n"
+    return f"{heading}\n\n{code.source()}\n\n\n{main}\n\n\n{start}\n"
+
+
+def _search_path(case: Path) -> str:
+    if is_built_in(case):
+        return ""
+    root, *_ = places = import_places(case)
+    names = [place.relative_to(root).as_posix() for place in places]
+    return f"\n\nimport sys\n\nsys.path[:0] = {names}  # run it from the project's root"
+
+
+def _with_the_whole_file(trial: Trial, fixed: bool, shimmed: bool, heading: str) -> str:
+    """For a form that cannot be cut out of its file, such as `model_case`'s."""
+    name = "form" if not isinstance(trial.spec, Scenario) else "fixed" if fixed else "broken"
+    index = load(trial.path).scenarios.index(trial.spec)
+    lines = inspect.getsource(module_of(trial.path)).splitlines()
+    first = [line for line in lines if line.startswith("from __future__ ")]
+    imports = ["import torch", "from ampsuite.case import Run"]
+    imports += ["from ampsuite.gpus import Card"] * bool(trial.spec.card)
+    imports += [
+        "import contextlib",
+        "from ampsuite.compat.shim import needs_shim, scaler_shim",
+    ] * shimmed
+    body = [line for line in lines if line not in first]
+    main = _main(trial, f"CASE.scenarios[{index}].{name}", shimmed)
+    note = "# This is the whole case file, so it needs ampsuite."
+    return "\n".join([note, *first, heading, *imports, "", *body, "", "", main])
 
 
 def _profile(trial: Trial) -> str | None:
@@ -93,7 +133,7 @@ def _main(trial: Trial, form: str, shimmed: bool) -> str:
         device = '"cpu"' if needs.cpu in trial.needs else '"cuda"'
     lines = ["torch.manual_seed(0)", f"run = Run(device={device}, steps={spec.steps})"]
     if trial.variant:
-        lines.append(f'run.variant = "{trial.variant}"')
+        lines.append(f"run.variant = {trial.variant!r}")
     if profile := _profile(trial):
         lines.append(f"run.card = {PROFILES[profile]!r}")
     if spec.card == ANY_CARD:

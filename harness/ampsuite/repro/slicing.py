@@ -31,6 +31,19 @@ def _bound_names(node: ast.stmt) -> list[str]:
     ]
 
 
+def can_be_sliced(module: ModuleType, form: object) -> bool:
+    """Whether the form is a plain function of a module that only imports and defines."""
+    _, *statements = _parse(module)[1].body
+    names = [_bound_names(node) for node in statements]
+    plain = all(bound and "*" not in bound for bound in names)
+    return (
+        plain
+        and inspect.isfunction(form)
+        and vars(module).get(form.__name__) is form
+        and form.__module__ == module.__name__
+    )
+
+
 def _free_names(node: ast.AST) -> list[str]:
     nodes = list(ast.walk(node))
     names = [each for each in nodes if isinstance(each, ast.Name)]

@@ -1,121 +1,51 @@
-"""Turns case files into pytest items, chooses among them, and runs them."""
+"""The workers' half of the plugin: finds the cases, chooses among them, and plans the run."""
 
 import atexit
-import dataclasses
 import difflib
 import gc
 import os
-import shlex
+import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampsuite.locate import case_id, is_case_file
-from ampsuite.records import Result
+from ampsuite.errors import REFUSAL_FILE
+from ampsuite.locate import cases_root, is_built_in, is_private, own_folder, project_root
 from ampsuite.runner import environment
-from ampsuite.runner.plan import Plan, Planned, save_plan
+from ampsuite.runner.items import (
+    TIME_LIMIT_S,
+    Bench,
+    CaseFile,
+    CaseItem,
+    TrialItem,
+    UnloadableItem,
+    as_json,
+)
+from ampsuite.runner.plan import Plan, save_plan
 
-if TYPE_CHECKING:
-    from ampsuite.runner.loading import Trial
-
-TIME_LIMIT_S = 180
 SLOW_TIME_LIMIT_S = 900
+_TORCHS_LIBRARIES = {"torchvision", "torchaudio"}  # a broken one means a broken environment
 
 
-def rerun_command(config: pytest.Config, result_id: str, profile: str | None) -> str:
-    words = ["ampsuite", "run"] if config.getini("ampsuite_installed") else ["pytest", "-n1"]
-    if config.args_source == config.ArgsSource.ARGS:
-        words += config.args
-    if profile:
-        words += ["--gpu", profile]
-    elif config.option.device != "auto":
-        words += ["--device", config.option.device]
-    return shlex.join([*words, "--no-throughput", "--case", result_id])
+def among_cases(config: pytest.Config, path: Path) -> bool:
+    """`ampsuite run` is given nothing else. Bare pytest also runs ordinary tests."""
+    if config.getini("ampsuite_installed") or is_built_in(path) or own_folder(path):
+        return True
+    inside = path.relative_to(config.rootpath) if path.is_relative_to(config.rootpath) else path
+    return "cases" in inside.parts
 
 
-class TrialItem(pytest.Item):
-    def __init__(self, *, trial: "Trial", device: str, profile: str | None, **node: Any) -> None:
-        super().__init__(**node)
-        self.trial, self.device, self.profile = trial, device, profile
-        self.result: Result | None = None
-        for marker in ("slow", "ranks"):
-            if getattr(trial.spec, marker):
-                self.add_marker(marker)
-        self.extra_keyword_matches.update(filter(None, [trial.cause]))
-
-    def runtest(self) -> None:
-        from ampsuite.runner.execute import execute
-
-        self.result = execute(self.trial, self.device, self.profile)
-        if self.result.verdict == "unsupported":
-            pytest.skip(self.result.message)
-        if not self.result.ok:
-            pytest.fail(self.result.verdict, pytrace=False)
-
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> str:
-        rerun = f"rerun:    {rerun_command(self.config, self.trial.id, self.profile)}"
-        if self.result is None:
-            return f"{excinfo.getrepr(style='short')}\n{rerun}"
-        return (
-            f"{self.result.verdict} ({self.result.evidence})\n"
-            f"expected: {self.result.expected}\nobserved: {self.result.message}\n{rerun}"
-        )
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.name
-
-
-class UnloadableItem(pytest.Item):
-    """A case that cannot be imported is that case's error, and the others go on."""
-
-    def __init__(self, *, error: Exception, **node: Any) -> None:
-        super().__init__(**node)
-        self.error = error
-
-    def runtest(self) -> None:
-        raise self.error
-
-
-class CaseFile(pytest.File):
-    def __init__(self, *, device: str, profiles: list[str], **node: Any) -> None:
-        super().__init__(**node)
-        self.device, self.profiles = device, profiles
-
-    def collect(self) -> Iterator[pytest.Item]:
-        from ampsuite.case import ANY_CARD
-        from ampsuite.runner.loading import trials
-
-        try:
-            found = trials(self.path)
-        except Exception as error:
-            yield UnloadableItem.from_parent(self, name=case_id(self.path), error=error)
-            return
-        for trial in found:
-            profiles: list[Any] = [p for p in self.profiles if trial.spec.card in (ANY_CARD, p)]
-            for profile in profiles if self.profiles else [None]:
-                name = f"{trial.id} on {profile} (emulated)" if profile else trial.id
-                yield TrialItem.from_parent(
-                    self, name=name, trial=trial, device=self.device, profile=profile
-                )
-
-
-def _planned(item: pytest.Item) -> Planned:
-    if isinstance(item, TrialItem):
-        trial = item.trial
-        return Planned(trial.id, trial.case, trial.scenario, trial.cause, item.profile)
-    return Planned(item.name, item.name)
-
-
-def _is_ours(item: pytest.Item) -> bool:
-    return isinstance(item, TrialItem | UnloadableItem)
+def _short_name(config: pytest.Config, path: Path) -> str:
+    folder = own_folder(path)
+    roots = [cases_root().parent, project_root(folder) if folder else config.invocation_params.dir]
+    return next((path.relative_to(r) for r in roots if path.is_relative_to(r)), path).as_posix()
 
 
 class Collector:
-    def __init__(self, device: str, profiles: list[str], scratch: Path) -> None:
-        self.device, self.profiles, self.scratch = device, profiles, scratch
+    def __init__(self, bench: Bench, scratch: Path) -> None:
+        self.bench, self.scratch = bench, scratch
         self.saw_cases = False
         self.too_slow: list[str] = []
         self.problem: str | None = None
@@ -132,12 +62,28 @@ class Collector:
                 atexit.register(gc.unfreeze)  # triton reports frozen objects as leaks
             gc.enable()
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        if not among_cases(config, collection_path):
+            return None
+        if is_private(collection_path):
+            return True
+        # pytest would pass over a family of this name without a word.
+        return False if collection_path.name in ("build", "dist") else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> pytest.Dir | None:
+        """Never a package, whose __init__.py pytest would import for itself."""
+        return (
+            pytest.Dir.from_parent(parent, path=path) if among_cases(parent.config, path) else None
+        )
+
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(
         self, file_path: Path, parent: pytest.Collector
     ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
         others = yield
-        if not is_case_file(file_path):
+        if file_path.suffix != ".py" or not among_cases(parent.config, file_path):
             return others
         if not self.saw_cases:
             self.saw_cases = True
@@ -146,20 +92,30 @@ class Collector:
             self.problem = environment.import_problem([])
         if self.problem:
             return []
-        options: dict[str, Any] = {"device": self.device, "profiles": self.profiles}
-        return [CaseFile.from_parent(parent, path=file_path, **options)]
+        name = _short_name(parent.config, file_path)
+        return [CaseFile.from_parent(parent, path=file_path, nodeid=name, bench=self.bench)]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
+        found = [item for item in items if isinstance(item, CaseItem)]
         usage_error = None if self.problem else self._select(config, items)
+        # Nobody knows the causes or marks of a case that did not import, so no filter drops it.
+        unloadable = [item for item in items if isinstance(item, UnloadableItem)]
+        items[:] = [item for item in items if item not in unloadable]
         yield  # -k and -m make their choice here
-        ours = list(filter(_is_ours, items))
+        items += unloadable
+        ours = [item for item in items if isinstance(item, CaseItem)]
         if not self.saw_cases or (items and not ours):
             return
-        plan = self._plan(ours, usage_error)
-        if plan.problem or usage_error:
+        plan = self._plan(ours)
+        for word in _idle_words(config.option.keyword, found):
+            plan.remarks.append(f"-k: {word!r} matches no case")
+            if REFUSAL_FILE in os.environ:  # a matrix would repeat the gap on every release
+                usage_error = usage_error or f"no case matches {word!r} of -k"
+        plan.usage_error = None if plan.problem else usage_error
+        if plan.problem or plan.usage_error:
             items.clear()
         # Side by side, rank scenarios go to one worker and share its two processes.
         items.sort(key=lambda item: item.get_closest_marker("ranks") is None)
@@ -171,47 +127,49 @@ class Collector:
         wanted = set(config.option.case)
         slow = config.option.slow or "slow" in config.option.markexpr
         known, dropped = set(), []
-        for item in filter(_is_ours, items):
-            planned = _planned(item)
-            known |= {planned.id, planned.case}
+        for item in (item for item in items if isinstance(item, CaseItem)):
+            planned = item.planned
+            names = {planned.id, planned.case}
             if isinstance(item, UnloadableItem):
-                known |= {name for name in wanted if name.startswith(f"{planned.case}[")}
-                chosen = any(name.partition("[")[0] == planned.case for name in wanted)
-            else:
-                chosen = planned.case in wanted or planned.id in wanted
+                case = planned.case.partition(" ")[0]
+                names |= {name for name in wanted if name.partition("[")[0] == case}
+            known |= names
             too_slow = item.get_closest_marker("slow") and not slow and planned.id not in wanted
             if too_slow:
                 self.too_slow.append(planned.id)
-            if too_slow or (wanted and not chosen):
+            if too_slow or (wanted and not wanted & names):
                 dropped.append(item)
         config.hook.pytest_deselected(items=dropped)
         items[:] = [item for item in items if item not in dropped]
         for name in sorted(wanted - known):
             near = difflib.get_close_matches(name, known, n=3)
             hint = f"did you mean {' or '.join(near)}?" if near else "`ampsuite list` names them"
-            return f"no case {name!r}{' for this GPU profile' if self.profiles else ''}; {hint}"
+            return (
+                f"no case {name!r}{' for this GPU profile' if self.bench.profiles else ''}; {hint}"
+            )
         return None
 
-    def _plan(self, items: list[pytest.Item], usage_error: str | None) -> Plan:
+    def _plan(self, items: list[CaseItem]) -> Plan:
         if self.problem:
-            return Plan(environment.describe_host(self.device), problem=self.problem)
+            return Plan(environment.describe_host(self.bench.device), problem=self.problem)
         from ampsuite.case.needs import Library
-        from ampsuite.runner.loading import describe, load
+        from ampsuite.runner.loading import load
 
-        described = environment.describe_environment(self.device)
+        described = environment.describe_environment(self.bench.device)
         if problem := environment.missing_kernels(described):
             return Plan(described, problem=problem, problem_cause="gpu-unsupported")
         trials = [item.trial for item in items if isinstance(item, TrialItem)]
         needed = {need.name for t in trials for need in t.needs if isinstance(need, Library)}
-        paths = sorted({trial.path for trial in trials})
+        paths = {trial.case: trial.path for trial in trials}
         return Plan(
             described,
-            {item.nodeid: _planned(item) for item in items},
-            {case_id(path): describe(path) for path in paths},
-            [str(path) for path in paths if load(path).workloads],
+            {item.nodeid: item.planned for item in items},
+            {case: self.bench.texts[case] for case in paths},
+            [str(path) for path in paths.values() if load(path).workloads],
+            [c for c, path in paths.items() if not (load(path).workloads or is_built_in(path))],
             self.too_slow,
-            problem=environment.import_problem(needed),
-            usage_error=usage_error,
+            [f"not run, as it declares no CASE: {name}" for name in self.bench.helpers],
+            problem=environment.import_problem(needed & _TORCHS_LIBRARIES),
         )
 
     @staticmethod
@@ -228,13 +186,21 @@ class Collector:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.when == "call" and isinstance(item, TrialItem) and item.result:
+        if isinstance(item, CaseItem) and (call.when == "call" or call.excinfo):
+            message = call.excinfo.exconly() if call.excinfo else ""
+            result = item.result or item.planned.result("error", self.bench.evidence, message)
             # xdist carries a report's extra attributes to the controller.
-            report.ampsuite = dataclasses.asdict(item.result)  # type: ignore[attr-defined]
-        elif call.excinfo and _is_ours(item):
-            report.ampsuite_error = call.excinfo.exconly()  # type: ignore[attr-defined]
+            report.ampsuite = as_json(result)  # type: ignore[attr-defined]
         return report
 
     def pytest_sessionfinish(self) -> None:
         if ranks := sys.modules.get("ampsuite.runner.ranks"):
             ranks.stop()
+
+
+def _idle_words(expression: str, items: list[CaseItem]) -> list[str]:
+    """The words that -k asks for and that no case has, which an `or` would hide."""
+    words = re.findall(r"[^\s()]+", expression)
+    asked = [w for before, w in zip(["", *words], words, strict=False) if before != "not"]
+    known = " ".join(" ".join([*i.keywords, *i.listextrakeywords()]) for i in items).lower()
+    return [w for w in asked if w not in ("and", "or", "not") and w.lower() not in known]

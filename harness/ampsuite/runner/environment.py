@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.metadata
-import json
 import platform
 import re
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.version import Version
 
 from ampsuite.errors import UserError
-from ampsuite.gpus import PROFILES, holds_kernels, native_precisions
+from ampsuite.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
 from ampsuite.records import Environment, Gpu
 from ampsuite.releases import RELEASES
+from ampsuite.runner.machine import ask_the_driver
 
 
 def installed(package: str) -> str | None:
@@ -35,7 +34,8 @@ def describe_host(device: str) -> Environment:
         torchvision=installed("torchvision"),
         torchaudio=installed("torchaudio"),
         os=f"{platform.system()} {platform.machine()}",
-        cpu=_processor(),
+        cpu=_about_the_processor("model name") or platform.processor() or platform.machine(),
+        cpu_native=_native_on_the_cpu(),
     )
 
 
@@ -50,7 +50,7 @@ def describe_environment(device: str) -> Environment:
         gpu = dataclasses.replace(
             _gpu(card.name, (card.major, card.minor), flags),
             memory_mb=card.total_memory // 2**20,
-            driver=_driver(),
+            driver=next(iter(ask_the_driver("driver_version")), None),
         )
         # Newer releases raise here for a card that their cuDNN has dropped.
         with contextlib.suppress(RuntimeError):
@@ -127,35 +127,13 @@ def _gpu(name: str, capability: tuple[int, int], flags: list[str] | None) -> Gpu
     )
 
 
-def _driver() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        return subprocess.check_output(query, text=True, timeout=30).split()[0]
-    except (OSError, subprocess.SubprocessError, IndexError):
-        return None
-
-
-def _processor() -> str:
+def _about_the_processor(key: str) -> str | None:
     with contextlib.suppress(OSError):
-        if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return model[1]
-    return platform.processor() or platform.machine()
+        if line := re.search(rf"^(?:{key})\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return line[1]
+    return None
 
 
-def visible_cards() -> list[tuple[str, int]]:
-    """Each card's name and free memory in MB."""
-    import torch
-
-    cards = []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
-        try:
-            free = torch.cuda.mem_get_info(index)[0]
-        except RuntimeError:  # the wheel cannot open this card, which the run will report
-            free = card.total_memory
-        cards.append((card.name, free // 2**20))
-    return cards
-
-
-if __name__ == "__main__":
-    print(json.dumps(visible_cards()))
+def _native_on_the_cpu() -> list[str] | None:
+    flags = _about_the_processor("flags|Features")
+    return None if flags is None else cpu_precisions(flags.split())

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ import torch
 from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, needs
 from ampsuite.case.trace import Trace, show
 from ampsuite.gpus import PROFILES, Card
-from ampsuite.records import OK_VERDICTS, Curve, Evidence, Result
+from ampsuite.records import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks
-from ampsuite.runner.loading import Trial
+from ampsuite.runner.loading import Trial, in_its_project
+from ampsuite.runner.machine import cards_are_exclusive
 from ampsuite.runner.observe import amp_dtype, observe
 from ampsuite.runner.verdicts import (
     Judgement,
@@ -20,11 +22,21 @@ from ampsuite.runner.verdicts import (
     judge_control,
     judge_invariant,
     judge_scenario,
+    raised,
+    was_expected,
 )
 
 
-def new_run(trial: Trial, device: str, profile: str | None = None, fp32: bool = False) -> Run:
-    spec = trial.spec
+def device_for(trial: Trial, device: str) -> str:
+    """Every host has a CPU. A card in exclusive mode is this process's, so no rank can open it."""
+    on_the_cpu = needs.cpu in trial.needs or (trial.spec.ranks and cards_are_exclusive())
+    return "cpu" if on_the_cpu else device
+
+
+def new_run(
+    trial: Trial, device: str, profile: str | None = None, fp32: bool = False, seed: int = 0
+) -> Run:
+    spec, device = trial.spec, device_for(trial, device)
     real = None
     if device == "cuda":
         real = Card(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
@@ -32,7 +44,7 @@ def new_run(trial: Trial, device: str, profile: str | None = None, fp32: bool = 
     if real is not None and card is not None and real.capability == card.capability:
         card = real
     dtype = torch.float32 if fp32 else amp_dtype(device)
-    run = Run(device, dtype, not fp32, trial.variant, spec.steps, card)
+    run = Run(device, dtype, not fp32, trial.variant, spec.steps, card, seed=seed)
     run.real_card = card is not None and card is real
     run.emulated = card is not None and card is not real
     return run
@@ -47,81 +59,130 @@ def why_unsupported(trial: Trial, run: Run) -> str | None:
 
 
 def forms_of(trial: Trial) -> list[str]:
-    """The only form of a control or an invariant goes by "fixed"."""
+    """The only form of a control or an invariant goes by "fixed".
+
+    The broken form is last, since what it shows may be a card that is lost to this process.
+    """
     if isinstance(trial.spec, Invariant):
         return ["fixed"]
-    return ["fixed", "twin"] if isinstance(trial.spec, Control) else ["broken", "fixed", "twin"]
+    return ["fixed", "twin"] if isinstance(trial.spec, Control) else ["fixed", "twin", "broken"]
 
 
 def form_of(
-    trial: Trial, name: str, device: str, profile: str | None = None
+    trial: Trial, name: str, device: str, profile: str | None = None, seed: int = 0
 ) -> tuple[Callable[[Run], Any], Run]:
     spec = trial.spec
     function = getattr(spec, name, None) or (
         spec.fixed if isinstance(spec, Scenario) else spec.form
     )
     fp32 = name == "twin" and not getattr(spec, "exact", False)
-    return function, new_run(trial, device, profile, fp32)
+    return function, new_run(trial, device, profile, fp32, seed)
 
 
-def observe_form(trial: Trial, name: str, device: str, profile: str | None = None) -> Trace:
-    return observe(*form_of(trial, name, device, profile))
+def observe_form(
+    trial: Trial, name: str, device: str, profile: str | None = None, seed: int = 0
+) -> Trace:
+    with in_its_project(trial.path):
+        return observe(*form_of(trial, name, device, profile, seed))
 
 
 def execute(trial: Trial, device: str, profile: str | None = None) -> Result:
-    started = time.perf_counter()
-    spec, run = trial.spec, new_run(trial, device, profile)
-    traces: dict[str, Trace] = {}
-    if reason := why_unsupported(trial, run):
-        judgement = Judgement("unsupported", reason)
-    else:
-        observer = ranks.observe_form if spec.ranks else observe_form
-        for form in forms_of(trial):
-            traces[form] = observer(trial, form, device, profile)
-        judgement = _judge(trial, run, traces)
-        traces.pop("twin", None)
-
-    evidence: Evidence = "gpu" if device == "cuda" else "cpu"
-    if run.emulated or any(trace.emulated for trace in traces.values()):
-        evidence = "emulated"
-    expected = spec.expected(run) if traces and isinstance(spec, Scenario) else CORRECT
-    return Result(
-        trial.id,
-        trial.case,
-        judgement.verdict,
-        judgement.verdict in OK_VERDICTS,
-        evidence,
-        judgement.message,
-        scenario=spec.name,
-        cause=trial.cause,
-        expected=str(expected) if traces else "",
-        occurs=judgement.occurs,
-        unverified=_unverified(trial),
-        seconds=round(time.perf_counter() - started, 2),
-        notes=_notes(traces),
-        facts=traces["fixed"].facts if traces else {},
-        curves={form: _curve(trace) for form, trace in traces.items() if trace.losses},
-    )
+    return attempt(trial, device, profile).result()
 
 
-def _judge(trial: Trial, run: Run, traces: dict[str, Trace]) -> Judgement:
-    spec = trial.spec
-    for trace in traces.values():
-        if trace.failure and trace.failure.fatal:
-            return Judgement("error", str(trace.failure))
-    if isinstance(spec, Invariant):
-        return judge_invariant(traces["fixed"])
-    # CUDA's atomics sum in no fixed order, so only the CPU is held to equal bits.
-    standard = Standard(traces["twin"], spec.tolerance, spec.exact and run.device == "cpu")
-    if isinstance(spec, Control):
-        return judge_control(traces["fixed"], standard)
-    return judge_scenario(
-        spec.expected(run), spec.symptoms(run), traces["broken"], traces["fixed"], standard
-    )
+def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0) -> "Attempt":
+    made = Attempt(trial, new_run(trial, device, profile, seed=seed))
+    made.unsupported = why_unsupported(trial, made.run)
+    observer = ranks.observe_form if trial.spec.ranks else observe_form
+    for form in [] if made.unsupported else forms_of(trial):
+        made.traces[form] = observer(trial, form, made.run.device, profile, seed)
+        if made.lost_the_card:
+            break
+    return made
 
 
-def _unverified(trial: Trial) -> bool:
-    """Whether it has an expectation that only a card could confirm, and none has."""
+@dataclass
+class Attempt:
+    """What the forms of one trial did, and the result that follows from it."""
+
+    trial: Trial
+    run: Run
+    unsupported: str | None = None
+    traces: dict[str, Trace] = field(default_factory=dict)
+    started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def lost_the_card(self) -> bool:
+        return any(trace.failure and trace.failure.poisons for trace in self.traces.values())
+
+    @property
+    def standard(self) -> Standard:
+        spec = self.trial.spec
+        assert not isinstance(spec, Invariant)
+        return Standard(self.traces["twin"], spec.tolerance, spec.exact, self.run.device == "cpu")
+
+    def result(self) -> Result:
+        trial, spec = self.trial, self.trial.spec
+        judgement, evidence = self._judge(), self._evidence()
+        shown = {form: self.traces[form] for form in sorted(self.traces) if form != "twin"}
+        expected = spec.expected(self.run) if shown and isinstance(spec, Scenario) else CORRECT
+        confirmed = evidence == "gpu" and judgement.verdict in ("reproduced", "absent")
+        grounds, facts = judgement.grounds, shown["fixed"].facts if shown else {}
+        failure = grounds.failure if grounds else None
+        return Result(
+            trial.id,
+            trial.case,
+            judgement.verdict,
+            judgement.verdict in OK_VERDICTS,
+            evidence,
+            judgement.message,
+            scenario=spec.name,
+            cause=trial.cause,
+            expected=str(expected) if shown else "",
+            occurs=judgement.occurs,
+            unverified=_needs_a_card_to_confirm(trial) and not confirmed,
+            seconds=round(time.perf_counter() - self.started, 2),
+            notes=_notes(shown) | self._relaxed(),
+            facts={str(name): str(value) for name, value in facts.items()},
+            curves={form: _curve(trace) for form, trace in shown.items() if trace.losses},
+            raised=Raised(failure.types[0], failure.brief, failure.function) if failure else None,
+            symptom=grounds.symptom if grounds else "",
+        )
+
+    def _judge(self) -> Judgement:
+        spec, traces = self.trial.spec, self.traces
+        if self.unsupported:
+            return Judgement("unsupported", self.unsupported)
+        expected = spec.expected(self.run) if isinstance(spec, Scenario) else CORRECT
+        for form, trace in traces.items():
+            failure = trace.failure
+            foreseen = form == "broken" and was_expected(expected, failure)
+            if failure and failure.fatal and not foreseen:
+                return Judgement("error", str(failure), grounds=raised(failure))
+            if not (failure or trace.losses or isinstance(spec, Invariant)):
+                return Judgement("error", f"the {form} form yields no loss, so it takes no step")
+        if isinstance(spec, Invariant):
+            return judge_invariant(traces["fixed"])
+        if isinstance(spec, Control):
+            return judge_control(traces["fixed"], self.standard)
+        known = spec.symptoms(self.run)
+        return judge_scenario(expected, known, traces["broken"], traces["fixed"], self.standard)
+
+    def _evidence(self) -> Evidence:
+        traces = self.traces.values()
+        if self.run.emulated or any(trace.emulated for trace in traces):
+            return "emulated"
+        left_it_alone = traces and not any(t.used_the_card or t.failure for t in traces)
+        return "gpu" if self.run.device == "cuda" and not left_it_alone else "cpu"
+
+    def _relaxed(self) -> dict[str, str]:
+        if "twin" not in self.traces or not self.standard.exact or self.standard.equal_bits:
+            return {}
+        share = f"{self.standard.tolerance:.0%} of the distance that they moved"
+        return {"weights held to": f"{share}, since a card does not promise equal bits"}
+
+
+def _needs_a_card_to_confirm(trial: Trial) -> bool:
     spec = trial.spec
     if not isinstance(spec, Scenario):
         return needs.cuda in trial.needs

@@ -1,17 +1,27 @@
 """Imports case files, and describes them for the record."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
+import os
 import sys
-from collections.abc import Iterator
+import traceback
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from ampsuite.case import Case, Control, Invariant, Scenario
 from ampsuite.causes import CAUSES
-from ampsuite.locate import case_files, case_id
+from ampsuite.compat.state import switches_restored
+from ampsuite.errors import UserError
+from ampsuite.locate import case_files, case_id, is_built_in, own_folder, project_root
 from ampsuite.records import CaseText, ScenarioText
+from ampsuite.records.write import anonymous
+from ampsuite.runner.faults import is_ctrl_c
 
 
 @dataclass(frozen=True)
@@ -44,22 +54,72 @@ class Trial:
 
 
 def _module_name(path: Path) -> str:
-    return f"ampsuite_case_{path.parent.name}_{path.stem}".replace("-", "_")
+    """Two folders may each hold a file of this name."""
+    return f"ampsuite_case_{zlib.crc32(os.fsencode(path)):08x}_{path.stem}".replace("-", "_")
+
+
+def module_of(path: Path) -> ModuleType:
+    load(path)
+    return sys.modules[_module_name(path)]
+
+
+def import_places(path: Path) -> list[Path]:
+    """Where a team's case looks for its imports. The first is its project's root."""
+    beside = path.resolve().parent
+    folder = own_folder(path) or beside
+    root = project_root(folder)
+    return list(dict.fromkeys(filter(Path.is_dir, (root, root / "src", folder, beside))))
+
+
+@contextlib.contextmanager
+def in_its_project(path: Path) -> Iterator[None]:
+    """A team's case imports from its project's root, and opens files from there, wherever it runs.
+
+    No case leaves the next in another working folder.
+    """
+    here = Path.cwd()
+    if not is_built_in(path):
+        places = import_places(path)
+        sys.path[:0] = [str(place) for place in places if str(place) not in sys.path]
+        os.chdir(places[0] if own_folder(path) else here)
+    try:
+        yield
+    finally:
+        os.chdir(here)
 
 
 @functools.cache
 def load(path: Path) -> Case:
-    spec = importlib.util.spec_from_file_location(_module_name(path), path)
+    spec = importlib.util.spec_from_file_location(_module_name(path), path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with in_its_project(path), switches_restored():
+        spec.loader.exec_module(module)
     case = getattr(module, "CASE", None)
     if not isinstance(case, Case) or not module.__doc__:
         raise ValueError(f"{path.name} needs a docstring, and CASE = Case(...)")
-    for scenario in case.scenarios:
+    for scenario in case.scenarios if is_built_in(path) else ():
         if isinstance(scenario, Scenario) and scenario.cause not in CAUSES:
             raise ValueError(f"{path.name}: {scenario.cause!r} is not in the catalogue of causes")
     return case
+
+
+def require_case(path: Path) -> None:
+    """For a command that reads a case without running it."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what it prints is not the command's output
+            describe(path)
+    except BaseException as error:
+        if is_ctrl_c(error):
+            raise
+        raise UserError(f"{path.name} cannot be imported: {why_not(path, error)}") from None
+
+
+def why_not(path: Path, error: BaseException) -> str:
+    """An error from importing a case, with the case's own line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+    return f"{type(error).__name__}: {error}" + (f" ({path.name}:{lines[-1]})" if lines else "")
 
 
 def trials(path: Path) -> list[Trial]:
@@ -72,14 +132,33 @@ def all_trials() -> Iterator[Trial]:
 
 
 def describe(path: Path) -> CaseText:
-    case = load(path)
-    title, _, doc = inspect.cleandoc(sys.modules[_module_name(path)].__doc__ or "").partition("\n")
+    case, folder = load(path), own_folder(path)
+    publish: Callable[[str], str] = str if is_built_in(path) else anonymous
+    text = publish(inspect.cleandoc(module_of(path).__doc__ or ""))
+    title, _, doc = text.partition("\n")
     scenarios = {}
     for spec in case.scenarios:
+        about = publish(spec.doc)
         if isinstance(spec, Scenario):
-            broken, fixed = inspect.getsource(spec.broken), inspect.getsource(spec.fixed)
-            scenarios[spec.name] = ScenarioText(spec.doc, spec.cause, broken, fixed, spec.inferred)
+            broken, fixed = publish(_source(spec.broken)), publish(_source(spec.fixed))
+            scenarios[spec.name] = ScenarioText(about, spec.cause, broken, fixed, spec.inferred)
         else:
-            scenarios[spec.name] = ScenarioText(spec.doc, fixed=inspect.getsource(spec.form))
-    family = path.parent.name.replace("_", "-")
-    return CaseText(title.rstrip("."), family, doc.strip(), case.sources, scenarios)
+            scenarios[spec.name] = ScenarioText(about, fixed=publish(_source(spec.form)))
+    return CaseText(
+        title.rstrip("."),
+        path.parent.name.replace("_", "-"),
+        doc.strip(),
+        [publish(source) for source in case.sources],
+        scenarios,
+        folder.relative_to(project_root(folder)).as_posix() if folder else "",
+    )
+
+
+def _source(form: Callable[..., Any]) -> str:
+    """A form may be any callable, and not each has a source."""
+    if isinstance(form, functools.partial):
+        return _source(form.func)
+    try:
+        return inspect.getsource(form if inspect.isroutine(form) else type(form))
+    except (OSError, TypeError):
+        return ""

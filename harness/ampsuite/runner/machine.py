@@ -4,21 +4,23 @@ import ctypes
 import json
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import dataclass, field
 
 import psutil
 
+from ampsuite.envs.children import run_child
 from ampsuite.errors import UserError
 from ampsuite.locate import child_environment
 
-# A worker sees only its own card; this variable tells its two ranks of the others.
+# A worker sees only its own card; these variables tell it of the others, and of their mode.
 ALL_CARDS = "AMPSUITE_CARDS"
+_EXCLUSIVE = "AMPSUITE_EXCLUSIVE_CARDS"
 
 _WORKER_MB = 2048  # of the host's memory, and of the card's
 _MAX_WORKERS_A_CARD = 4
 _MAX_WORKERS = 8  # beyond this, importing torch once more costs more than the worker saves
+_PROBE_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class FoundCard:
     selector: str  # its entry in CUDA_VISIBLE_DEVICES
     name: str
     free_mb: int
+    refusal: str = ""  # why torch cannot open it
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What torch makes of this host's cards."""
+
+    cuda_build: bool
+    cards: list[FoundCard] = field(default_factory=list)
+    complaint: str = ""  # why it sees none
 
 
 @dataclass(frozen=True)
@@ -33,19 +45,30 @@ class Placement:
     device: str
     cards: list[FoundCard] = field(default_factory=list)  # all of one type
     other_types: list[list[FoundCard]] = field(default_factory=list)  # each gets a run of its own
+    exclusive: bool = False  # a card admits one process at a time
+    remarks: list[str] = field(default_factory=list)  # for the summary
 
     def workers(self, cores: int, free_mb: int) -> int:
         count = min(cores, free_mb // _WORKER_MB)
         if self.cards:
             room = min(card.free_mb for card in self.cards) // _WORKER_MB
-            count = min(count, len(self.cards) * max(1, min(room, _MAX_WORKERS_A_CARD)))
+            a_card = 1 if self.exclusive else max(1, min(room, _MAX_WORKERS_A_CARD))
+            count = min(count, len(self.cards) * a_card)
         return max(1, min(count, max(_MAX_WORKERS, len(self.cards))))
 
     def variables(self, worker: int) -> dict[str, str]:
         if not self.cards:
             return {}
-        card = self.cards[worker % len(self.cards)]
-        return {"CUDA_VISIBLE_DEVICES": card.selector, ALL_CARDS: selectors(self.cards)}
+        return {
+            "CUDA_VISIBLE_DEVICES": self.cards[worker % len(self.cards)].selector,
+            ALL_CARDS: selectors(self.cards),
+            _EXCLUSIVE: "1" if self.exclusive else "",
+        }
+
+
+def cards_are_exclusive() -> bool:
+    """In a worker."""
+    return bool(os.environ.get(_EXCLUSIVE))
 
 
 def selectors(cards: list[FoundCard]) -> str:
@@ -54,20 +77,54 @@ def selectors(cards: list[FoundCard]) -> str:
 
 def place(requested: str) -> Placement:
     """`requested` is "auto", "cpu" or "cuda"."""
-    if requested == "cpu" or (requested == "auto" and not _has_driver()):
+    if requested == "cpu":
         return Placement("cpu")
-    by_type: dict[str, list[FoundCard]] = {}
-    for card in find_cards():
-        by_type.setdefault(card.name, []).append(card)
-    if by_type:
-        first, *others = by_type.values()
-        return Placement("cuda", first, others)
+    if requested == "auto" and not _has_driver():
+        return _on_the_cpu("this host has no NVIDIA driver")
+    if requested == "auto" and (hidden := _hidden_by()):
+        return _on_the_cpu(f"{hidden} hides the cards")
+    survey = survey_cards()
+    if any(not card.refusal for card in survey.cards):
+        return _on_cards(survey.cards)
+    reason = survey.cards[0].refusal if survey.cards else survey.complaint
     if requested == "cuda":
+        raise UserError(f"--device cuda: torch finds no CUDA card that it can use: {reason}")
+    if not survey.cuda_build:
+        return _on_the_cpu(reason)
+    listed = [card.name for card in survey.cards] or ask_the_driver("name")
+    if listed:
         raise UserError(
-            "--device cuda: torch finds no CUDA card "
-            "(check the driver, CUDA_VISIBLE_DEVICES, and that torch is a CUDA build)"
+            f"this host's {listed[0]} cannot be used by torch: {reason}. "
+            "Mend that, or pass --device cpu to run without it."
         )
-    return Placement("cpu")
+    return _on_the_cpu(f"neither torch nor nvidia-smi finds a card ({reason})")
+
+
+def _on_the_cpu(reason: str) -> Placement:
+    return Placement("cpu", remarks=[f"on the CPU, since {reason}"])
+
+
+def _on_cards(found: list[FoundCard]) -> Placement:
+    by_type: dict[str, list[FoundCard]] = {}
+    for card in found:
+        if not card.refusal:
+            by_type.setdefault(card.name, []).append(card)
+    refused = [card for card in found if card.refusal]
+    for card in refused:
+        if card.name not in by_type:  # or that type's column would go missing from a green run
+            raise UserError(
+                f"this host's {card.name} cannot be used by torch: {card.refusal}. "
+                "Mend that, leave it out of CUDA_VISIBLE_DEVICES, or pass --device cpu."
+            )
+    remarks = [f"card {card.selector} was left out: {card.refusal}" for card in refused]
+    # nvidia-smi and CUDA number the cards differently, so one such card makes it hold for all.
+    exclusive = any("exclusive" in mode.lower() for mode in ask_the_driver("compute_mode"))
+    if exclusive:
+        remarks.append(
+            "exclusive-process mode: one worker a card, and two-rank scenarios on the CPU"
+        )
+    first, *others = by_type.values()
+    return Placement("cuda", first, others, exclusive, remarks)
 
 
 def host_resources() -> tuple[int, int]:
@@ -85,18 +142,32 @@ def _has_driver() -> bool:
     return True
 
 
-def find_cards() -> list[FoundCard]:
-    # CUDA reads CUDA_VISIBLE_DEVICES once, so no process that is yet to be pinned may touch it.
-    probe = subprocess.run(
-        [sys.executable, "-m", "ampsuite.runner.environment"],
-        env=child_environment(),
-        capture_output=True,
-        text=True,
-    )
-    if probe.returncode:
-        reason = (probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"])[-1]
-        raise UserError(f"torch could not be asked for its cards: {reason}")
-    found = json.loads(probe.stdout.splitlines()[-1])
+def _hidden_by() -> str | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else map(str, range(len(found)))
-    return [FoundCard(name.strip(), *card) for name, card in zip(names, found, strict=False)]
+    on_purpose = visible is not None and visible.strip().lower() in ("", "-1", "none", "nodevfiles")
+    return f"CUDA_VISIBLE_DEVICES={visible!r}" if on_purpose else None
+
+
+def ask_the_driver(query: str) -> list[str]:
+    """nvidia-smi's answer for each card, or none."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    command = ["nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader"]
+    answer = run_child(command, os.environ, seconds=60)
+    return answer.output.strip().splitlines() if answer.status == 0 else []
+
+
+def survey_cards() -> Survey:
+    # CUDA reads CUDA_VISIBLE_DEVICES once, so no process that is yet to be pinned may touch it.
+    command = [sys.executable, "-m", "ampsuite.runner.card_probe"]
+    probe = run_child(command, child_environment(), seconds=_PROBE_SECONDS)
+    if probe.status != 0:
+        raise UserError(
+            f"torch could not be asked for its cards: it {probe.ending} ({probe.last_words}). "
+            "--device cpu does not ask."
+        )
+    answer = json.loads(probe.output.splitlines()[-1])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(len(answer["cards"])))
+    cards = [FoundCard(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
+    return Survey(answer["cuda_build"], cards, answer["complaint"])

@@ -1,21 +1,19 @@
 """Runs one form in isolation, and keeps what it did."""
 
 import contextlib
-import dis
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from types import TracebackType
 
 import torch
 
 from ampsuite.case.run import Run, SetupError, Steps
-from ampsuite.case.trace import Failure, Trace
+from ampsuite.case.trace import Trace
+from ampsuite.compat.cuda import allocations_on_the_card
 from ampsuite.compat.shim import needs_shim, scaler_shim
 from ampsuite.compat.state import isolated
+from ampsuite.runner.faults import describe_failure, is_ctrl_c
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED", re.I)
 _SCALER_DISABLED = re.compile(r"GradScaler is enabled, but .* Disabling")
 
 
@@ -27,63 +25,63 @@ def amp_dtype(device: str) -> torch.dtype:
 @contextlib.contextmanager
 def prepared(run: Run) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(isolated())
+        stack.enter_context(isolated(run.seed))
         if needs_shim(run.device):
             stack.enter_context(scaler_shim(lambda: setattr(run, "emulated", True)))
         yield
 
 
 def observe(form: Callable[[Run], Steps | None], run: Run) -> Trace:
-    trace = Trace(notes=run.notes, facts=run.facts)
+    trace, allocated = Trace(notes=run.notes, facts=run.facts), allocations_on_the_card()
     with warnings.catch_warnings(record=True) as caught, prepared(run):
         warnings.simplefilter("always")
         torch.backends.cudnn.deterministic = True  # for verdicts only: timing keeps the default
         try:
-            _follow(form(run), run, trace)
-        except Exception as error:
+            with _waiting_for_the_card():
+                _follow(form(run), run, trace)
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if is_ctrl_c(error):
+                raise
             trace.failure = describe_failure(error)
     trace.warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
     for text in filter(_SCALER_DISABLED.search, trace.warnings):
         trace.failure = describe_failure(SetupError(text))
     trace.checks, trace.emulated = run.checks, run.emulated
+    trace.used_the_card = allocations_on_the_card() > allocated
     return trace
+
+
+@contextlib.contextmanager
+def _waiting_for_the_card() -> Iterator[None]:
+    """A kernel fails after its call has returned. This lays the failure on the form that ran it."""
+    try:
+        yield
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
 
 
 def _follow(steps: Steps | None, run: Run, trace: Trace) -> None:
     if steps is None:
         return
+    if not isinstance(steps, Iterator):
+        raise SetupError(f"a form yields its losses, and this one returns {type(steps).__name__}")
+    start = None
     # Closed here, so that an autocast region that the form holds open ends before the next form.
     with contextlib.closing(steps):  # type: ignore[type-var]
         for loss in steps:
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise SetupError(
+                    f"a form yields each loss as a one-element tensor, not {loss!r:.60}"
+                )
+            start = run.last_weights if start is None else start
             trace.losses.append(loss.item())
             trace.moved.append(run.moved())
             if run.last_scaler is not None and run.last_scaler.is_enabled():
                 trace.scales.append(run.last_scaler.get_scale())
     trace.weights = run.weights()
+    if start is not None and start.shape == trace.weights.shape:
+        trace.travelled = trace.weights.dist(start).item()
     modules = [each for each in run.tracked if isinstance(each, torch.nn.Module)]
     buffers = [buffer for module in modules for buffer in module.buffers()]
     trace.finite = all(tensor.isfinite().all() for tensor in (trace.weights, *buffers))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
-
-def describe_failure(error: Exception) -> Failure:
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    return Failure(
-        types=tuple(kind.__name__ for kind in type(error).__mro__),
-        text=str(error),
-        function=last.tb_frame.f_code.co_name if last else "",
-        by_case=last is not None and _raised_outside_torch(last),
-        fatal=isinstance(error, (SetupError, ImportError, OSError)) or is_out_of_memory(error),
-    )
-
-
-def _raised_outside_torch(last: TracebackType) -> bool:
-    """An error from torch's C++ also ends in the caller's frame, but not at a `raise`."""
-    code = last.tb_frame.f_code
-    in_torch = Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
-    return not in_torch and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

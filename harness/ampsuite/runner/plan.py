@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ampsuite.files import write_atomically
-from ampsuite.records import CaseText, Environment
+from ampsuite.records import OK_VERDICTS, CaseText, Environment, Evidence, Result, Verdict
 from ampsuite.records.decode import decode
 
 
@@ -18,14 +18,21 @@ class Planned:
     cause: str | None = None
     profile: str | None = None
 
+    def result(self, verdict: Verdict, evidence: Evidence, message: str) -> Result:
+        """For a trial whose forms were never judged."""
+        ok = verdict in OK_VERDICTS
+        return Result(self.id, self.case, verdict, ok, evidence, message, self.scenario, self.cause)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Plan:
     environment: Environment
     trials: dict[str, Planned] = field(default_factory=dict)  # by pytest's node id
     cases: dict[str, CaseText] = field(default_factory=dict)
     timed_files: list[str] = field(default_factory=list)
+    untimed: list[str] = field(default_factory=list)  # a team's cases that have no workload
     too_slow: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # for the summary
     problem: str | None = None  # with the environment: no case runs
     problem_cause: str | None = None
     usage_error: str | None = None

@@ -5,6 +5,7 @@ Under xdist the workers collect and the controller records. Without it, one proc
 
 import os
 import tempfile
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,18 @@ import pytest
 
 from ampsuite.errors import UserError
 from ampsuite.gpus import parse_profiles
-from ampsuite.locate import cases_root
+from ampsuite.locate import adopt, case_files, cases_root
 from ampsuite.runner.collector import Collector
+from ampsuite.runner.items import NAMED_PATHS, Bench
+from ampsuite.runner.last_words import LastWords
+from ampsuite.runner.ledger import Ledger
 from ampsuite.runner.machine import Placement, host_resources, place
-from ampsuite.runner.recorder import Recorder
+from ampsuite.runner.recorder import Recorder, tell_the_parent
+from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
+from ampsuite.settings import case_folders, load_settings
 
 _PLACEMENT = pytest.StashKey[Placement]()
+_NO_PLACE = pytest.StashKey[str]()  # why there is none
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -25,11 +32,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: CUDA if found")
     add("--gpu", metavar="P,Q", help="run what depends on the card against these GPU profiles")
     add("--case", action="append", default=[], metavar="ID", help="one case, or one result's id")
+    add(
+        "--cases", action="append", default=[], metavar="DIR", help="add a folder of your own cases"
+    )
+    add("--sweep", nargs="?", const="all", metavar="MODE,...", help="also look for unknown bugs")
+    add("--subjects", default="", metavar="GLOB,...", help="sweep only these, or a `sample`")
     add("--slow", action="store_true", help="also run the slow scenarios")
     add("--no-throughput", action="store_true", help="record verdicts only")
     add("--no-report", action="store_true", help="write the record only")
     add("--out", metavar="DIR", help="for records and the report (default: reports)")
     add("--channel", choices=("latest", "nightly"), help="the moving column that this run is in")
+    label = os.environ.get("AMPSUITE_RUNNER")
+    add("--runner", default=label, metavar="LABEL", help="keeps this machine's records apart")
     parser.addini("ampsuite_installed", "set by `ampsuite run`", type="bool", default=False)
 
 
@@ -37,47 +51,97 @@ def _profiles(config: pytest.Config) -> list[str]:
     return [] if config.option.gpu is None else parse_profiles(config.option.gpu)
 
 
-def _placement(config: pytest.Config) -> Placement:
-    if _PLACEMENT not in config.stash:
-        try:
-            if _profiles(config) and config.option.device == "cuda":
-                raise UserError("--gpu emulates a card, so it does not go with --device cuda")
-            config.stash[_PLACEMENT] = place("cpu" if _profiles(config) else config.option.device)
-        except UserError as error:
-            raise pytest.UsageError(str(error)) from None
-    return config.stash[_PLACEMENT]
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Comes before xdist's, which turns -n into workers."""
+    option = config.option
+    if option.help or option.version or hasattr(config, "workerinput"):
+        return (yield)
+    try:
+        _check_options(config)
+    except UserError as error:
+        raise pytest.UsageError(str(error)) from None
+    try:
+        placement = config.stash[_PLACEMENT] = place("cpu" if option.gpu else option.device)
+    except UserError as error:
+        config.stash[_NO_PLACE], option.numprocesses = str(error), 0
+        return (yield)
+    if placement.exclusive and option.numprocesses not in ("auto", "logical") and not option.usepdb:
+        # At least one, since the process that later starts the timing must not hold the card.
+        option.numprocesses = min(option.numprocesses or 1, len(placement.cards))
+    return (yield)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ and not config.stash[_PLACEMENT].exclusive:
         return None
-    return _placement(config).workers(*host_resources())
+    return config.stash[_PLACEMENT].workers(*host_resources())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: a scenario that runs only with --slow")
     config.addinivalue_line("markers", "ranks: a scenario that runs in two processes")
+    if _NO_PLACE in config.stash:
+        pytest.exit(config.stash[_NO_PLACE], BROKEN_ENVIRONMENT)
+    if config.option.help or config.option.version:
+        return
     config.option.benchmark_disable = True  # timing happens later, in a process of its own
-    if config.getini("ampsuite_installed") and config.args_source != config.ArgsSource.ARGS:
-        config.args = [str(cases_root())]
+    _choose_paths(config)
 
-    settings: dict[str, Any] | None = getattr(config, "workerinput", {}).get("ampsuite")
+    worker: dict[str, Any] = getattr(config, "workerinput", {})
+    settings = worker.get("ampsuite")
     if settings is None:
         scratch = tempfile.TemporaryDirectory(prefix="ampsuite-")
         config.add_cleanup(scratch.cleanup)
-        recorder = Recorder(config, _placement(config), _profiles(config), Path(scratch.name))
-        config.pluginmanager.register(recorder)
-        settings = recorder.worker_settings(0)
+        workers = Workers(config.stash[_PLACEMENT], Path(scratch.name))
+        config.pluginmanager.register(workers)
+        settings = workers.settings(0)
+    folder = Path(settings["scratch"])
+    last_words = LastWords(folder, worker["workerid"]) if worker else None
+    bench = Bench(settings["device"], _profiles(config), last_words)
+    if not worker:
+        ledger = Ledger(config, bench.profiles, bench.evidence)
+        config.pluginmanager.register(Recorder(config, workers, ledger))
         # By default xdist gives up after a few crashes, and each case may cost one.
         if getattr(config.option, "maxworkerrestart", "") is None:
-            config.option.maxworkerrestart = "100"
-    os.environ.update(settings["variables"] if _collects(config) else {})
-    config.pluginmanager.register(
-        Collector(settings["device"], _profiles(config), Path(settings["scratch"]))
-    )
+            config.option.maxworkerrestart = "1000"
+    if worker or not getattr(config.option, "numprocesses", None):
+        os.environ.update(settings["variables"])
+    config.pluginmanager.register(Collector(bench, folder))
 
 
-def _collects(config: pytest.Config) -> bool:
-    return hasattr(config, "workerinput") or not getattr(config.option, "numprocesses", None)
+def _check_options(config: pytest.Config) -> None:
+    if _profiles(config) and config.option.device == "cuda":
+        raise UserError("--gpu emulates a card, so it does not go with --device cuda")
+    if config.option.sweep:
+        from ampsuite.sweep import parse_modes
+
+        parse_modes(config.option.sweep)
+        if _profiles(config):
+            raise UserError("--sweep runs on a real device, so it does not go with --gpu")
+    elif config.option.subjects:
+        raise UserError("--subjects narrows the sweep, so it needs --sweep")
+    built_in = set(case_files())
+    for folder in _own_folders(config):
+        if not set(case_files([folder])) - built_in and folder != cases_root():
+            refusal = f"{folder} holds no case: no Python file in it declares a CASE"
+            tell_the_parent(refusal)
+            raise UserError(refusal)
+
+
+def _own_folders(config: pytest.Config) -> tuple[Path, ...]:
+    """Paths on the command line stand alone, unless --cases is there too."""
+    flags = [Path(folder) for folder in config.option.cases]
+    if not flags and config.option.file_or_dir:
+        return ()
+    return case_folders(flags, load_settings(config.invocation_params.dir))
+
+
+def _choose_paths(config: pytest.Config) -> None:
+    folders = _own_folders(config)
+    named = config.stash[NAMED_PATHS] = list(config.option.file_or_dir)
+    adopt(folders)
+    if folders or config.getini("ampsuite_installed"):
+        config.args = [*(named or [str(cases_root())]), *map(str, folders)]

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ampsuite.case.trace import Failure, Trace
+from ampsuite.envs.children import kill_tree
 from ampsuite.locate import child_environment
 from ampsuite.runner.loading import Trial
 from ampsuite.runner.machine import ALL_CARDS
@@ -32,7 +33,7 @@ class Pair:
             for rank in range(2)
         ]
 
-    def ask(self, request: tuple[Trial, str, str, str | None]) -> list[Trace]:
+    def ask(self, request: tuple[Trial, str, str, str | None, int]) -> list[Trace]:
         for process in self.processes:
             assert process.stdin is not None
             pickle.dump(request, process.stdin)
@@ -41,7 +42,7 @@ class Pair:
 
     def close(self) -> None:
         for process in self.processes:
-            process.kill()
+            kill_tree(process.pid)
             process.communicate()
         self.folder.cleanup()
 
@@ -49,12 +50,12 @@ class Pair:
 _pairs: dict[str, Pair] = {}
 
 
-def observe_form(trial: Trial, form: str, device: str, profile: str | None) -> Trace:
+def observe_form(trial: Trial, form: str, device: str, profile: str | None, seed: int) -> Trace:
     """Rank 0's trace, with rank 1's as its peer."""
     if device not in _pairs:
         _pairs[device] = Pair(device)
     try:
-        first, second = _pairs[device].ask((trial, form, device, profile))
+        first, second = _pairs[device].ask((trial, form, device, profile, seed))
     except (EOFError, OSError, pickle.UnpicklingError):
         stop()
         return Trace(failure=Failure(("RuntimeError",), "a rank died", form, fatal=True))
@@ -63,7 +64,11 @@ def observe_form(trial: Trial, form: str, device: str, profile: str | None) -> T
         raise
     if (first.failure, len(first.losses)) != (second.failure, len(second.losses)):
         stop()  # the ranks are out of step, and their next collective would pair up wrongly
-    first.peer, first.failure = second, first.failure or second.failure
+    # A rank whose peer has lost its card fails too, with an error that hides the cause.
+    failures = sorted(
+        filter(None, (first.failure, second.failure)), key=lambda each: not each.fatal
+    )
+    first.peer, first.failure = second, next(iter(failures), None)
     return first
 
 

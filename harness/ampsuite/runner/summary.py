@@ -5,7 +5,10 @@ from collections import Counter
 
 import pytest
 
-from ampsuite.records import ENVIRONMENT, Record
+from ampsuite.locate import cases_root
+from ampsuite.records import ENVIRONMENT, Record, Throughput
+from ampsuite.records.sweep import Sweep
+from ampsuite.runner.items import NAMED_PATHS
 
 
 def selection(config: pytest.Config) -> str:
@@ -13,8 +16,9 @@ def selection(config: pytest.Config) -> str:
     words = [word for case in config.option.case for word in ("--case", case)]
     for flag, expression in (("-k", config.option.keyword), ("-m", config.option.markexpr)):
         words += [flag, expression] if expression else []
-    if config.args_source == config.ArgsSource.ARGS:
-        words += [path for path in config.args if path.strip("./") not in ("", "cases")]
+    here = config.invocation_params.dir
+    whole = (cases_root(), cases_root().parent)
+    words += [path for path in config.stash[NAMED_PATHS] if (here / path).resolve() not in whole]
     return shlex.join(words)
 
 
@@ -36,15 +40,46 @@ def lines(record: Record) -> list[str]:
             f"native: {', '.join(environment.gpu.native)}"
         )
     shown += [f"  {r.verdict}: {r.id}" for r in results if not r.ok]
+    shown += [f"not run: {len(record.not_run)}"] if record.not_run else []
+    return [*shown, *_throughput(record), *(_sweep(record.sweep) if record.sweep else [])]
 
+
+def _throughput(record: Record) -> list[str]:
     by_workload: dict[str, list[str]] = {}
     for figure in record.throughput:
-        rate = f"{figure.precision} {figure.samples_per_s:>7,.0f}"
+        digits = 2 if figure.samples_per_s < 10 else 0
+        rate = f"{figure.precision}{'*' * _uses_tf32(figure)} {figure.samples_per_s:>7,.{digits}f}"
         by_workload.setdefault(figure.workload, []).append(rate)
-    if by_workload:
-        caveat = " (on a CPU, which says nothing of a GPU)" if environment.device == "cpu" else ""
-        shown.append(f"samples a second{caveat}:")
-        shown += [f"  {name:24}{'   '.join(rates)}" for name, rates in by_workload.items()]
+    if not by_workload:
+        return []
+    native, caveat = record.environment.cpu_native, ""
+    if record.environment.device == "cpu":
+        has = f" with {', '.join(native)} in hardware" if native else ""
+        caveat = f" (on a CPU{has}, which says nothing of a GPU)"
+    elif any(map(_uses_tf32, record.throughput)):
+        caveat = " (* with TF32 allowed for convolutions or products)"
+    rows = [f"  {name:24}{'   '.join(rates)}" for name, rates in by_workload.items()]
+    return [f"samples a second{caveat}:", *rows]
+
+
+def _uses_tf32(figure: Throughput) -> bool:
+    allowed = figure.switches.get("tf32_convolution") or figure.switches.get("tf32_matmul")
+    return figure.precision == "fp32" and bool(allowed)
+
+
+def _sweep(sweep: Sweep) -> list[str]:
+    known = sum(finding.known for finding in sweep.findings)
+    shown = [
+        f"sweep ({', '.join(sweep.modes)}): {sum(sweep.checked.values()):,} checked, "
+        f"{sum(sweep.passed_over.values()):,} passed over; {len(sweep.new)} new, {known} known, "
+        f"{len(sweep.unreviewed)} unreviewed, {len(sweep.gone)} gone"
+    ]
+    for state, findings in (("new", sweep.new), ("unreviewed", sweep.unreviewed)):
+        shown += [f"  {state}: {f.id}{' (emulated)' * f.emulated}: {f.detail}" for f in findings]
+    shown += [f"  gone: {name}" for name in sweep.gone]
+    shown += [f"  incomplete: {problem}" for problem in sweep.problems]
+    if sweep.new or sweep.unreviewed:
+        shown.append("`ampsuite repro ID` prints a finding's script.")
     return shown
 
 

@@ -2,17 +2,19 @@
 
 import json
 import os
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ampsuite.device_lock import alone_on
+from ampsuite.envs.children import run_child
 from ampsuite.locate import child_environment
 from ampsuite.records import Result, Throughput
 from ampsuite.records.decode import decode
 
 REQUEST = "AMPSUITE_TIMING"
+FINISHED = "timing-finished"  # a file that the process makes once it has tried every workload
 _TIME_LIMIT_S = 600  # for each workload and precision
 
 
@@ -39,14 +41,23 @@ def measure_throughput(
         *("--import-mode=importlib", f"--timeout={_TIME_LIMIT_S}", "--timeout-method=thread"),
     ]
     with alone_on(device):
-        process = subprocess.run(
-            command, cwd=scratch, env=environment, capture_output=True, text=True, errors="replace"
-        )
+        # A workload that ends the process costs only itself: the next process goes on after it.
+        while True:
+            reached = len(read_log(log))
+            process = run_child(command, environment, folder=scratch)
+            if (scratch / FINISHED).exists() or len(read_log(log)) == reached:
+                break
     timing = _read(log, device)
-    if process.returncode and not timing.errors:
-        reason = " ".join((process.stdout + process.stderr).split())[-400:]
+    if not (scratch / FINISHED).exists():
+        reason = f"the timing process {process.ending}: {process.last_words}"
         timing.errors.append(_error("throughput", "throughput", device, reason))
     return timing
+
+
+def read_log(log: Path) -> dict[tuple[str, str], dict[str, Any]]:
+    """The last word on each workload and precision."""
+    entries = map(json.loads, log.read_text(encoding="utf-8").splitlines())
+    return {(entry["workload"], entry["precision"]): entry for entry in entries}
 
 
 def _error(result_id: str, case: str, device: str, message: str) -> Result:
@@ -54,11 +65,9 @@ def _error(result_id: str, case: str, device: str, message: str) -> Result:
 
 
 def _read(log: Path, device: str) -> Timing:
-    entries = map(json.loads, log.read_text(encoding="utf-8").splitlines())
-    latest = {(entry["workload"], entry["precision"]): entry for entry in entries}
     timing = Timing()
     omitted: dict[str, list[str]] = {}
-    for (name, precision), entry in latest.items():
+    for (name, precision), entry in read_log(log).items():
         if "error" in entry:
             label = "-".join(["throughput", *name.split("/")[1:], precision])
             result_id = f"{entry['case']}[{label}]"

@@ -1,20 +1,24 @@
 """The pytest-benchmark module that `throughput` runs in a process of its own."""
 
 import json
+import math
 import os
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
-from ampsuite.runner.throughput import REQUEST
+from ampsuite.compat.cuda import kernel_switches
+from ampsuite.runner.faults import describe_failure, lost_the_card
+from ampsuite.runner.throughput import FINISHED, REQUEST, read_log
 from ampsuite.runner.workloads import PRECISIONS, Trainer, Unmeasurable, workloads
 
-_SECONDS_EACH = {"cpu": 0.25, "cuda": 2.0}
-_ROUNDS = range(8, 41)
+_SECONDS_EACH = {"cpu": 0.25, "cuda": 4.0}
+_ROUNDS = range(5, 41)
+# A card idles at the start of each round, which a round of this length makes negligible.
+_ROUND_SECONDS = {"cpu": 0.0, "cuda": 0.5}
 
 _request = json.loads(os.environ[REQUEST])
 _workloads = workloads(map(Path, _request["files"]))
@@ -27,16 +31,15 @@ def _log(**entry: Any) -> None:
 
 
 def _time(benchmark: Any, trainer: Trainer, device: str) -> dict[str, Any]:
-    started = time.perf_counter()
-    trainer.step()
-    affordable = int(_SECONDS_EACH[device] / (time.perf_counter() - started))
+    steps = max(1, math.ceil(_ROUND_SECONDS[device] / trainer.step_seconds))
+    affordable = int(_SECONDS_EACH[device] / (steps * trainer.step_seconds))
     rounds = min(max(affordable, _ROUNDS[0]), _ROUNDS[-1])
-    applied: list[bool] = []
-    benchmark.pedantic(trainer.step, setup=lambda: applied.append(trainer.applied()), rounds=rounds)
-    steps_applied = sum(applied[1:]) + trainer.applied()
-    if steps_applied < rounds:
-        raise Unmeasurable(f"{rounds - steps_applied} of {rounds} steps were skipped")
-    seconds = benchmark.stats.stats.data
+    benchmark.pedantic(trainer.advance, args=(steps,), rounds=rounds)
+    if skipped := trainer.skipped():
+        raise Unmeasurable(f"{skipped} of {rounds * steps} steps were skipped")
+    if not trainer.is_finite():
+        raise Unmeasurable("its weights became non-finite")
+    seconds = [each / steps for each in benchmark.stats.stats.data]
     low, median, high = statistics.quantiles(seconds)
     return {
         "samples_per_s": float(f"{trainer.batch / median:.4g}"),
@@ -46,20 +49,29 @@ def _time(benchmark: Any, trainer: Trainer, device: str) -> dict[str, Any]:
         "step_seconds": [float(f"{each:.4g}") for each in seconds],
         "spread": round((high - low) / median, 3),
         "peak_memory_bytes": trainer.peak_memory_bytes,
-        "steps_applied": steps_applied,
+        "steps_applied": rounds * steps,
+        "switches": kernel_switches() if device == "cuda" else {},
     }
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", _workloads)
 def test_throughput(benchmark: Any, name: str, precision: str) -> None:
+    if (name, precision) in read_log(Path(_request["log"])):
+        pytest.skip("an earlier process got this far")
     workload, device = _workloads[name], _request["device"]
     which = {"case": workload.case, "workload": name, "precision": precision}
     _log(**which, error="the timing process died or ran out of time")
     try:
         with workload.start(device, precision) as trainer:
             _log(**which, **_time(benchmark, trainer, device))
-    except Unmeasurable as reason:
+    except (Unmeasurable, pytest.skip.Exception) as reason:
         _log(**which, omitted=str(reason))
-    except Exception as error:
-        _log(**which, error=f"{type(error).__name__}: {error}")
+    except (Exception, SystemExit) as error:
+        _log(**which, error=str(describe_failure(error)))
+        if lost_the_card(error):
+            os._exit(1)  # a fresh process takes over
+
+
+def test_finished() -> None:
+    Path(_request["log"]).with_name(FINISHED).touch()

@@ -1,12 +1,23 @@
 """From what was observed and what was expected, to a verdict."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ampsuite.case import Outcome, Raises, Symptom
-from ampsuite.case.trace import Trace
+from ampsuite.case.trace import Failure, Trace
 from ampsuite.records import Verdict
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """How a form fell short: by an exception, or by a symptom that is free of measurements."""
+
+    message: str
+    symptom: str = ""
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -14,6 +25,11 @@ class Judgement:
     verdict: Verdict
     message: str
     occurs: bool | None = None
+    grounds: Shortfall | None = None
+
+
+def raised(failure: Failure) -> Shortfall:
+    return Shortfall(str(failure), failure=failure)
 
 
 @dataclass(frozen=True)
@@ -22,32 +38,61 @@ class Standard:
 
     twin: Trace
     tolerance: float
-    exact: bool = False
+    exact: bool = False  # it has to repeat its twin: the same skips, scales, notes and weights
+    equal_bits: bool = True  # a card's atomics sum in no fixed order, so it cannot promise these
 
-    def shortfall(self, trace: Trace) -> str | None:
-        twin = self.twin
+    def share_used(self, trace: Trace) -> float:
+        """The gap between the two final losses, as a share of the gap that is allowed."""
+        progress = self.twin.first_loss - self.twin.final_loss
+        gap, allowed = abs(trace.final_loss - self.twin.final_loss), self.tolerance * progress
+        return gap / allowed if allowed > 0 else 0.0 if gap == 0 else math.inf
+
+    def shortfall(self, trace: Trace) -> Shortfall | None:
+        twin, both = self.twin, f"{trace}; its twin: {self.twin}"
         if trace.failure:
-            return str(trace.failure)
-        if not trace.finite or trace.applied < max(1, len(trace.moved) / 2):
-            return str(trace)
+            return raised(trace.failure)
+        if not trace.finite:
+            return Shortfall(str(trace), "its weights or buffers become non-finite")
+        if trace.applied < max(1, len(trace.moved) / 2):
+            return Shortfall(str(trace), "most of its steps move no weight")
         if twin.failure or not twin.final_loss < 0.95 * twin.first_loss:
-            return f"its twin does not learn ({twin})"
-        progress = twin.first_loss - twin.final_loss
-        if not abs(trace.final_loss - twin.final_loss) <= self.tolerance * progress:
-            return f"{trace}; its twin: {twin}"
-        if self.exact and not torch.equal(trace.weights, twin.weights):
-            gap = (trace.weights - twin.weights).abs().max()
-            return f"its weights differ from its twin's by up to {gap:.3g}"
-        if self.exact and (trace.scales, trace.notes) != (twin.scales, twin.notes):
-            return f"its scaler's state differs from its twin's: {trace}; its twin: {twin}"
+            symptom = "its twin does not learn"
+            return Shortfall(f"{symptom} ({twin})", symptom, twin.failure)
+        if not self.share_used(trace) <= 1:
+            return Shortfall(both, "its loss ends away from its twin's")
+        if self.exact and not self._same_weights(trace):
+            symptom, gap = "its weights differ from its twin's", trace.weights - twin.weights
+            return Shortfall(f"{symptom} by up to {gap.abs().max():.3g}", symptom)
+        if self.exact and not self._same_state(trace):
+            symptom = "its scaler's state differs from its twin's"
+            return Shortfall(f"{symptom}: {both}", symptom)
         if trace.peer is not None and not torch.allclose(trace.weights, trace.peer.weights):
-            return "the two ranks end with different weights"
+            symptom = "the two ranks end with different weights"
+            return Shortfall(symptom, symptom)
         return None
+
+    def _same_weights(self, trace: Trace) -> bool:
+        if self.equal_bits:
+            return torch.equal(trace.weights, self.twin.weights)
+        return trace.weights.dist(self.twin.weights).item() <= self.tolerance * self.twin.travelled
+
+    def _same_state(self, trace: Trace) -> bool:
+        twin = self.twin
+        return (
+            (trace.scales, trace.moved) == (twin.scales, twin.moved)
+            and trace.notes.keys() == twin.notes.keys()
+            and all(self._same_note(trace.notes[name], twin.notes[name]) for name in twin.notes)
+        )
+
+    def _same_note(self, ours: Any, twins: Any) -> bool:
+        if self.equal_bits or not (isinstance(ours, float) and isinstance(twins, float)):
+            return bool(ours == twins)
+        return math.isclose(ours, twins, rel_tol=self.tolerance)
 
 
 def judge_invariant(trace: Trace) -> Judgement:
     if trace.failure:
-        return Judgement("regressed", str(trace.failure), True)
+        return Judgement("regressed", str(trace.failure), True, raised(trace.failure))
     if trace.checks == 0:
         return Judgement("error", "the invariant made no check")
     return Judgement("absent", str(trace), False)
@@ -55,7 +100,7 @@ def judge_invariant(trace: Trace) -> Judgement:
 
 def judge_control(trace: Trace, standard: Standard) -> Judgement:
     if shortfall := standard.shortfall(trace):
-        return Judgement("regressed", shortfall, True)
+        return Judgement("regressed", shortfall.message, True, shortfall)
     return Judgement("absent", f"trains: {trace}", False)
 
 
@@ -64,20 +109,23 @@ def judge_scenario(
 ) -> Judgement:
     """`known` are the symptoms of all releases, which a corrected release must not show."""
     if shortfall := standard.shortfall(fixed):
-        return Judgement("fix-broken", f"the fixed form does not train: {shortfall}")
+        message = f"the fixed form does not train: {shortfall.message}"
+        return Judgement("fix-broken", message, grounds=shortfall)
     shown = [] if broken.failure else [each for each in known if each.shows(broken, fixed)]
-    misbehaves = bool(shown or standard.shortfall(broken))
     seen = str(broken) if broken.failure else f"{broken}; fixed: {fixed}"
     seen = f"{shown[0]}: {seen}" if shown else seen
+    grounds = Shortfall(seen, shown[0].text) if shown else standard.shortfall(broken)
 
     if not isinstance(expected, Raises | Symptom):
-        if misbehaves:
-            return Judgement("regressed", seen, True)
+        if grounds:
+            return Judgement("regressed", seen, True, grounds)
         return Judgement("absent", f"trains: {broken}", False)
-    if expected in shown or (
-        isinstance(expected, Raises) and broken.failure and expected.matches(broken.failure)
-    ):
-        return Judgement("reproduced", seen, True)
-    if misbehaves:
-        return Judgement("changed", seen, True)
+    if expected in shown or was_expected(expected, broken.failure):
+        return Judgement("reproduced", seen, True, grounds)
+    if grounds:
+        return Judgement("changed", seen, True, grounds)
     return Judgement("vanished", f"the broken form trains: {broken}", False)
+
+
+def was_expected(expected: Outcome, failure: Failure | None) -> bool:
+    return isinstance(expected, Raises) and failure is not None and expected.matches(failure)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,9 @@ from ampsuite.case.run import NOTHING_TRACKED, SetupError
 from ampsuite.compat.memory import peak_bytes, release_memory
 from ampsuite.compat.shim import needs_shim
 from ampsuite.locate import case_files, case_id
-from ampsuite.runner.loading import load
-from ampsuite.runner.observe import is_out_of_memory, prepared
+from ampsuite.runner.faults import is_out_of_memory
+from ampsuite.runner.loading import in_its_project, load
+from ampsuite.runner.observe import prepared
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SETTLED_AFTER = 3  # applied steps in a row
@@ -35,6 +37,7 @@ class Trainer:
         self._watched: list[torch.Tensor] = []  # views of a few elements of each trained tensor
         self._snapshots: list[torch.Tensor] = []
         self.peak_memory_bytes = 0
+        self.step_seconds = 0.0  # of the last step of the warm-up
 
     @property
     def batch(self) -> int:
@@ -55,25 +58,27 @@ class Trainer:
         applied = (seen[1:] != seen[:-1]).any(dim=1) & seen[1:].isfinite().all(dim=1)
         return int((~applied).sum())
 
-    def step(self) -> None:
-        self.advance()
+    def is_finite(self) -> bool:
+        return bool(torch.stack([each.isfinite().all() for each in self._trained()]).all())
 
-    def applied(self) -> bool:
-        return len(self._snapshots) - 1 > self.skipped()
-
-    def _views(self) -> list[torch.Tensor]:
+    def _trained(self) -> list[torch.Tensor]:
         tensors = self._run.tracked_tensors()
         trained = [each for each in tensors if each.requires_grad] or tensors
         if not trained:
             raise SetupError(NOTHING_TRACKED)
-        return [t.detach().as_strided([min(t.numel(), _WATCHED_ELEMENTS)], [1]) for t in trained]
+        return [each.detach() for each in trained if each.device == trained[0].device]
+
+    def _views(self) -> list[torch.Tensor]:
+        return [t.as_strided([min(t.numel(), _WATCHED_ELEMENTS)], [1]) for t in self._trained()]
 
     def warm_up(self) -> None:
         # From the first step, so that the model and the optimizer's state count too.
         self.peak_memory_bytes = peak_bytes(self._run.device, lambda: self.advance(2))
         in_a_row = 1 - self.skipped()
         for _ in range(_MAX_WARM_UP):
+            started = time.perf_counter()
             self.advance()
+            self.step_seconds = time.perf_counter() - started
             in_a_row = 0 if self.skipped() else in_a_row + 1
             if in_a_row == _SETTLED_AFTER:
                 return
@@ -81,7 +86,7 @@ class Trainer:
 
 
 @dataclass(frozen=True)
-class Workload:
+class Timeable:
     path: Path
     spec: case.Workload
 
@@ -97,7 +102,11 @@ class Workload:
             run.steps, run.full_size, run.batch_size = sys.maxsize, device == "cuda", batch
             self._require(run)
             release_memory()  # or what came before would count against this, and crowd it out
-            with prepared(run), contextlib.closing(self.spec.form(run)) as steps:  # type: ignore[type-var]
+            with (
+                in_its_project(self.path),
+                prepared(run),
+                contextlib.closing(self.spec.form(run)) as steps,  # type: ignore[type-var]
+            ):
                 trainer = Trainer(run, steps, size)
                 if _fits(trainer):
                     yield trainer
@@ -125,10 +134,10 @@ def _fits(trainer: Trainer) -> bool:
     return True
 
 
-def workloads(paths: Iterable[Path] | None = None) -> dict[str, Workload]:
+def workloads(paths: Iterable[Path] | None = None) -> dict[str, Timeable]:
     """By name, such as "spectrogram-vit" or "fused-adam/foreach"."""
     return {
-        "/".join(filter(None, (case_id(path), spec.variant))): Workload(path, spec)
+        "/".join(filter(None, (case_id(path), spec.variant))): Timeable(path, spec)
         for path in (case_files() if paths is None else paths)
         for spec in load(path).workloads
     }

@@ -8,7 +8,7 @@ import pytest
 
 from ampsuite import __version__, records
 from ampsuite.errors import UserError
-from ampsuite.records import Curve, Environment, Record, Result, read_record, write_record
+from ampsuite.records import Curve, Environment, Raised, Record, Result, read_record, write_record
 from ampsuite.records.write import anonymous
 
 RESULT = Result("a[b]", "a", "absent", True, "cpu", "naïve", curves={"fixed": Curve([1.0, None])})
@@ -67,6 +67,25 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
 )
 def test_messages_lose_folders_and_credentials(text, published):
     assert anonymous(text) == published
+
+
+@pytest.mark.parametrize(
+    ("user", "host", "text", "published"),
+    [
+        ("ann", "bob.lab.org", "ann on bob, bob.lab.org", "<user> on <host>, <host>"),
+        ("ann", "bob", "\x1b[31mann\x1b[0m cannot", "<user> cannot"),
+        ("root", "gpu", "root@gpu: the root module", "<user>@<host>: the root module"),
+    ],
+)
+def test_no_free_text_keeps_a_name_or_a_colour(tmp_path, monkeypatch, user, host, text, published):
+    def result(text):
+        free = {"notes": {"n": text}, "facts": {"f": text}, "expected": text, "symptom": text}
+        return Result("ann", "ann", "error", False, "cpu", text, raised=Raised("E", text), **free)
+
+    monkeypatch.setattr("getpass.getuser", lambda: user)
+    monkeypatch.setattr("socket.gethostname", lambda: host)
+    path = write_record(dataclasses.replace(RECORD, results=[result(text)]), tmp_path)
+    assert read_record(path).results == [result(published)]
 
 
 def test_every_committed_record_opens():

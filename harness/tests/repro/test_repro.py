@@ -42,13 +42,10 @@ def test_a_script_does_what_its_form_does(trial, form, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     exec(script(trial.id, fixed=form == "fixed"), vars(module))
     profile = "k80" if trial.spec.card == "any" else None
-    if (
-        trial.spec.ranks
-        or trial.spec.slow
-        or why_unsupported(trial, new_run(trial, "cpu", profile))
-    ):
-        assert callable(module.main)
-        return
+    if trial.spec.ranks or trial.spec.slow:
+        pytest.skip("it compiles, but needs two processes or is slow")
+    if reason := why_unsupported(trial, new_run(trial, "cpu", profile)):
+        pytest.skip(f"it compiles, but {reason}")
 
     trace = observe_form(trial, form, "cpu", profile)
     with isolated():

@@ -36,19 +36,19 @@ class Project:
         self.folder = folder
         self.variables = {"AMPSUITE_LOCK_DIR": str(folder)}
 
-    def add(self, name, body):
-        path = self.folder / "cases" / "mine" / f"{name}.py"
+    def add(self, name, body, folder="cases/mine"):
+        path = self.folder / folder / f"{name}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(HEADER + textwrap.dedent(body))
         return path
 
-    def start(self, *arguments):
+    def start(self, *arguments, command=("ampsuite", "run")):
         variables = child_environment(**self.variables)
         variables = {k: v for k, v in variables.items() if not k.startswith("PYTEST_")}
         if (self.folder / "site").exists():
             variables["PYTHONPATH"] = f"{self.folder / 'site'}{os.pathsep}{variables['PYTHONPATH']}"
         return subprocess.Popen(
-            [sys.executable, "-m", "ampsuite", "run", *arguments],
+            [sys.executable, "-m", *command, *arguments],
             cwd=self.folder,
             env=variables,
             stdout=subprocess.PIPE,
@@ -58,8 +58,8 @@ class Project:
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
-    def run(self, *arguments):
-        process = self.start(*arguments)
+    def run(self, *arguments, **options):
+        process = self.start(*arguments, **options)
         output = process.communicate(timeout=400)[0]
         return process.returncode, output
 
@@ -72,9 +72,12 @@ class Project:
         paths = sorted(Path(self.folder, "reports", "runs").glob("*.json"))
         return [json.loads(path.read_text()) for path in paths]
 
-    def verdicts(self):
+    def results(self):
         (record,) = self.records()
-        return {result["id"]: result["verdict"] for result in record["results"]}
+        return {result["id"]: result for result in record["results"]}
+
+    def verdicts(self):
+        return {name: result["verdict"] for name, result in self.results().items()}
 
 
 @pytest.fixture

@@ -10,36 +10,82 @@ import time
 import psutil
 import pytest
 
+from ampsuite.errors import REFUSAL_FILE
+
 QUICK = ("--no-throughput", "--no-report", "--device=cpu")
 
 
-def test_a_crash_a_hang_and_a_broken_file_are_errors_and_the_rest_go_on(project):
+def test_whatever_a_form_does_it_costs_that_scenario_alone(project):
     project.add(
         "rough",
         """
-        import ctypes
+        import ctypes, functools, pytest, sys
         def segfaults(run): ctypes.string_at(0)
         def hangs(run): ctypes.CDLL(None).sleep(600)
-        def is_killed(run): os.kill(os.getpid(), signal.SIGKILL)
+        def loses_its_card(run):
+            open("pids", "a").write(f"{os.getpid()} ")
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        def after(run): open("pids", "a").write(f"{os.getpid()} "); holds(run)
+        def interrupts(run): raise KeyboardInterrupt
+        def garbles(run): run.facts[1] = 2; raise ValueError(chr(0xD800))
+        def takes_more(run, extra): holds(run)
         CASE = case(
+            Invariant("card", loses_its_card), Invariant("after", after),
             Invariant("before", holds), Invariant("segfault", segfaults), Invariant("hang", hangs),
-            Invariant("killed", is_killed), Invariant("after", holds),
+            Invariant("exit", lambda run: sys.exit(0)), Invariant("interrupt", interrupts),
+            Invariant("skip", lambda run: pytest.skip("not today")), Invariant("garbled", garbles),
+            Invariant("partial", functools.partial(takes_more, extra=1)),
         )
         """,
     )
-    project.add("typo", "CASE = case(Invariant('s', no_such_name))")
-    status, output = project.run("cases", "-n1", "--timeout=5", *QUICK)
+    status, output = project.run("cases", "-n1", "--timeout=3", *QUICK)
     assert status == 1
     assert project.verdicts() == {
-        "rough[before]": "absent",
-        "rough[segfault]": "error",
-        "rough[hang]": "error",
-        "rough[killed]": "error",
-        "rough[after]": "absent",
-        "typo": "error",
+        **{f"rough[{name}]": "absent" for name in ("before", "after", "partial")},
+        **{f"rough[{name}]": "error" for name in ("segfault", "hang", "card", "exit", "interrupt")},
+        "rough[skip]": "unsupported",
+        "rough[garbled]": "regressed",
     }
     assert "--case 'rough[segfault]'" in output
-    assert "no_such_name" in project.records()[0]["results"][-1]["message"]
+    assert "device-side assert" in project.results()["rough[card]"]["message"]
+    assert len(set((project.folder / "pids").read_text().split())) == 2
+
+
+def test_whatever_an_import_does_it_costs_that_case_alone_and_no_filter_hides_it(project):
+    sound = "CASE = case(Scenario('s', trains, trains, cause='our-own', expect=CORRECT))"
+    project.add("aborts", "os._exit(0)")
+    project.add("exits", "import sys; sys.exit(0)")
+    project.add("meddles", f"torch.set_grad_enabled(False); os.chdir('/')\n{sound}")
+    project.add("skips", "import pytest; pytest.importorskip('nowhere')")
+    project.add("typo", "CASE = case(Invariant('s', no_such_name))")
+    project.add("shallow", sound, "cases")
+    project.add("deep", sound, "cases/build/sub")
+    project.add("deep", sound, "cases/other")
+    (project.folder / "cases" / "tools.py").write_text("raise SystemExit")
+    status, output = project.run("cases", "-n1", "-k", "our-own or nonesuch", *QUICK)
+    assert status == 1
+    assert project.verdicts() == {
+        **dict.fromkeys(["aborts", "exits", "typo", "deep (other)"], "error"),
+        **dict.fromkeys(["meddles[s]", "shallow[s]", "deep[s]"], "absent"),
+        "skips": "unsupported",
+    }
+    assert re.search(r"no_such_name.*typo.py:\d+", project.results()["typo"]["message"])
+    assert "declares no CASE: cases/tools.py" in output
+    assert "'nonesuch' matches no case" in output
+
+
+def test_what_was_judged_survives_a_kill(project):
+    project.add(
+        "doomed",
+        """
+        kills = Invariant("kills", lambda run: os.kill(os.getpid(), signal.SIGKILL))
+        CASE = case(Invariant("done", holds), kills, Invariant("never", holds))
+        """,
+    )
+    assert project.run("cases", "-n0", *QUICK)[0] == -signal.SIGKILL
+    assert project.verdicts() == {"doomed[done]": "absent"}
+    (record,) = project.records()
+    assert (record["partial"], record["not_run"]) == (True, ["doomed[kills]", "doomed[never]"])
 
 
 def test_a_failure_tells_what_was_expected_and_its_rerun_command_works(project):
@@ -68,7 +114,7 @@ def test_a_failure_tells_what_was_expected_and_its_rerun_command_works(project):
     assert [result["id"] for result in project.records()[-1]["results"]] == ["gone[s]"]
 
 
-@pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, "-n1"), (signal.SIGTERM, "-n0")])
+@pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, "-n1"), (signal.SIGHUP, "-n0")])
 def test_an_interruption_leaves_a_partial_record_and_no_child(project, stop, workers):
     project.add(
         "long",
@@ -130,8 +176,27 @@ def test_two_runs_at_once_keep_their_records_and_their_throughput(project):
         assert ("timed/skips", "fp16") not in figures
         assert not record.get("partial")
         for figure in figures.values():
-            assert figure["steps_applied"] == len(figure["step_seconds"]) >= 8
+            assert figure["steps_applied"] == len(figure["step_seconds"]) >= 5
             assert figure["samples_per_s"] > 0 < figure["peak_memory_bytes"]
+
+
+def test_a_workload_that_ends_the_timing_process_costs_only_itself(project):
+    project.add(
+        "timed",
+        """
+        def dies(run):
+            if run.scaling:
+                os._exit(0)
+            yield from trains(run)
+        workloads = [Workload(dies, tiny=("toy", 32), full=("toy", 32))]
+        CASE = case(Invariant("s", holds), workloads=workloads)
+        """,
+    )
+    project.add("untimed", "CASE = case(Invariant('s', holds))")
+    status, output = project.run("cases", "-n0", "--no-report", "--device=cpu")
+    assert (status, "for want of a Workload: untimed" in output) == (1, True)
+    assert project.verdicts()["timed[throughput-fp16]"] == "error"
+    assert [each["precision"] for each in project.records()[0]["throughput"]] == ["fp32", "bf16"]
 
 
 def test_a_run_in_which_nothing_ran_is_no_pass(project):
@@ -143,7 +208,9 @@ def test_a_run_in_which_nothing_ran_is_no_pass(project):
 
 
 def test_an_unknown_case_is_named_with_its_neighbour(project):
+    project.variables[REFUSAL_FILE] = "refusal"
     status, output = project.run("-n0", "--case", "fused-adm", *QUICK)
+    assert (project.folder / "refusal").read_text().startswith("no case 'fused-adm'")
     assert (status, "did you mean fused-adam" in output, project.records()) == (2, True, [])
 
 
@@ -153,6 +220,9 @@ def test_an_unknown_case_is_named_with_its_neighbour(project):
         (["--device=cuda"], "finds no CUDA card"),
         (["--gpu=k81"], "unknown GPU profile"),
         (["--gpu=k80", "--device=cuda"], "does not go with"),
+        (["--sweep=eagre"], "no mode 'eagre'"),
+        (["--cases=nowhere"], "no such folder"),
+        (["--cases=."], "holds no case"),
         (["--out=taken/reports"], "not a folder"),
     ],
 )

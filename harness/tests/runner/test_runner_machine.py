@@ -1,10 +1,15 @@
 """Decisions about cards, with fakes."""
 
+import warnings
+from unittest.mock import Mock
+
 import pytest
 
-from ampsuite.gpus import PROFILES, holds_kernels, native_precisions
-from ampsuite.runner import machine
-from ampsuite.runner.machine import FoundCard, Placement
+from ampsuite.errors import UserError
+from ampsuite.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
+from ampsuite.runner import card_probe, machine, plugin
+from ampsuite.runner.machine import FoundCard, Placement, Survey
+from ampsuite.runner.workers import Workers
 
 
 def cards(count, free_mb):
@@ -36,12 +41,93 @@ def test_each_worker_is_pinned_to_one_card_in_turn():
     assert placement.variables(3)[machine.ALL_CARDS] == "GPU-0,GPU-1"
 
 
-def test_cuda_is_used_where_there_is_a_card_and_types_are_kept_apart(monkeypatch):
+@pytest.fixture
+def host(monkeypatch):
+    def host(survey, **answers):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(machine, "_has_driver", lambda: True)
+        monkeypatch.setattr(machine, "survey_cards", lambda: survey)
+        monkeypatch.setattr(machine, "ask_the_driver", lambda query: answers.get(query, []))
+
+    return host
+
+
+def test_cuda_is_used_where_there_is_a_card_and_types_are_kept_apart(host):
     found = [FoundCard("0", "T4", 1), FoundCard("1", "L4", 1), FoundCard("2", "T4", 1)]
-    monkeypatch.setattr(machine, "_has_driver", lambda: True)
-    monkeypatch.setattr(machine, "find_cards", lambda: found)
+    host(Survey(True, found), compute_mode=["Default"] * 3)
     assert machine.place("auto") == Placement("cuda", found[::2], [[found[1]]])
     assert machine.place("cpu") == Placement("cpu")
+
+
+BUSY = FoundCard("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavailable")
+
+
+@pytest.mark.parametrize(
+    ("survey", "reason"),
+    [
+        (Survey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
+        (Survey(True, [BUSY]), "busy"),
+        (Survey(True, [FoundCard("0", "T4", 1), BUSY]), "busy"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, reason):
+    host(survey, name=["A100"])
+    with pytest.raises(UserError, match=f"A100.*{reason}.*--device cpu"):
+        machine.place("auto")
+
+
+def test_a_busy_card_among_its_like_is_left_out_by_name(host):
+    host(Survey(True, [*cards(1, 1), BUSY]))
+    placement = machine.place("auto")
+    assert (placement.cards, "card 1 was left out" in placement.remarks[0]) == (cards(1, 1), True)
+
+
+def test_the_cpu_is_used_with_a_reason(host, monkeypatch):
+    host(Survey(False, [], "torch is a build without CUDA"), name=["A100"])
+    assert machine.place("auto").remarks == ["on the CPU, since torch is a build without CUDA"]
+    host(Survey(True, [], "it sees no card"), name=["A100"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    placement = machine.place("auto")
+    assert (placement.device, "hides the cards" in placement.remarks[0]) == ("cpu", True)
+
+
+def test_the_probe_gives_torchs_own_reason(monkeypatch):
+    def too_old():
+        warnings.warn("CUDA initialization: The NVIDIA driver is too old", stacklevel=1)
+
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.is_available", too_old)
+    monkeypatch.setattr("torch.cuda.init", Mock(side_effect=RuntimeError("failed")))
+    assert "too old" in card_probe.survey()["complaint"]
+
+
+def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
+    host(Survey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    placement = machine.place("auto")
+    assert placement.workers(64, 256_000) == 2
+
+    workers = Workers(placement, tmp_path)
+    first, second, third = (Mock(workerinput={"workerid": f"gw{n}"}) for n in range(3))
+    for node in (first, second):
+        workers.pytest_configure_node(node)
+    workers.pytest_xdist_node_collection_finished(second)
+    workers.pytest_testnodedown(second, "crashed")
+    workers.pytest_configure_node(third)
+    assert third.workerinput["ampsuite"]["variables"]["CUDA_VISIBLE_DEVICES"] == "GPU-1"
+
+
+@pytest.mark.parametrize(("given", "started"), [(None, 1), (0, 1), (8, 2)])
+def test_nor_can_the_command_line_crowd_it(host, given, started):
+    host(Survey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    config = pytest.Config.fromdictargs({"plugins": [plugin.__name__]}, ["--noconftest"])
+    config.option.numprocesses = given
+    next(plugin.pytest_cmdline_main(config))
+    assert config.option.numprocesses == started
+
+
+def test_a_processor_that_only_converts_fp16_does_not_have_it():
+    assert cpu_precisions(["avx2", "f16c"]) == ["fp32"]
+    assert cpu_precisions(["avx512_fp16", "amx_bf16"]) == ["fp32", "fp16", "bf16"]
 
 
 @pytest.mark.parametrize(

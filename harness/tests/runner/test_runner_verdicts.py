@@ -41,6 +41,22 @@ def fails(run):
 def checks_nothing(run):
     pass
 
+def raises(text):
+    def form(run):
+        yield torch._assert(False, text)
+    return form
+
+def slips(run):
+    yield from trains(run, "one too many")
+
+def forgets_to_yield(run):
+    list(trains(run))
+
+def yields_floats(run):
+    yield from map(float, trains(run))
+
+BUSY = raises("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+ILLEGAL = "an illegal memory access"
 RAISES, SILENT = symptoms.NO_CHECKS_FOR_OPTIMIZER, symptoms.NO_WEIGHT_MOVES
 
 def scenario(broken, fixed, expect, **options):
@@ -86,6 +102,19 @@ def judge(project):
         ("scenario(stale, crawls, RAISES)", "fix-broken", "its twin"),
         ("scenario(stale, learns_nothing, RAISES)", "fix-broken", "twin does not learn"),
         ("scenario(exhausts_memory, trains, RAISES)", "error", "allocate"),
+        ("scenario(BUSY, trains, CORRECT)", "error", "busy"),
+        ("scenario(stale, BUSY, RAISES)", "error", "busy"),
+        ("Control('s', trains, twin=raises('device-side assert'))", "error", "assert"),
+        (
+            "scenario(raises(ILLEGAL), trains, Raises(AssertionError, ILLEGAL, '_assert'))",
+            "reproduced",
+            "illegal",
+        ),
+        ("Control('s', slips)", "error", "TypeError"),
+        ("Invariant('s', lambda run: run.chek())", "error", "AttributeError"),
+        ("Invariant('s', lambda run: torch.ones(1).bfloat16().numpy())", "regressed", "TypeError"),
+        ("Control('s', forgets_to_yield)", "error", "yields no loss"),
+        ("Control('s', yields_floats)", "error", "one-element tensor"),
         ("Invariant('s', checks_nothing)", "error", "no check"),
     ],
 )
@@ -93,6 +122,16 @@ def test_verdict(judge, scenario, verdict, told):
     result = judge(scenario)
     assert (result.verdict, told in result.message) == (verdict, True), result.message
     assert result.ok == (verdict in ("reproduced", "absent", "unsupported"))
+
+
+def test_a_failure_is_recorded_as_data(judge):
+    raised = judge("scenario(stale, trains, RAISES)").raised
+    assert (raised.type, raised.function, raised.text[:6]) == ("AssertionError", "step", "No inf")
+
+
+def test_so_is_a_symptom(judge):
+    result = judge("Control('s', crawls)")
+    assert (result.raised, result.symptom) == (None, "its loss ends away from its twin's")
 
 
 def test_a_newer_release_inherits_the_newest_expectation(judge):
