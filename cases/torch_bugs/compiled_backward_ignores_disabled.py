@@ -27,12 +27,13 @@ def fit(run: Run, forward: Callable[..., torch.Tensor]) -> Steps:
     forget_compiled_code()
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler()
+    model.get_parameter("2.weight").register_hook(
+        lambda gradient: run.note(gradient_rounded=(gradient == gradient.to(run.dtype)).all())
+    )
     for x, y in batches:
         optimizer.zero_grad()
         loss = mse_loss(forward(model, x), y)
         scaler.scale(loss).backward()
-        gradient = model[2].weight.grad
-        run.note(gradient_rounded=(gradient == gradient.to(run.dtype)).all())
         scaler.step(optimizer)
         scaler.update()
         yield loss

@@ -15,9 +15,10 @@ from ampsuite.models.toy import regression, sgd
 
 def fit(run: Run, bias_dtype: torch.dtype) -> Steps:
     model, batches = regression(run)
+    weight, bias = model[0].parameters()
 
     def one_sample(x: torch.Tensor) -> torch.Tensor:
-        hidden = linear(x, model[0].weight, model[0].bias.to(bias_dtype))
+        hidden = linear(x, weight, bias.to(bias_dtype))
         run.note(output_is_fp32=hidden.dtype == torch.float32)
         return model[2](hidden.relu())
 
