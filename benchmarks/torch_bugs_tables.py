@@ -1,0 +1,75 @@
+"""Rewrites the lists in docs/torch-bugs.md from the data that the report shows.
+
+python benchmarks/torch_bugs_tables.py [RECORDS...]     # by default, reports/recorded
+"""
+
+import sys
+from pathlib import Path
+
+from ampsuite.records.history import History
+from ampsuite.records.known_findings import Triage, triage
+from ampsuite.records.torch_bugs import TorchBug, torch_bugs
+from ampsuite.releases import release_order
+from ampsuite.report.columns import spans
+
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "torch-bugs.md"
+MARKER = "<!-- The rest is written by benchmarks/torch_bugs_tables.py. -->\n"
+
+
+def section(title: str, header: list[str], rows: list[list[str]]) -> str:
+    if not rows:
+        return ""
+    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
+    lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *cells)]
+    return f"\n## {title} ({len(rows)})\n\n{''.join(lines)}"
+
+
+def account(bug: TorchBug) -> str:
+    """A case's title and first paragraph, which holds the way round."""
+    return f"**{bug.text.title}.** " + bug.text.doc.partition("\n\n")[0]
+
+
+def case_sections(bugs: list[TorchBug], releases: list[str]) -> str:
+    def rows(status: str) -> list[list[str]]:
+        return [
+            [
+                f"`{bug.case}`",
+                account(bug),
+                (spans(bug.releases, releases) or "no run") + ", emulated" * bug.emulated,
+            ]
+            for bug in bugs
+            if bug.status == status
+        ]
+
+    header = ["Case", "What happens, and the way round", "Seen in"]
+    return "".join(
+        section(status.capitalize(), header, rows(status))
+        for status in ("alive", "mended", "unverified")
+    )
+
+
+def sweep_section(findings: dict[str, Triage]) -> str:
+    rows = [
+        [f"`{name}`", each.title, each.first_release, each.upstream or "not searched for"]
+        for name, each in sorted(findings.items())
+        if each.verdict == "real"
+    ]
+    return section("Found by the sweep", ["Finding", "What happens", "From", "Report"], rows)
+
+
+def main(paths: list[Path]) -> None:
+    history = History()
+    for path in paths:
+        history.read(path)
+    if history.problems:
+        sys.exit("\n".join(map(str, history.problems)))
+    columns = history.columns()
+    releases = sorted({column.environment.release for column in columns}, key=release_order)
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+    lists = case_sections(torch_bugs(columns), releases) + sweep_section(triage())
+    PAGE.write_text(introduction + MARKER + lists, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main([Path(name) for name in sys.argv[1:]] or [ROOT / "reports" / "recorded"])
