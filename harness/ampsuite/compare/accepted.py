@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampsuite.compare.difference import Change, Kind
+from ampsuite.compare.change import Change, Kind
 from ampsuite.compare.pairing import Column
 from ampsuite.errors import UserError
 from ampsuite.files import write_atomically

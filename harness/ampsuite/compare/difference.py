@@ -1,72 +1,14 @@
 """The changes between two records: two nights of one column, or two releases."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator
 
+from ampsuite.compare.change import Change, Kind, as_change, in_order, moved_facts
+from ampsuite.compare.sweeps import sweep_changes, sweep_lapses
 from ampsuite.compare.wording import failure_of
 from ampsuite.records import ENVIRONMENT, OK_VERDICTS, Record, Result, Verdict
-from ampsuite.records.problems import Problem, broken_environment, ran_something, run_problem
+from ampsuite.records.problems import broken_environment, ran_something, run_problem, sweep_problem
+from ampsuite.records.swept import swept_of
 from ampsuite.records.timeline import Timeline
-
-Kind = Literal[
-    "regressed",
-    "vanished",
-    "changed",
-    "fix-broken",
-    "error",
-    "moved",
-    "unsupported",
-    "missing",
-    "incomplete",
-    "environment",
-    "still-failing",
-    "recovered",
-    "supported",
-    "added",
-    "not-compared",
-]
-
-# In the order in which a reader should meet them.
-_FINDINGS: dict[Kind, str] = {
-    "regressed": "Regressed",
-    "vanished": "Vanished",
-    "changed": "Changed",
-    "fix-broken": "The fix no longer works",
-    "error": "Crashed or timed out",
-    "moved": "Moved by torch",
-    "unsupported": "Newly unsupported",
-    "missing": "Missing results",
-    "incomplete": "Columns that did not report in full",
-    "environment": "Environment errors, which say nothing about torch",
-}
-HEADINGS: dict[Kind, str] = {
-    **_FINDINGS,
-    "still-failing": "Failing as before",
-    "recovered": "As expected again",
-    "supported": "Newly supported",
-    "added": "New results",
-    "not-compared": "Not compared",
-}
-
-
-@dataclass(frozen=True)
-class Change:
-    kind: Kind
-    id: str = ""  # empty for a change to the whole column
-    case: str = ""
-    old: Verdict | None = None  # None: there was no such result
-    new: Verdict | None = None
-    detail: str = ""
-    known: bool = False  # both results are ok: the cases record that these releases differ
-    emulated: bool = False  # either result is
-    facts: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # old, new
-    failure: str = ""  # how it fails or what moved, free of measurements
-    accepted: str = ""  # the reason for which a team has accepted it
-
-    @property
-    def finding(self) -> bool:
-        return self.kind in _FINDINGS
 
 
 def changes(old: Record | None, new: Record) -> list[Change]:
@@ -79,9 +21,10 @@ def changes(old: Record | None, new: Record) -> list[Change]:
     """
     if new.comparison:
         return []
-    found = [as_change(problem)] if (problem := run_problem(new)) else []
+    found = [as_change(each) for each in (run_problem(new), sweep_problem(new)) if each]
     if ran_something(new) and not broken_environment(new):
         found += differences(old, new)
+        found += sweep_changes(swept_of([old] if old else []), swept_of([new]))
     return in_order(found)
 
 
@@ -101,9 +44,7 @@ def unexpected(record: Record) -> list[Change]:
 
 def lapses(column: Timeline) -> list[Change]:
     """What a column once showed and no longer does, however long ago that changed."""
-    if not column.before:
-        return []
-    found = list(_between(column.baseline, column.current))
+    found = [*_between(column.baseline, column.current), *sweep_lapses(column.swept)]
     gone = [result for name, result in column.lost.items() if name not in column.results]
     return [*(c for c in found if c.kind in ("unsupported", "moved")), *map(missing, gone)]
 
@@ -111,17 +52,6 @@ def lapses(column: Timeline) -> list[Change]:
 def missing(result: Result) -> Change:
     emulated = result.evidence == "emulated"
     return Change("missing", result.id, result.case, result.verdict, emulated=emulated)
-
-
-def as_change(problem: Problem) -> Change:
-    if problem.kind == "environment":
-        return Change("environment", detail=problem.detail)
-    return Change("incomplete", detail=str(problem))
-
-
-def in_order(found: Iterable[Change]) -> list[Change]:
-    order = list(HEADINGS)
-    return sorted(found, key=lambda change: (order.index(change.kind), change.id))
 
 
 def _between(old: Record, new: Record) -> Iterator[Change]:
@@ -204,12 +134,7 @@ def _kind(old: Verdict | None, new: Verdict) -> Kind:
 def _moved(old: Result, new: Result) -> Change | None:
     if old.facts == new.facts or not (old.facts and new.facts):
         return None
-    facts = {
-        name: (old.facts.get(name), new.facts.get(name))
-        for name in sorted(old.facts.keys() | new.facts.keys())
-        if old.facts.get(name) != new.facts.get(name)
-    }
-    detail = "; ".join(f"{name}: {a or 'none'} -> {b or 'none'}" for name, (a, b) in facts.items())
+    facts, detail = moved_facts(old.facts, new.facts, old.facts.keys() | new.facts.keys())
     emulated = _emulated(old, new)
     return Change(
         "moved", new.id, new.case, old.verdict, new.verdict, detail, False, emulated, facts, detail

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ampsuite.compare.accepted import Accepted, entry_for, reason_for
-from ampsuite.compare.difference import HEADINGS, Change
+from ampsuite.compare.change import HEADINGS, Change
 from ampsuite.compare.pairing import Column
 from ampsuite.errors import UserError
 
@@ -13,7 +13,7 @@ Group = Literal["blocks", "better", "rest", "accepted"]
 
 # Nothing was seen, so no choice of kinds can make it pass.
 _UNANSWERED = ("incomplete", "environment")
-_BETTER = ("vanished", "recovered", "supported")
+_BETTER = ("vanished", "gone", "recovered", "supported")
 _CHOICES = ("blocking", "findings", "stale", *HEADINGS)
 
 

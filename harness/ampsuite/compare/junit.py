@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
-from ampsuite.compare.difference import HEADINGS, Change
+from ampsuite.compare.change import HEADINGS, Change
 from ampsuite.compare.gate import Gate
 from ampsuite.compare.pairing import column_name
 from ampsuite.compare.render import stale_line, transition
@@ -17,6 +17,7 @@ from ampsuite.errors import UserError
 from ampsuite.files import write_atomically
 from ampsuite.records import ENVIRONMENT, Record, Result
 from ampsuite.records.problems import column_problem
+from ampsuite.records.sweep import SweepFinding
 
 _LONGEST_MESSAGE = 4_000
 _Outcome = Literal["failure", "error", "skipped"]
@@ -58,6 +59,15 @@ def _of_run(record: Record) -> Iterator[_Test]:
         yield _Test(ENVIRONMENT, "error", problem.kind, str(problem))
     yield from (_of_result(result) for result in record.results if result.id != ENVIRONMENT)
     yield from (_Test(name, "error", "cut-short", "it was never judged") for name in record.not_run)
+    if sweep := record.sweep:
+        if sweep.ok:
+            yield _Test("sweep", seconds=sweep.seconds)
+        yield from (_of_finding(each, "failure", "new") for each in sweep.new)
+        yield from (_of_finding(each, "skipped", "unreviewed") for each in sweep.unreviewed)
+
+
+def _of_finding(finding: SweepFinding, outcome: _Outcome, status: str) -> _Test:
+    return _Test(finding.id, outcome, status, f"{status}: {finding.subject}: {finding.detail}")
 
 
 def _of_result(result: Result) -> _Test:

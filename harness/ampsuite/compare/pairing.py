@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ampsuite.compare.difference import Change, as_change, differences, in_order, lapses
+from ampsuite.compare.change import Change, as_change, in_order
+from ampsuite.compare.difference import differences, lapses
+from ampsuite.compare.sweeps import sweep_changes
 from ampsuite.records import Environment, Record
 from ampsuite.records.history import History, with_a_card
 from ampsuite.records.problems import Problem
 from ampsuite.records.timeline import Entry, Timeline, hardware_of
 from ampsuite.releases import release_order
+
+_BROKEN_OFF = ("environment", "nothing-ran", "cut-short")
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ def compare_pair(old: Timeline | None, new: Timeline, *, needs_old: bool = False
     """A move between two releases has no answer unless both ran. A column's own night has."""
     found = [as_change(problem) for problem in new.problems]
     same_release = old is not None and old.release == new.release
+    found += sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
     if new.results:
         reference = old and (old.baseline if same_release else _without_retired(old, new))
         found += differences(reference, new.current)
@@ -84,7 +89,8 @@ def compare_pair(old: Timeline | None, new: Timeline, *, needs_old: bool = False
         found += [
             change
             for change in lapses(new)
-            if change.id not in told and (same_release or not _is_retired(change.id, old, new))
+            if change.id not in told
+            and (same_release or change.sweep or not _is_retired(change.id, old, new))
         ]
     if old and not same_release:
         # Its earlier answers still stand under a later run that broke off.
@@ -92,7 +98,7 @@ def compare_pair(old: Timeline | None, new: Timeline, *, needs_old: bool = False
         found += [
             Change("incomplete", detail=f"on the old side, {problem}")
             for problem in old.problems
-            if not answered or problem.kind in ("misdated", "mostly-unsupported")
+            if not answered or problem.kind not in _BROKEN_OFF
         ]
     elif needs_old and not old:
         found.append(Change("incomplete", detail="the old release has no run on this hardware"))

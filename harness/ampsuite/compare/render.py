@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ampsuite.compare.accepted import Accepted
-from ampsuite.compare.difference import HEADINGS, Change, Kind
+from ampsuite.compare.change import HEADINGS, Change, Kind
 from ampsuite.compare.gate import Gate, Group
 from ampsuite.compare.pairing import Column
 from ampsuite.compare.wording import counted, one_line
@@ -43,6 +43,10 @@ def answer(gate: Gate) -> list[str]:
     passing = [change for change in open_changes if gate.group(change) != "blocks"]
     if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
         lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
+    if unreviewed := [change for change in passing if change.kind == "unreviewed"]:
+        arrived = sum(change.old == "absent" for change in unreviewed)
+        only_new = f", {arrived} of them only on the new side" * bool(arrived)
+        lines.append(f"Unreviewed: {counted(len(unreviewed), 'finding')} of the sweep{only_new}.")
     if any(change.kind == "not-compared" for change in passing):
         lines.append("Not everything could be compared.")
     if gate.answer == "yes" and not gate.passes and not gate.fail_on:
@@ -64,7 +68,7 @@ def as_text(gate: Gate) -> str:
                     shown = column
                     lines.append(f"  {one_line(column.name)}")
                 if change.id:
-                    lines.append(f"    {one_line(change.id)}: {transition(change)}")
+                    lines.append(f"    {one_line(change.id)}: {transition(change)}".rstrip())
                 if detail := change.accepted or change.detail:
                     lines.append(f"    {'  ' * bool(change.id)}{one_line(detail, 900)}")
             lines.append("")
@@ -129,7 +133,7 @@ def code(text: str) -> str:
 
 
 def transition(change: Change) -> str:
-    if not change.id:
+    if not (change.old or change.new):
         return ""
     marks = ["known for these releases"] * change.known + ["emulated"] * change.emulated
     verdicts = f"{change.old or 'no result'} -> {change.new or 'no result'}"

@@ -77,6 +77,7 @@ def publish(
     site: Annotated[Path, typer.Option(help="Where the report goes.")],
     gpu_runners: GpuRunners = "",
     nightly_index: NightlyIndex = "",
+    sweep: Annotated[str, typer.Option(envvar="SWEEP", help="Set if the jobs sweep.")] = "",
     accept: Annotated[Path | None, typer.Option(help="Accepted changes, as for compare.")] = None,
     write_accepted: Annotated[
         Path | None, typer.Option(help="Gets a copy of that file, with tonight's findings added.")
@@ -85,6 +86,8 @@ def publish(
     """Print what changed as Markdown, add tonight to the history, and build the report."""
     expected = [job["name"] for job in jobs(gpu_runners, nightly_index)]
     nights = Nights(history, night, tonight, expected + [AB_JOB] * bool(_timed_pair()))
+    if sweep:
+        nights.expect_sweeps()
     accepted = accepted_by_team(accept)
     # The file also holds what a move between releases changes, which no night would find.
     columns, _stale = apply_accepted(nights.compare(), accepted)

@@ -40,6 +40,15 @@ class Nights:
         ]
         return [*found, *map(gap, self.history.gaps())]
 
+    def expect_sweeps(self) -> None:
+        """An earlier night's sweep must not stand in for one that was due tonight."""
+        self.history.problems += [
+            Problem("unswept", "it has not run tonight", column.name)
+            for column in self.history.columns()
+            if not column.is_profile and not column.problems and self._reported(column)
+            if not column.latest.sweep
+        ]
+
     def prune(self) -> None:
         """Drops the oldest nights, except for the runs that a column is still held to."""
         needed = {entry.path for column in self.history.columns() for entry in column.witnesses}

@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from ampsuite.compare import changes
-from ampsuite.compare.wording import one_line
-from ampsuite.records import Record
-from ampsuite.records.problems import broken_environment, column_problem, is_profile
+from ampsuite.compare.wording import counted, one_line
+from ampsuite.records import ENVIRONMENT, Record
+from ampsuite.records.problems import broken_environment, column_problem, is_profile, ran_something
+from ampsuite.records.sweep import Sweep
 from ampsuite.records.timeline import hardware_of
 from ampsuite.releases import release_order
 
@@ -24,14 +25,15 @@ _LISTED = 10  # unexpected results of one column
 def exit_status(records: Sequence[Record]) -> int:
     if any(_trouble(record) for record in records):
         return 2
-    return int(any(not result.ok for record in records for result in record.results))
+    return int(any(map(_unexpected, records)))
 
 
 def tally(records: Sequence[Record]) -> str:
     if trouble := next(filter(None, map(_trouble, records)), None):
         return f"error: {trouble}"
     counts = Counter(result.verdict for record in records for result in record.results)
-    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    return "; ".join([verdicts, *(_sweep_tally(r.sweep) for r in records if r.sweep)])
 
 
 def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
@@ -48,11 +50,27 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
         console.print(line, soft_wrap=True)
 
 
+def _sweep_tally(sweep: Sweep) -> str:
+    counts = f"{len(sweep.new)} new, {len(sweep.unreviewed)} unreviewed, {len(sweep.gone)} gone"
+    return f"sweep: {counted(len(sweep.findings), 'finding')}, {counts}"
+
+
 def _trouble(record: Record) -> str | None:
     problem = column_problem(record)
     if problem is None:
         return None
     return one_line(problem.detail if problem.kind == "environment" else str(problem), 900)
+
+
+def _unexpected(record: Record) -> list[str]:
+    results = [r for r in record.results if not r.ok and r.id != ENVIRONMENT]
+    return [
+        *(f"{result.id} {result.verdict}: {result.message}" for result in results),
+        *(
+            f"{each.id} is new: {each.detail}"
+            for each in (record.sweep.new if record.sweep else [])
+        ),
+    ]
 
 
 def _label(target: str | Path, record: Record) -> str:
@@ -72,7 +90,7 @@ def _columns_table(rows: Sequence[_Row]) -> Table:
         emulated = sum(
             r.evidence == "emulated" and r.verdict != "unsupported" for r in record.results
         )
-        unexpected = sum(not result.ok for result in record.results)
+        unexpected = len(_unexpected(record))
         outcome = "error" if _trouble(record) else f"{unexpected} not ok" if unexpected else "ok"
         figures = [str(count) for count in (*(counts[verdict] for verdict in _COUNTED), emulated)]
         table.add_row(
@@ -108,7 +126,7 @@ def _between_releases(records: Sequence[Record]) -> Iterator[str]:
         if not _trouble(record):
             by_hardware[hardware_of(record.environment)].append(record)
     for old, new in itertools.chain(*map(itertools.pairwise, by_hardware.values())):
-        known = [change for change in changes(old, new) if change.known]
+        known = [change for change in changes(old, new) if change.known and not change.sweep]
         for kind, words in (("regressed", "arrive"), ("vanished", "leave")):
             if cases := sorted({change.case for change in known if change.kind == kind}):
                 step = f"{old.environment.release} -> {new.environment.release}"
@@ -120,13 +138,14 @@ def _problems(rows: Sequence[_Row]) -> Iterator[str]:
     told = set()
     for label, record in rows:
         name = f"torch {label} on {one_line(hardware_of(record.environment))}"
-        if trouble := _trouble(record):
-            if (label, trouble) not in told:  # and not again for each profile
-                told.add((label, trouble))
-                yield f"{name}: error, and no verdict on torch: {trouble}"
-            continue
-        unexpected = [result for result in record.results if not result.ok]
-        for result in unexpected[:_LISTED]:
-            yield one_line(f"{name}: {result.id} {result.verdict}: {result.message}", 300)
+        trouble = _trouble(record)
+        if trouble and (label, trouble) not in told:  # and not again for each profile
+            told.add((label, trouble))
+            answer = "no full answer" if ran_something(record) else "no verdict on torch"
+            yield f"{name}: error, and {answer}: {trouble}"
+        if record.sweep:
+            yield f"{name}: {_sweep_tally(record.sweep)}"
+        unexpected = _unexpected(record)
+        yield from (one_line(f"{name}: {line}", 300) for line in unexpected[:_LISTED])
         if len(unexpected) > _LISTED:
             yield f"{name}: and {len(unexpected) - _LISTED} more, in the report"

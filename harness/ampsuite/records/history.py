@@ -59,7 +59,11 @@ class History:
         record = entry.record
         texts = {name: self._shared(name, text) for name, text in record.cases.items()}
         figures = [replace(figure, step_seconds=[]) for figure in record.throughput]
-        entry.record = replace(record, cases=texts, throughput=figures)
+        if sweep := record.sweep:
+            facts = self._shared((_place(record), sweep.hardware, "facts"), sweep.facts)
+            found = self._shared((_place(record), sweep.hardware, "findings"), sweep.findings)
+            sweep = replace(sweep, facts=facts, findings=found)
+        entry.record = replace(record, cases=texts, throughput=figures, sweep=sweep)
         runs = self._detailed[_place(record), _build(record)]
         runs.append(entry)
         runs.sort(key=lambda run: run.order)

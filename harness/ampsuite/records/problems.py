@@ -17,6 +17,7 @@ ProblemKind = Literal[
     "mostly-unsupported",
     "misdated",
     "untimed",
+    "unswept",
 ]
 _WORDS: dict[ProblemKind, str] = {
     "unreadable": "it could not be read",
@@ -26,6 +27,7 @@ _WORDS: dict[ProblemKind, str] = {
     "cut-short": "the run was cut short",
     "mostly-unsupported": "most results are unsupported",
     "misdated": "a run is undated or dated in the future, so the newest is not known",
+    "unswept": "the sweep is incomplete",
     "untimed": "the paired comparison gave no answer",
 }
 
@@ -88,7 +90,12 @@ def column_problem(record: Record) -> Problem | None:
     """The same, for a matrix, in which a profile may answer for the wheel's kernels alone."""
     problem = run_problem(record)
     no_case_needed = problem and problem.kind == "nothing-ran" and is_profile(record.environment)
-    return None if no_case_needed else problem
+    return (None if no_case_needed else problem) or sweep_problem(record)
+
+
+def sweep_problem(record: Record) -> Problem | None:
+    problems = record.sweep.problems if record.sweep else []
+    return Problem("unswept", "; ".join(problems)) if problems else None
 
 
 def timing_problem(record: Record) -> Problem | None:

@@ -16,6 +16,7 @@ from ampsuite.records.problems import (
     run_problem,
     started,
 )
+from ampsuite.records.swept import Swept, swept_of
 
 _CLOCK_SKEW = timedelta(minutes=1)
 
@@ -109,6 +110,10 @@ class Timeline:
             found[result.case].append(result)
         return dict(found)
 
+    @functools.cached_property
+    def swept(self) -> Swept | None:
+        return swept_of([entry.record for entry in self.entries])
+
     def run_of(self, result: Result) -> Record:
         return self._source[result.id].record
 
@@ -126,12 +131,10 @@ class Timeline:
             for name, (facts, entry) in self._first_facts.items()
             if name in self.results and self.results[name].facts != facts
         }
-        return {
-            *self._recent,
-            *self.in_force,
-            *moved,
-            *map(self._lost_source.__getitem__, self.lost),
-        }
+        lost = {self._lost_source[name] for name in self.lost}
+        sweeps = set(map(id, self.swept.witnesses if self.swept else []))
+        swept = {entry for entry in self.entries if id(entry.record) in sweeps}
+        return {*self._recent, *self.in_force, *moved, *lost, *swept}
 
     @functools.cached_property
     def current(self) -> Record:
@@ -185,4 +188,5 @@ class Timeline:
             for entry in self.entries
             if entry.misdated and entry.rank >= self._recent[0].rank and ranks.count(entry.rank) > 1
         ]
-        return list(dict.fromkeys([*unmended.values(), *misdated]))
+        unswept = self.swept.problems if self.swept else []
+        return list(dict.fromkeys([*unmended.values(), *misdated, *unswept]))

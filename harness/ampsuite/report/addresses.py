@@ -5,6 +5,7 @@ import hashlib
 import re
 
 CASE_FOLDER = "cases"
+FINDING_FOLDER = "findings"
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[-_.][a-z0-9]+)*")
 _RESERVED_ON_WINDOWS = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)")
@@ -21,6 +22,10 @@ def slug(text: str) -> str:
 
 def case_address(case: str) -> str:
     return f"{CASE_FOLDER}/{slug(case)}.html"
+
+
+def finding_address(finding: str) -> str:
+    return f"{FINDING_FOLDER}/{slug(finding)}.html"
 
 
 def short_name(result_id: str, case: str) -> str:

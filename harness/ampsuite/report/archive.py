@@ -20,7 +20,9 @@ class KnownCase:
 
     @property
     def family_title(self) -> str:
-        return FAMILIES.get(self.family, self.family.capitalize())
+        return FAMILIES.get(
+            self.family, self.family.replace("-", " ").replace("_", " ").capitalize()
+        )
 
 
 def known_cases(history: History) -> dict[str, KnownCase]:

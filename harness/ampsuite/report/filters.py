@@ -1,6 +1,7 @@
 """The templates' ways of formatting text and numbers."""
 
 import re
+from collections.abc import Mapping
 
 from markupsafe import Markup, escape
 
@@ -31,7 +32,7 @@ def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}…"
 
 
-def pairs(values: dict[str, str], separator: str = "; ") -> str:
+def pairs(values: Mapping[str, object], separator: str = "; ") -> str:
     return separator.join(f"{name}: {value}" for name, value in values.items())
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from ampsuite.compare import HEADINGS, Change, changes
+from ampsuite.compare.difference import differences
 from ampsuite.records import Result
 from ampsuite.records.history import version_order
 from ampsuite.records.problems import started
@@ -32,6 +33,7 @@ _BETWEEN_RUNS = {
     "missing": ("unsupported", "missing"),
     "supported": ("unsupported", "now runs"),
     "added": ("unsupported", "new"),
+    "gone": ("absent", "gone"),
 }
 
 
@@ -112,7 +114,7 @@ def _along(columns: list[Timeline]) -> Iterator[tuple[Timeline, Timeline, Change
                 answered[result.id] = column
         for old, results in shares.items():
             before = replace(old.current, results=[old.results[r.id] for r in results])
-            for change in changes(before, replace(column.current, results=results)):
+            for change in differences(before, replace(column.current, results=results)):
                 yield old, column, change
 
 
@@ -124,7 +126,9 @@ def _group(found: list[tuple[Timeline, Change]], wording: dict[str, tuple[str, s
         state, words = wording[change.kind]
         if change.new == change.kind != "unsupported":  # the cases did not expect it
             state, words = change.kind, f"{words}, unexpectedly"
-        item = items.setdefault((change.kind, state, change.case), Item(change, state, words))
+        item = items.setdefault(
+            (change.kind, state, change.case or change.id), Item(change, state, words)
+        )
         item.ids.add(change.id)
         item.columns.add(column)
         item.emulated |= change.emulated

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ampsuite.compare import Change
 from ampsuite.compare.accepted import Accepted, reason_for
 from ampsuite.compare.difference import lapses, missing, unexpected
+from ampsuite.compare.sweeps import sweep_changes
 from ampsuite.records import Ratio, Record
 from ampsuite.records.problems import Problem
 from ampsuite.records.timeline import Timeline
@@ -32,6 +33,7 @@ class Overview:
     failing: int
     evidence: Counter[str]
     surprises: list[Concern]
+    new_findings: list[Concern]  # of the sweep
     lapses: list[Concern]
     accepted: int
     troubled: list[Timeline]
@@ -40,7 +42,8 @@ class Overview:
 
     @property
     def green(self) -> bool:
-        return bool(self.ran) and not (self.surprises or self.lapses or self.troubled or self.gaps)
+        wrong = self.surprises, self.new_findings, self.lapses, self.troubled, self.gaps
+        return bool(self.ran) and not any(wrong)
 
 
 def build_overview(
@@ -52,20 +55,22 @@ def build_overview(
     results = [result for column in columns for result in column.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
     found = [(c, change) for c in columns for change in (*unexpected(c.current), *lapses(c))]
+    found += [(c, each) for c in columns for each in sweep_changes(None, c.swept) if each.finding]
     found += _unseen_on_the_newest(columns)
     groups: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
     for column, change in found:
         if not reason_for(change, column.environment, accepted):
-            groups[change.kind, change.case].append((column, change))
+            groups[change.kind, change.case or change.id].append((column, change))
     concerns = [_concern(group, columns) for _, group in sorted(groups.items())]
     lapsed = [each for each in concerns if each.first.kind in ("missing", "unsupported", "moved")]
-    surprises = [each for each in concerns if each not in lapsed]
+    surprises = [each for each in concerns if each not in lapsed and not each.first.sweep]
     return Overview(
         ran=len(ran),
         unsupported=len(results) - len(ran),
         failing=sum(result.verdict == "reproduced" for result in ran),
         evidence=Counter(result.evidence for result in ran),
         surprises=sorted(surprises, key=lambda each: SEVERITY[each.first.new or "not-run"]),
+        new_findings=[each for each in concerns if each not in lapsed and each.first.sweep],
         lapses=lapsed,
         accepted=len(found) - sum(map(len, groups.values())),
         troubled=[column for column in columns if column.problems],

@@ -11,6 +11,7 @@ import jinja2
 from ampsuite import __version__
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.compare.accepted import Accepted
+from ampsuite.compare.sweeps import sweep_lapses
 from ampsuite.compare.wording import counted
 from ampsuite.records.history import History
 from ampsuite.records.problems import started
@@ -24,15 +25,17 @@ from ampsuite.report.diff import diff_lines
 from ampsuite.report.gpu_support import build_gpu_support
 from ampsuite.report.grid import build_grids, split_by_case
 from ampsuite.report.overview import build_overview
-from ampsuite.report.scenarios import build_scenarios
+from ampsuite.report.scenarios import build_scenarios, export_command
 from ampsuite.report.search import search_script
 from ampsuite.report.states import STATES
+from ampsuite.report.sweep import CELLS, build_sweep
 
 
 def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tuple[str, str]]:
     """(address, text) of each file. The front page is last, so its links are never early."""
     columns, cases, comparisons = history.columns(), known_cases(history), history.comparisons()
     grids, bugs = build_grids(columns, cases), torch_bugs(columns)
+    sweep = build_sweep(columns)
     records = [entry.record for entry in history.entries]
     gaps = [replace(each, detail=anonymous(each.detail)) for each in history.gaps()]
     common = {
@@ -42,6 +45,8 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
         "last_run": max(records, key=started),
         "gaps": gaps,
         "bugs": bugs,
+        "sweep": sweep,
+        "findings": {row.finding.id for row in sweep.rows},
     }
 
     def page(address: str, template: str = "", **values: Any) -> tuple[str, str]:
@@ -65,7 +70,11 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
             scenarios=scenarios,
             grids=grids_of.get(case.id, []),
         )
-    yield page("causes.html", causes_of=causes)
+    for row in sweep.rows:
+        yield page(addresses.finding_address(row.finding.id), "finding.html", row=row)
+    yield page("sweep.html")
+    own_causes = sorted({cause for each in causes.values() for cause in each} - CAUSES.keys())
+    yield page("causes.html", causes_of=causes, own_causes=own_causes)
     yield page("gpus.html", support=build_gpu_support(columns))
     yield page(
         "throughput.html", machines=throughput.build_tables(records), comparisons=comparisons
@@ -98,11 +107,17 @@ def _environment() -> jinja2.Environment:
         *(filters.inline, filters.prose, filters.clip, filters.rate, filters.memory),
         *(filters.date, filters.pairs, counted, anchor, spans, trouble),
         *(addresses.slug, addresses.case_address, addresses.short_name, addresses.result_anchor),
+        *(addresses.finding_address, export_command, sweep_lapses),
         *(by_hardware, diff_lines, plots.plot_rows, plots.sparkline, throughput.machine_of),
     )
     environment.filters.update({function.__name__: function for function in functions})
     environment.tests["web_address"] = addresses.is_web_address
     environment.globals.update(
-        STATES=STATES, CAUSES=CAUSES, FAMILIES=FAMILIES, VERSION=__version__, AREA=plots
+        STATES=STATES,
+        CELLS=CELLS,
+        CAUSES=CAUSES,
+        FAMILIES=FAMILIES,
+        VERSION=__version__,
+        AREA=plots,
     )
     return environment

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ampsuite.errors import UserError
-from ampsuite.report.addresses import CASE_FOLDER
+from ampsuite.report.addresses import CASE_FOLDER, FINDING_FOLDER
 
 
 def publish(files: Iterable[tuple[str, str]], out: Path) -> None:
@@ -28,8 +28,8 @@ def publish(files: Iterable[tuple[str, str]], out: Path) -> None:
     finally:
         shutil.rmtree(work, ignore_errors=True)
     current = set(addresses)
-    for page in (out / CASE_FOLDER).glob("*.html"):
-        address = f"{CASE_FOLDER}/{page.name}"
+    for page in (*(out / CASE_FOLDER).glob("*.html"), *(out / FINDING_FOLDER).glob("*.html")):
+        address = page.relative_to(out).as_posix()
         if address not in current and _is_ours(out, address):
             page.unlink()
 

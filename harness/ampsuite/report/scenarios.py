@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ampsuite.compare.wording import stable_wording
-from ampsuite.records import Result, ScenarioText
+from ampsuite.records import CaseText, Result, ScenarioText
 from ampsuite.records.timeline import Timeline
 from ampsuite.records.torch_bugs import occurs
 from ampsuite.report.archive import KnownCase
@@ -136,20 +136,30 @@ def _details(result: Result) -> tuple[object, ...]:
     return result.message, result.notes, result.facts
 
 
+def export_command(name: str, *options: str) -> str:
+    return shlex.join(["ampsuite", "repro", *options, *["--"] * name.startswith("-"), name])
+
+
 def _commands(cell: _Cell, text: ScenarioText) -> list[tuple[str, str]]:
     column, result = cell
     device = ["--gpu", column.environment.device] if column.is_profile else []
     if column.environment.device == "cuda":
         device = ["--device", "cuda"]
-    rerun = shlex.join(["ampsuite", "run", *device, "--case", result.id])
-    target = shlex.join(["--", result.id] if result.id.startswith("-") else [result.id])
-    release = column.environment.channel or column.environment.release
-    there = shlex.join(["ampsuite", "matrix", "--torch", release, *device, "--case", result.id])
-    reruns = [("Rerun", rerun), (f"Rerun on {column.label}", there)]
+    folder = column.run_of(result).cases.get(result.case, CaseText()).folder
+    own = [f"--cases={folder}"] if folder else []
+    chosen = [*device, *own, "--case", result.id]
+    release = column.release
+    reruns = [
+        ("Rerun", shlex.join(["ampsuite", "run", *chosen])),
+        (
+            f"Rerun on {column.label}",
+            shlex.join(["ampsuite", "matrix", "--torch", release, *chosen]),
+        ),
+    ]
     if text.fixed and text.broken is None:
-        return [*reruns, ("Export", f"ampsuite repro {target} > repro.py")]
+        return [*reruns, ("Export", f"{export_command(result.id, *own)} > repro.py")]
     return [
         *reruns,
-        ("Export", f"ampsuite repro {target} > broken.py"),
-        ("Export the fix", f"ampsuite repro --fixed {target} > fixed.py"),
+        ("Export", f"{export_command(result.id, *own)} > broken.py"),
+        ("Export the fix", f"{export_command(result.id, *own, '--fixed')} > fixed.py"),
     ]

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from ampsuite.envs.requirements import HARNESS, requirement_sets
+from ampsuite.records.sweep import MODES
 from ampsuite.releases import CHANNELS, RELEASES
 
 ROOT = Path(__file__).parents[3]
@@ -23,6 +24,7 @@ def test_tox_lists_the_release_table():
     tox.read(ROOT / "tox.ini")
     expected = ["lint", "type", "test", *(row.torch for row in RELEASES), *CHANNELS]
     assert re.split(r"[,\s]+", tox["tox"]["env_list"].strip()) == expected
+    assert "CI" in tox["testenv"]["pass_env"].split()  # without it, a missing browser is a skip
 
 
 def test_environments_get_the_packages_own_bounds():
@@ -52,6 +54,18 @@ def test_only_a_job_that_runs_no_code_may_write():
             assert "permissions" not in job or [*job["steps"][0]] == ["id", "uses", "with"]
             assert "permissions" not in job or len(job["steps"]) == 1
             assert not any("${{" in step.get("run", "") for step in job["steps"])
+
+
+def test_the_nightly_sweeps_every_mode_and_takes_what_the_manual_passes():
+    nightly = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())
+    assert f"'{','.join(MODES)}'" in nightly["env"]["SWEEP"]
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.DOTALL)[1]
+    caller, inputs = yaml.safe_load(example), nightly[True]["workflow_call"]["inputs"]  # "on"
+    (job,) = caller["jobs"].values()
+    assert {name for name in inputs if inputs[name].get("required")} <= job["with"].keys()
+    assert job["with"].keys() <= inputs.keys()
+    assert caller["permissions"].items() >= nightly["jobs"]["deploy"]["permissions"].items()
+    assert len(example.splitlines()) <= 10
 
 
 def test_the_controller_imports_no_torch():

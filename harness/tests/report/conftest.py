@@ -21,6 +21,7 @@ from ampsuite.records import (
     write_record,
 )
 from ampsuite.records.history import History
+from ampsuite.records.sweep import Sweep, SweepFinding
 from ampsuite.report import build_report
 from ampsuite.report.archive import known_cases
 
@@ -84,11 +85,13 @@ def sample(tmp_path_factory):
     profile = {"device": "k80", "gpu": Gpu("Tesla K80", "3.7", True, False, ["fp32"])}
     paired = Comparison(Environment("2.9.1", "cpu"), [Ratio("clip", "slower", 1.2, 1.1, 1.3)])
     full = {"cases": cases, "throughput": speeds}
+    found = SweepFinding("eager-raises-pinv", "pinv", "eager", "raises", "no", False, script="f()")
+    sweep = Sweep(["eager"], [found])
     return site(
         tmp_path_factory.mktemp("sample"),
         run("2.9.1", *results("reproduced", "unsupported", "emulated"), cases=cases),
         run("2.10.0", *results("absent", "reproduced"), **full),
-        run("2.10.0", *results("absent", "changed"), day=2, **full),
+        run("2.10.0", *results("absent", "changed"), day=2, sweep=sweep, **full),
         run("2.10.0", *results("absent", "reproduced", "gpu")[:2], on=card, **full),
         run("2.10.0", result("k80[a]", evidence="emulated"), on=profile),
         run("2.10.0", comparison=paired),

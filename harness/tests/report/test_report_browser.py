@@ -9,6 +9,7 @@ import pytest
 from ampsuite import records
 from ampsuite.explain import explain
 from ampsuite.explain.knowledge import CLUES, SYMPTOMS
+from ampsuite.records.sweep import Sweep, SweepFinding
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
 PHONE = {"width": 360, "height": 700}
@@ -205,9 +206,11 @@ def test_text_from_records_stays_text(visit, make, tmp_path):
     speed = marked(records.Throughput, samples_per_s=1.0)
     paired = records.Comparison(environment, [marked(records.Ratio, verdict="slower")])
     run = marked(records.Record, environment=environment, results=[result], cases={MARKUP: text})
+    found = marked(SweepFinding, known=False, also=[MARKUP])
+    swept = marked(Sweep, modes=[MARKUP], findings=[found], problems=[MARKUP], uncovered=[MARKUP])
     site = make.site(
         tmp_path,
-        dataclasses.replace(run, throughput=[speed]),
+        dataclasses.replace(run, throughput=[speed], sweep=swept),
         dataclasses.replace(run, results=[], comparison=paired),
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["runs", "site"]
@@ -218,7 +221,4 @@ def test_text_from_records_stays_text(visit, make, tmp_path):
     for path in site.rglob("*.html"):
         page.goto(path.as_uri())
         assert page.locator("x-marker, [onclick], [href^=javascript]").count() == 0, path.name
-        assert "<x-marker>{{7*7}}" in page.locator("main").text_content() or path.stem in (
-            "causes",
-            "bugs",
-        )
+        assert "<x-marker>{{7*7}}" in page.locator("main").text_content() or path.stem == "bugs"

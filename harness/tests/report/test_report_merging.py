@@ -121,6 +121,14 @@ def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
     assert all("'a[s-$(x)]'" in command for _, command in variant.commands)
 
 
+def test_an_own_case_has_its_folder_in_each_command_and_its_cause_is_listed(make, tmp_path):
+    cases = {"ranker": CaseText("It trains", "ours", folder="amp cases")}
+    run = make.run("2.4.1", make.result("ranker[a]", cause="stale-embedding"), cases=cases)
+    (scenario,) = build_scenarios(make.cases(run)["ranker"], make.columns(run))
+    assert all("'--cases=amp cases'" in command for _, command in scenario.variants[0].commands)
+    assert 'id="stale-embedding"' in (make.site(tmp_path, run) / "causes.html").read_text()
+
+
 def test_only_like_figures_share_a_table_and_a_speed_up_is_within_one_run(make):
     def timed(day, cpu, batch=8, **rates):
         figures = [Throughput("a", name, rate, batch=batch) for name, rate in rates.items()]

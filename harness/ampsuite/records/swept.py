@@ -1,0 +1,112 @@
+"""What one column's sweeps add up to. A finding stands until a full sweep lacks it."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ampsuite.records import known_findings
+from ampsuite.records.model import Record
+from ampsuite.records.problems import Problem, sweep_problem
+from ampsuite.records.sweep import Sweep, SweepFinding
+
+Status = Literal["new", "unreviewed", "known"]
+
+baselines = functools.cache(known_findings.baselines)
+
+
+@dataclass(frozen=True)
+class StandingFinding:
+    finding: SweepFinding
+    status: Status
+    source: Record
+
+
+class Swept:
+    def __init__(self, records: list[Record]) -> None:
+        """Records that hold a sweep, oldest first."""
+        self.findings: dict[str, StandingFinding] = {}
+        self.hardware = ""
+        self.whole: dict[str, Record] = {}  # the modes that were swept in full on this hardware
+        self.gone: set[str] = set()  # in the baseline, and not found
+        self.facts: dict[str, str] = {}
+        self.latest = records[-1]
+        self._first_facts: dict[str, tuple[dict[str, str], Record]] = {}  # by hardware
+        self._unfinished: list[tuple[Sweep, Record]] = []
+        for record in records:
+            self._lay(_reviewed_since(record), record)
+
+    @property
+    def first_facts(self) -> dict[str, str]:
+        return self._first_facts[self.hardware][0]
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(filter(None, (sweep_problem(record) for _, record in self._unfinished)))
+
+    @property
+    def witnesses(self) -> list[Record]:
+        """The runs without which this would read differently."""
+        first_facts, first = self._first_facts[self.hardware]
+        moved = any(first_facts[name] != fact for name, fact in self.facts.items())
+        return [
+            *(each.source for each in self.findings.values()),
+            *(record for _, record in self._unfinished),
+            *self.whole.values(),
+            *[first] * moved,
+            self.latest,
+        ]
+
+    def _lay(self, sweep: Sweep, record: Record) -> None:
+        whole = [] if sweep.selection or sweep.problems else sweep.modes
+        if sweep.hardware != self.hardware:
+            # Processors differ in what they show, so only what was a regression carries over.
+            self.findings = {n: each for n, each in self.findings.items() if each.status == "new"}
+            self.hardware, self.whole, self.gone, self.facts = sweep.hardware, {}, set(), {}
+        self.findings = {
+            name: each
+            for name, each in self.findings.items()
+            if each.finding.mode not in whole
+            or (each.status == "new" and each.finding.mode not in sweep.baselines)
+        }
+        for finding in sweep.findings:
+            standing = StandingFinding(finding, _status(finding, sweep), record)
+            if standing.status != "unreviewed" or finding.id not in self.findings:
+                self.findings[finding.id] = standing
+        self.whole |= dict.fromkeys(whole, record)
+        earlier = {name for name in self.gone if name.partition("-")[0] not in whole}
+        self.gone = (earlier | {*sweep.gone}) - self.findings.keys()
+        self.facts |= sweep.facts
+        facts, first = self._first_facts.get(sweep.hardware, ({}, record))
+        self._first_facts[sweep.hardware] = sweep.facts | facts, first
+        self._unfinished = [
+            (old, its_record)
+            for old, its_record in self._unfinished
+            if not (set(old.modes) <= set(sweep.modes) and sweep.selection in ("", old.selection))
+        ] + [(sweep, record)] * bool(sweep.problems)
+
+
+def swept_of(records: list[Record]) -> Swept | None:
+    with_a_sweep = [record for record in records if record.sweep]
+    return Swept(with_a_sweep) if with_a_sweep else None
+
+
+def _status(finding: SweepFinding, sweep: Sweep) -> Status:
+    if finding.known:
+        return "known"
+    return "new" if finding.mode in sweep.baselines else "unreviewed"
+
+
+def _reviewed_since(record: Record) -> Sweep:
+    """A sweep that had no baseline when it ran is held to the one that it has now."""
+    sweep = record.sweep
+    assert sweep is not None
+    if sweep.baselines:
+        return sweep
+    judged = known_findings.judged(
+        sweep, record.environment.release, baselines().get(sweep.hardware)
+    )
+    if not judged.baselines:
+        return sweep
+    # The record's own scripts stay, since they are the ones that ran.
+    pairs = zip(sweep.findings, judged.findings, strict=True)
+    return replace(judged, findings=[replace(own, known=now.known) for own, now in pairs])

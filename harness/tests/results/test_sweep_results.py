@@ -1,0 +1,117 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from ampsuite.compare import changes
+from ampsuite.matrix.summary import exit_status
+from ampsuite.records import swept
+from ampsuite.records.known_findings import Baseline, KnownFinding
+from ampsuite.records.sweep import Sweep, SweepFinding
+
+WORKS = {"a": "absent"}
+SCRIPT = "import torch  # the script"
+
+
+def finding(subject, known=False, **fields):
+    script = "" if known else SCRIPT
+    name = f"eager-raises-{subject}"
+    return SweepFinding(
+        name, subject, "eager", "raises", "it raises", known, script=script, **fields
+    )
+
+
+OLD, NEW = finding("old", known=True), finding("pinv")
+
+
+@pytest.fixture
+def run(record):
+    def build(*findings, torch="2.4.1", **fields):
+        usual = {"modes": ["eager"], "hardware": "cpu-a", "baselines": {"eager": "2.4.1"}}
+        return record(WORKS, torch, sweep=Sweep(findings=list(findings), **usual | fields))
+
+    return build
+
+
+def outline(old, new):
+    return [
+        (change.kind, change.id.rpartition("-")[2], change.finding) for change in changes(old, new)
+    ]
+
+
+def test_findings_that_are_new_known_and_gone(run):
+    assert outline(run(OLD), run(OLD, NEW)) == [("regressed", "pinv", True)]
+    assert outline(run(NEW), run(NEW)) == [("still-failing", "pinv", False)]
+    assert outline(run(NEW), run(finding("pinv", also=["inv"]))) == [("changed", "pinv", True)]
+    assert outline(run(), run(OLD, torch="2.5.1")) == [("regressed", "old", True)]
+    assert outline(run(OLD), run(torch="2.5.1")) == [("gone", "old", False)]
+    assert outline(run(OLD), run(selection="sample")) == [("not-compared", "", False)]
+
+
+def test_only_facts_that_both_sides_have_can_move(run):
+    old, new = run(facts={"mm": "fp16", "a": "x"}), run(facts={"mm": "fp32", "b": "x"})
+    (change,) = changes(old, new)
+    assert (change.kind, change.facts) == ("moved", {"mm": ("fp16", "fp32")})
+
+
+def test_other_hardware_is_unreviewed_or_not_compared_and_never_regressed(run):
+    assert outline(run(baselines={}), run(NEW, baselines={})) == [("unreviewed", "pinv", False)]
+    other = run(OLD, hardware="cpu-b", facts={"mm": "fp32"})
+    assert outline(run(facts={"mm": "fp16"}), other) == [("not-compared", "", False)]
+
+
+def test_the_matrix_fails_on_a_new_finding_and_has_no_answer_after_a_problem(run):
+    runs = run(OLD), run(NEW, baselines={}), run(NEW), run(problems=["no op_db"])
+    assert [exit_status([each]) for each in runs] == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("findings", "fields"),
+    [([NEW], {}), ([], {"problems": ["no op_db"]}), ([], {"facts": {"mm": "fp32"}})],
+)
+def test_only_a_sweep_that_would_show_it_mends_it(
+    run, record, night, front_page, compare, findings, fields
+):
+    def is_green(number, reported):
+        green = night(number, {"job": [reported]}).exit_code == 0
+        assert (front_page()[0], compare("history/1 history")[0] == 0) == (green, green)
+        return green
+
+    assert is_green(1, run(facts={"mm": "fp16"}))
+    assert not is_green(2, run(*findings, **fields))
+    assert not is_green(3, record(WORKS, "2.4.1"))
+    assert not is_green(4, run(selection="sample"))
+    assert not is_green(5, run(modes=["func"]))
+    assert is_green(6, run(facts={"mm": "fp16"}))
+
+
+def test_hardware_with_no_baseline_does_not_mend_a_new_finding(run, night):
+    night(1, {"job": [run(NEW)]})
+    assert night(2, {"job": [run(NEW, hardware="cpu-b", baselines={})]}).exit_code == 1
+
+
+def test_a_night_without_its_sweep_is_red(run, record, night):
+    assert night(1, {"job": [run()]}, "--sweep eager").exit_code == 0
+    assert night(2, {"job": [record(WORKS, "2.4.1")]}, "--sweep eager").exit_code == 1
+
+
+def test_a_sweep_from_before_its_baseline_is_held_to_it(run, save, compare, monkeypatch):
+    known = {NEW.id: KnownFinding("pinv", "eager", "raises", "", ["2.4.1"])}
+    monkeypatch.setattr(
+        swept, "baselines", lambda: {"cpu-a": Baseline({"eager": ["2.4.1"]}, known)}
+    )
+    save("old", run(NEW, baselines={}))
+    save("new", run(NEW, finding("other"), baselines={}))
+    (change,) = json.loads(compare("old new --json")[1])["changes"]
+    assert (change["kind"], change["id"]) == ("regressed", "eager-raises-other")
+
+
+def test_the_report_lists_what_is_new_first_and_each_finding_has_its_script(run, save, front_page):
+    mended = finding("a-mended", known=True)
+    save("reports", run(OLD, mended), run(OLD, NEW, torch="2.5.1"))
+    green, page = front_page("reports")
+    assert (green, "The sweep has 1 new finding" in page) == (False, True)
+    sweep = Path("site/sweep.html").read_text(encoding="utf-8")
+    places = [sweep.index(f"findings/{each.id}.html") for each in (NEW, OLD, mended)]
+    assert places == sorted(places)
+    assert "# the script" in Path(f"site/findings/{NEW.id}.html").read_text(encoding="utf-8")
