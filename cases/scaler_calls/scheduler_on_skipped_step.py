@@ -12,11 +12,12 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.toy import Batches, regression, sgd
+from ampsuite.models.toy import Batches, mlp, regression_data, sgd
 
 
 def setup(run: Run) -> tuple[nn.Module, Batches, Any, Any, Any]:
-    model, batches = regression(run)
+    """One batch of all the data, so that a skipped step does not change what the others see."""
+    model, batches = run.track(mlp(run)), run.batches(*regression_data(), size=128)
     optimizer = sgd(model, lr=0.1)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.85)
     return model, batches, optimizer, schedule, run.scaler(init_scale=2.0**26)
@@ -58,6 +59,7 @@ CASE = Case(
         cause="scheduler-on-skipped-step",
         expect=symptoms.loss_worse_by(1.5),
         needs=[needs.fp16],
+        steps=56,  # until the rate has decayed, so that the steps skipped at first no longer count
     ),
     sources=["https://github.com/huggingface/transformers/issues/11106"],
 )

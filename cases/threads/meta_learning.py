@@ -19,7 +19,17 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import cross_entropy
 
-from ampsuite.case import Case, Control, Invariant, Run, Scenario, Steps, Workload, symptoms
+from ampsuite.case import (
+    Case,
+    Control,
+    Invariant,
+    Run,
+    Scenario,
+    Steps,
+    Symptom,
+    Workload,
+    symptoms,
+)
 from ampsuite.compat.api import functional_call
 from ampsuite.models.text import Classifier, sentences
 
@@ -163,6 +173,12 @@ def memory(run: Run) -> None:
     run.check("graph for four inner steps over one", four / one, 4.0, atol=0.5)
 
 
+# Whether the loss then diverges, or sits at exactly 0, depends on the seed.
+THROWN_OFF = Symptom(
+    "nothing raises, and what is meta-learned ends ten times too large, or not finite",
+    lambda broken, fixed: not broken.weights.norm() < 10 * fixed.weights.norm(),
+)
+
 CASE = Case(
     Scenario(
         "in-place-inner-step",
@@ -178,7 +194,7 @@ CASE = Case(
         applies_scaled_gradients,
         unscales_by_hand,
         cause="scaler-bypassed",
-        expect=symptoms.DIVERGES,
+        expect=THROWN_OFF,
         inferred=True,
         steps=STEPS,
     ),

@@ -49,7 +49,7 @@ class SignMomentum(torch.optim.Optimizer):
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": lambda weights: torch.optim.SGD(weights, lr=0.02, momentum=0.9),
     "adam": lambda weights: torch.optim.Adam(weights, lr=0.02),
-    "radam": lambda weights: torch.optim.RAdam(weights, lr=0.1),
+    "radam": lambda weights: torch.optim.RAdam(weights, lr=0.3),
     "custom": lambda weights: SignMomentum(weights, lr=0.01),
 }
 
