@@ -11,7 +11,7 @@ from ampsuite.errors import UserError
 
 COMMANDS = (
     *("run", "list", "repro", "matrix", "report", "compare", "bisect", "ab", "bundle"),
-    *("doctor", "explain", "inspect"),
+    *("doctor", "explain", "inspect", "accept-sweep"),
 )
 
 
@@ -36,7 +36,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
     for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}_command")
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}_command")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     return app
 

@@ -1,31 +1,28 @@
-"""Takes one subject through one mode."""
+"""Takes one subject through one stage."""
 
-import dataclasses
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-
-import torch
 
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.envs.children import ending
 from ampsuite.records.write import anonymous
-from ampsuite.sweep import facts, roots, scripts
-from ampsuite.sweep.judge import Difference, Judge
-from ampsuite.sweep.observe import footprint, restoring
+from ampsuite.sweep import facts, reduce, roots, scripts
+from ampsuite.sweep.judge import Difference, Judge, without_amp
+from ampsuite.sweep.observe import Footprint, footprint, observe
 from ampsuite.sweep.plans import Stage
 from ampsuite.sweep.pool import Announce, Death
 from ampsuite.sweep.subjects import programs
-from ampsuite.sweep.subjects.model import Origin, Subject
+from ampsuite.sweep.subjects.model import Subject
 from ampsuite.sweep.trial import Trial
 
-_DETAIL = 200  # characters
+_DIES_ANYWAY = "the subject crashes or hangs in its twin, or without AMP"
+_DETAIL = 200  # characters of a message
 
 
 @dataclass
 class Checked:
+    mode: str
     sights: list[roots.Sight] = field(default_factory=list)
     compared: int = 0
     passed_over: Counter[str] = field(default_factory=Counter)
@@ -34,26 +31,26 @@ class Checked:
     problems: list[str] = field(default_factory=list)
 
 
+def _symptom(difference: Difference) -> tuple[str, str]:
+    return difference.kind, roots.message_label(difference.message)
+
+
 @dataclass(frozen=True)
 class Check:
     subject: Subject
     stage: Stage
     device: str
-    known_facts: dict[str, str]
+    known_facts: dict[str, str] = field(default_factory=dict)
+    # What the programs of the batch have shown so far. It spares shrinking to the same end again.
+    shown: list[roots.Sight] = field(default_factory=list)
 
     def __call__(self, announce: Announce) -> Checked:
-        warnings.simplefilter("ignore")
-        torch.set_warn_always(True)  # or only the first subject of a batch would get a warning
         announce(None, scripts.HANG_SECONDS)
-
-        def new_judge() -> Judge:
-            return Judge(lambda *run: announce(run, scripts.HANG_SECONDS * self.stage.patience))
-
-        checked, judge = Checked(), new_judge()
+        checked, judge = Checked(self.stage.mode), self._judge(announce)
         results = facts.Results(self.subject, self.known_facts)
-        seen: set[tuple[str, str, str]] = set()
+        seen: set[tuple[str, tuple[str, str]]] = set()
         for trial in self.stage.plan(self.subject, self.device):
-            if any(family in trial.way.composes for family, _, _ in seen):
+            if any(family in trial.way.composes for family, _ in seen):
                 checked.passed_over["a part of the composition has a finding"] += 1
                 continue
             judgement = judge.judge(trial, results.must_accept(trial))
@@ -62,109 +59,94 @@ class Check:
                 continue
             checked.compared += 1
             changed = results.note(trial, judgement.result)
-            if found := judgement.difference or changed:
-                wording = roots.message_label(found.text) if found.kind == "raises" else ""
-                # The programs are one subject, and each may show something else.
-                if (
-                    self.subject.origin == Origin.PROGRAM
-                    or (trial.way.family, found.kind, wording) not in seen
-                ):
-                    if sight := self._confirmed(trial, found, new_judge, found is changed):
-                        checked.sights.append(sight)
-                        seen.add((trial.way.family, found.kind, wording))
-                    else:
-                        checked.passed_over["its script does not show the difference"] += 1
+            found = judgement.difference or changed
+            if not found or (trial.way.family, _symptom(found)) in seen:
+                continue
+            seen.add((trial.way.family, _symptom(found)))
+            if found is changed:
+                label = f"changed-{roots.subject_label(results.key(trial))}"
+                checked.sights.append(self._sight(trial, found, label, family=""))
+            elif sight := self._reduced(trial, found, announce):
+                forget_compiled_code()
+                if scripts.shows(sight.script, self.device):
+                    checked.sights.append(sight)
+                    self.shown.extend([sight] * bool(trial.sample.program))
+                else:
+                    checked.passed_over["its script does not show the difference"] += 1
         if self.stage.mode == "eager":
             checked.facts = results.facts()
             for sample in self.subject.samples:
                 checked.reached |= footprint(sample, self.device).reached
         return checked
 
-    def _confirmed(
-        self, trial: Trial, found: Difference, new_judge: Callable[[], Judge], changed: bool
-    ) -> roots.Sight | None:
+    def _judge(self, announce: Announce) -> Judge:
+        return Judge(lambda *run: announce(run, scripts.HANG_SECONDS * self.stage.patience))
+
+    def _reduced(self, trial: Trial, found: Difference, announce: Announce) -> roots.Sight | None:
+        """None for a program that only repeats what an earlier one showed."""
+
         def shown_by(other: Trial) -> Difference | None:
-            again = new_judge().judge(other, must_accept=found.kind == "raises").difference
-            same = again and (again.kind, _wording(again)) == (found.kind, _wording(found))
-            return again if same else None
+            again = self._judge(announce).judge(other, must_accept=True).difference
+            return again if again and _symptom(again) == _symptom(found) else None
 
-        cause = ""
-        if not changed:
-            trial, found = _shrunk(trial, found, shown_by)
-            cause = _cause(trial, found, shown_by)
-        sight = self._sight(trial, found, cause, changed)
-        forget_compiled_code()
-        return sight if scripts.shows(sight.script, self.device) else None
-
-    def _sight(self, trial: Trial, found: Difference, cause: str, changed: bool) -> roots.Sight:
-        label, features = roots.subject_label(self.subject.name), frozenset[str]()
+        skipped = self._judge(announce).skips_autocast(trial, found)
+        cause = "autocast-skipped" if skipped else reduce.cause(trial, found, shown_by)
         if trial.sample.program:
-            features = programs.features(trial.sample.program)
-            label = "-".join(sorted(features))
-        # A crash is described by the parent, which must not run the subject.
+            whole = self._sight(trial, found, cause, trial.way.family)
+            if any(each.id == whole.id or roots.explains(each, whole) for each in self.shown):
+                return None
+        return self._sight(*reduce.shrunk(trial, found, shown_by), cause, trial.way.family)
+
+    def _sight(self, trial: Trial, found: Difference, cause: str, family: str) -> roots.Sight:
+        features = programs.features(trial.sample.program)
+        # A crash is described by the server, which must not run the subject.
         fatal = found.kind in ("crash", "hang")
-        ops = None if fatal else footprint(trial.sample, self.device, trial.training)
+        ops = Footprint() if fatal else footprint(trial.sample, self.device, trial.training)
+        message = anonymous(re.sub(r"0x[0-9a-f]+| \(Triggered internally.*", "", found.message))
         return roots.Sight(
             self.subject.name,
             self.subject.origin,
             self.stage.mode,
-            "" if changed else trial.way.family,
+            family,
             found.kind,
-            f"{anonymous(re.sub(r'0x[0-9a-f]+', '0x', found.text))[:_DETAIL]} ({trial.setting})",
+            f"{': '.join(filter(None, [found.text, message[:_DETAIL]]))} ({trial.setting})",
             scripts.script(trial, found),
-            f"changed-{label}{'-cuda-emulated' * trial.way.emulated}"
-            if changed
-            else cause or label,
-            rooted=changed or bool(cause),
-            called=features or (ops.called if ops else frozenset()),
-            reached=features | (ops.reached if ops else frozenset()),
+            cause or "-".join(sorted(features)) or roots.subject_label(self.subject.name),
+            rooted=bool(cause),
+            called=features or ops.called,
+            reached=features | ops.reached,
             emulated=trial.way.emulated,
         )
 
-    def after(self, death: Death) -> Checked:
-        """What is left of a check whose process died."""
+    def after(self, death: Death) -> "Checked | CrashControl":
+        """What is left of a check whose process died. Status 1 is an error of the sweep's own."""
         how = ending(death.status)
         match death.announced:
             case (Trial() as trial, True) if death.status != 1:
                 found = Difference("hang" if death.status is None else "crash", how)
-                return Checked([self._sight(trial, found, "", changed=False)], compared=1)
+                crashed = Checked(
+                    self.stage.mode, [self._sight(trial, found, "", trial.way.family)], 1
+                )
+                return (
+                    CrashControl(without_amp(trial), crashed) if trial.way.controlled else crashed
+                )
             case (Trial(), False) if death.status != 1:
-                return Checked(passed_over=Counter({f"the twin of {self.subject.name} {how}": 1}))
-        return Checked(problems=[f"the {self.stage.mode} check of {self.subject.name} {how}"])
+                return Checked(self.stage.mode, passed_over=Counter([_DIES_ANYWAY]))
+        problem = f"the {self.stage.mode} check of {self.subject.name} {how}"
+        return Checked(self.stage.mode, problems=[problem])
 
 
-ShownBy = Callable[[Trial], Difference | None]
+@dataclass(frozen=True)
+class CrashControl:
+    """Runs a trial that crashed or hung once more, without AMP. If that lives, AMP is to blame."""
 
+    control: Trial
+    crashed: Checked
 
-def _wording(difference: Difference) -> str:
-    return roots.message_label(difference.text) if difference.kind == "raises" else ""
+    def __call__(self, announce: Announce) -> Checked:
+        announce(None, scripts.HANG_SECONDS)
+        observe(self.control, tried=True)
+        return self.crashed
 
-
-def _simpler(trial: Trial) -> Iterator[Trial]:
-    if trial.earlier:
-        yield dataclasses.replace(trial, earlier=None)
-    for sample in programs.smaller(trial.sample.program):
-        yield dataclasses.replace(trial, sample=sample)
-
-
-def _shrunk(trial: Trial, found: Difference, shown_by: ShownBy) -> tuple[Trial, Difference]:
-    for simpler in _simpler(trial):
-        if again := shown_by(simpler):
-            return _shrunk(simpler, again, shown_by)
-    return trial, found
-
-
-def _cause(trial: Trial, found: Difference, shown_by: ShownBy) -> str:
-    """A root that is not the subject's own: one whose removal cures it, or that the error names."""
-    if trial.sample.members and not trial.way.whole:
-        with restoring(trial.device):
-            torch.set_autocast_cache_enabled(False)
-            if not shown_by(trial):
-                return "weight-cache"
-    traces_backward = trial.way.family == "compile" and trial.training
-    if traces_backward and not shown_by(dataclasses.replace(trial, backward_inside=True)):
-        return "backward-under-autocast"
-    message = found.text.partition(": ")[2]
-    if found.kind == "warning" or (found.kind == "raises" and roots.names_its_cause(message)):
-        return roots.message_label(message)
-    return "leak" if found.kind == "state" else ""
+    def after(self, death: Death) -> Checked:
+        return Checked(self.crashed.mode, passed_over=Counter([_DIES_ANYWAY]))

@@ -41,12 +41,15 @@ class Results:
             return trial.dtypes[0] == trial.amp and set(trial.dtypes[1:]) <= {torch.float32}
         return False
 
+    def key(self, trial: Trial) -> str:
+        return self._subject.name + " on CUDA (emulated)" * trial.way.emulated
+
     def note(self, trial: Trial, result: str) -> Difference | None:
         """The difference from the baseline, if the result had another dtype there."""
         first = trial.sample == self._subject.samples[0] and trial.training and not trial.earlier
         if not (first and result and trial.way.against_fp32) or trial.sample.program:
             return None
-        key = self._subject.name + " on CUDA (emulated)" * trial.way.emulated
+        key = self.key(trial)
         operands = SHORT[trial.dtypes[0]] if len(set(trial.dtypes)) == 1 else "mixed"
         results = self._results.setdefault(key, {})
         if self._amp.setdefault(key, trial.amp) != trial.amp or operands in results:

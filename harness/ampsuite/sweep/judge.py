@@ -24,6 +24,7 @@ class Difference:
     place: tuple[int, int] = (0, 0)  # outputs or gradients, and which of them
     allowed: float = 0.0  # the distance from the twin that the dtypes explain
     expected: str = ""  # source text: the dtypes that would do, or the exception's type
+    message: str = ""  # torch's own
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,37 @@ class Judge:
         if refusal and self._refuses_by_design(trial, refusal, must_accept):
             return Judgement(result="refused")
         found = list(self._differences(trial, tried, twin))
-        must_mix = must_accept and len(set(trial.dtypes)) > 1
-        if trial.way.against_fp32 and found and found[0].kind == "warning" and not must_mix:
-            # A warning about 16-bit operands themselves has nothing to do with autocast.
-            alone = self._twin(dataclasses.replace(trial, amp=None))
-            found = [d for d in found if not any(d.expected in w for w in alone.warnings)]
         if found and trial.way.controlled:
-            control = without_amp(trial)
-            plain = self._run(control, tried=True)
-            if plain.refusal and not twin.refusal:
+            anyway = self._control(without_amp(trial))
+            if not twin.refusal and any(each.kind == "raises" for each in anyway):
                 return Judgement(passed_over="the mode cannot run it, even without AMP")
-            anyway = {
-                (d.kind, d.place) for d in self._differences(control, plain, self._twin(control))
-            }
-            found = [each for each in found if (each.kind, each.place) not in anyway]
+            found = _without(found, anyway)
+        must_mix = must_accept and len(set(trial.dtypes)) > 1
+        if found and trial.dtypes != trial.fp32 and not must_mix:
+            # What 16-bit operands do with autocast off is not autocast's doing.
+            alone = dataclasses.replace(trial, amp=None)
+            if trial.way.controlled:
+                found = _without(found, self._control(alone))
+            else:
+                found = [d for d in found if d.message not in self._twin(alone).warnings]
         return Judgement(found[0] if found else None, result=_result(tried))
+
+    def _control(self, trial: Trial) -> list[Difference]:
+        return list(self._differences(trial, self._run(trial, tried=True), self._twin(trial)))
+
+    def skips_autocast(self, trial: Trial, found: Difference) -> bool:
+        """Whether the mode refuses, or changes a dtype, just as turning autocast off does."""
+        if not trial.way.controlled or found.kind not in ("raises", "dtype"):
+            return False
+        off = self._twin(dataclasses.replace(without_amp(trial), dtypes=trial.dtypes))
+        if found.kind == "raises":
+            return bool(off.refusal)
+        with_autocast, without = _at(self._twin(trial), found.place), _at(off, found.place)
+        return (
+            with_autocast is not None
+            and without is not None
+            and with_autocast.dtype != without.dtype
+        )
 
     def _refuses_by_design(self, trial: Trial, refusal: Refusal, must_accept: bool) -> bool:
         """Autocast promises nothing for operands that the subject refuses without it."""
@@ -106,8 +123,10 @@ class Judge:
         if leaked := [part for part in tried.leaked if part not in twin.leaked]:
             yield Difference("state", f"leaves autocast's state changed: {', '.join(leaked)}")
         if tried.refusal and not twin.refusal:
-            text = f"raises{' in backward' * tried.refusal.in_backward}: {tried.refusal.message}"
-            yield Difference("raises", text, expected=tried.refusal.type)
+            text = "raises in backward" if tried.refusal.in_backward else "raises"
+            yield Difference(
+                "raises", text, expected=tried.refusal.type, message=tried.refusal.message
+            )
         if tried.refusal or twin.refusal:
             return
         if len(tried.tensors[0]) != len(twin.tensors[0]):
@@ -123,7 +142,7 @@ class Judge:
         if not (trial.sample.program or trial.way.emulated):
             for message in tried.warnings:
                 if message not in twin.warnings:
-                    yield Difference("warning", f"warns: {message}", expected=message[:40])
+                    yield Difference("warning", "warns", message=message)
 
     def _compared(
         self,
@@ -177,6 +196,11 @@ class Judge:
             dtype = torch.float16 if seed == 1 and _uses_fp16(trial) else precision
             noisy = _at(self._noisy(control, dtype, seed), place)
             yield math.inf if noisy is None else twins.distance(noisy, exact)
+
+
+def _without(found: list[Difference], excused: list[Difference]) -> list[Difference]:
+    places = {(each.kind, each.place) for each in excused}
+    return [each for each in found if (each.kind, each.place) not in places]
 
 
 def _uses_fp16(trial: Trial) -> bool:

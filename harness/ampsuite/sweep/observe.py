@@ -70,7 +70,8 @@ def _state(device: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def restoring(device: str) -> Iterator[list[str]]:
     """Puts autocast's state back afterwards. The list then names the parts that needed it."""
-    before, leaked = _state(device), []
+    before, deterministic = _state(device), torch.are_deterministic_algorithms_enabled()
+    leaked: list[str] = []
     try:
         yield leaked
     finally:
@@ -84,6 +85,8 @@ def restoring(device: str) -> Iterator[list[str]]:
             torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
         torch.set_grad_enabled(True)
+        if torch.are_deterministic_algorithms_enabled() != deterministic:
+            torch.use_deterministic_algorithms(deterministic)
 
 
 def observe(trial: Trial, tried: bool) -> Outcome:
@@ -128,6 +131,7 @@ class Footprint:
     called: frozenset[str] = frozenset()  # the ops that the sample calls itself
     reached: frozenset[str] = frozenset()
     random: bool = False
+    weighted: bool = False
 
 
 @functools.lru_cache(maxsize=32)
@@ -141,5 +145,6 @@ def footprint(sample: Sample, device: str, training: bool = True) -> Footprint:
         before = random_state()
         torch.set_grad_enabled(training)
         called, reached = ops_of(lambda: forward(*inputs))
-        return Footprint(called, reached, not torch.equal(before, random_state()))
+        random = not torch.equal(before, random_state())
+        return Footprint(called, reached, random, bool(list(net.parameters())))
     return Footprint()

@@ -13,10 +13,19 @@ from ampsuite.compat.api import at_least
 from ampsuite.compat.op_tracing import autocast_ops
 from ampsuite.sweep import ways
 from ampsuite.sweep.observe import footprint
+from ampsuite.sweep.subjects import programs
 from ampsuite.sweep.subjects.model import Origin, Sample, Subject
 from ampsuite.sweep.trial import Earlier, Trial, Way, other_half
 
 FP32 = torch.float32
+_SMALL_PROGRAM = 4  # statements
+_SMALL_SAMPLE = 4  # different ops
+# What a model is made of, for the ways that can afford only a few subjects.
+BLOCKS = ("torch.nn.Sequential", "torch.nn.TransformerEncoderLayer")
+_COMMON = (
+    BLOCKS[0],
+    *(f"torch.nn.{name}" for name in ("Conv2d", "BatchNorm2d", "MultiheadAttention", "LSTM")),
+)
 _ruled_ops = functools.cache(autocast_ops)
 
 
@@ -55,10 +64,10 @@ def _autocast_acts(sample: Sample, device: str) -> bool:
     return bool(footprint(sample, device).reached & _ruled_ops(device))
 
 
-def _has_weights(subject: Subject) -> bool:
-    weighted = {"aten::linear", "aten::convolution", "aten::lstm", "aten::gru"}
+def _has_weights(subject: Subject, device: str) -> bool:
+    """Weights that autocast casts, and so caches."""
     sample = subject.samples[0]
-    return bool(sample.members) and bool(footprint(sample, "cpu").reached & weighted)
+    return footprint(sample, device).weighted and _autocast_acts(sample, device)
 
 
 def _programs(
@@ -92,7 +101,7 @@ def eager(subject: Subject, device: str) -> Iterator[Trial]:
             yield from _trials(sample, ways.EAGER, device, operands, amp)
         if sample.members or sample is first:
             yield from _trials(sample, ways.EAGER, device, "fp32 first", default, training=False)
-    if subject.origin == Origin.LAYER and _has_weights(subject):
+    if subject.origin == Origin.LAYER and _has_weights(subject, device):
         for earlier in (ways.AFTER_NO_GRAD, ways.AFTER_PASS, ways.AFTER_FP32):
             yield from _trials(first, ways.EAGER, device, "fp32", earlier=earlier)
     can_fake = device == "cpu" and torch.version.cuda and at_least("2.4") and not first.members
@@ -117,50 +126,79 @@ def _optimizer(subject: Subject, device: str) -> Iterator[Trial]:
             )
 
 
-def compiled(subject: Subject, device: str) -> Iterator[Trial]:
+def _worth_tracing(subject: Subject, device: str) -> bool:
+    """Tracing costs a hundred eager calls, so it goes to what is small, and meets two dtypes."""
     first = subject.samples[0]
     if subject.origin == Origin.PROGRAM:
-        yield from _programs(subject, device, [ways.AOT_EAGER])
+        return programs.length(first.program) <= _SMALL_PROGRAM
+    if subject.name in (*BLOCKS, *_COMMON):
+        return True
+    if len(footprint(first, device).called) > _SMALL_SAMPLE or ".Lazy" in subject.name:
+        return False
+    if subject.origin == Origin.LAYER:  # one without weights is its function, which is swept
+        return bool(subject.name.startswith("torch.nn.") and footprint(first, device).weighted)
+    mixes = first.floats > 1 and subject.name.startswith("torch.nn.")
+    return subject.origin == Origin.OP and (mixes or _autocast_acts(first, device))
+
+
+def _telling(sample: Sample, device: str) -> str:
+    """fp32 operands show what autocast casts. Where it casts nothing, mixed ones show more."""
+    return "fp32" if _autocast_acts(sample, device) else "first"
+
+
+def _program(sample: Sample, way: Way, device: str, earlier: Earlier | None = None) -> Trial:
+    """Under autocast, unless it opens a region of its own."""
+    amp = None if sample.program[0].feature == "bf16" else halves(device)[0]
+    return Trial(sample, way, device, amp, (FP32,), earlier=earlier)
+
+
+def compiled(subject: Subject, device: str) -> Iterator[Trial]:
+    first = subject.samples[0]
+    if not _worth_tracing(subject, device):
+        return
+    if subject.origin == Origin.PROGRAM:
+        yield _program(first, ways.AOT_EAGER, device)
         if len(first.program) == 1:
             yield Trial(first, ways.DYNAMO, device, None, (FP32,), earlier=ways.AFTER_AUTOCAST)
-            yield from _trials(first, ways.FULL_GRAPH, device, "fp32", earlier=ways.AFTER_FP32)
-    elif _autocast_acts(first, device):
-        operands = "fp32" if subject.origin == Origin.MODEL else "fp32 first"
-        yield from _trials(first, ways.AOT_EAGER, device, operands)
-        if subject.origin == Origin.LAYER and _has_weights(subject):
-            yield from _trials(first, ways.AOT_EAGER, device, "fp32", training=False)
-    elif first.floats > 1 or subject.name.startswith("torch.nn."):
+        return
+    yield from _trials(first, ways.AOT_EAGER, device, _telling(first, device))
+    if subject.name.startswith("torch.nn.functional") and first.floats > 2:
         yield from _trials(first, ways.AOT_EAGER, device, "first")
+    if subject.name in _COMMON:
+        yield from _trials(first, ways.AOT_EAGER, device, "fp32", training=False)
+    if subject.name == BLOCKS[0]:
+        yield from _trials(first, ways.DYNAMIC, device, "fp32", earlier=ways.AFTER_FP32)
 
 
 def inductor(subject: Subject, device: str) -> Iterator[Trial]:
-    for training in (True, False):
-        yield from _trials(subject.samples[0], ways.INDUCTOR, device, "fp32", training=training)
+    training = subject.name == BLOCKS[0]
+    yield from _trials(subject.samples[0], ways.INDUCTOR, device, "fp32", training=training)
 
 
 def exported(subject: Subject, device: str) -> Iterator[Trial]:
     first = subject.samples[0]
     jit = [ways.JIT_TRACE] * hasattr(torch.jit, "trace")
-    export = [ways.EXPORT] * at_least("2.2")
-    strict = [ways.STRICT_EXPORT] * at_least("2.2")
+    export = [ways.EXPORT, ways.STRICT_EXPORT] * at_least("2.2")
+    if not _worth_tracing(subject, device):
+        return
     if subject.origin == Origin.PROGRAM:
-        yield from _programs(subject, device, export + strict * (len(first.program) == 1))
+        for way in export[: 2 if len(first.program) == 1 else 1]:
+            yield _program(first, way, device)
         return
-    if not _autocast_acts(first, device):
-        if first.floats > 1 and subject.name.startswith("torch.nn.") and export:
-            yield from _trials(first, ways.EXPORT, device, "first")
-        return
-    for way in jit + export:
-        yield from _trials(first, way, device, "first" if first.floats > 1 else "fp32")
-    if subject.origin == Origin.LAYER and _has_weights(subject):
-        more = [ways.DECOMPOSED, ways.EXPORTED_BEFORE] * bool(export)
-        more += [ways.JIT_SCRIPT, ways.JIT_FREEZE] * bool(jit)
-        for way in [ways.MAKE_FX, ways.SYMBOLIC_TRACE, *jit, *strict, *more]:
+    for way in jit + export[:1]:
+        yield from _trials(first, way, device, _telling(first, device))
+    if subject.name in _COMMON:
+        more = [ways.STRICT_EXPORT, ways.DECOMPOSED, ways.EXPORTED_BEFORE] * bool(export)
+        more += [ways.JIT_TRACE, ways.JIT_SCRIPT, ways.JIT_FREEZE] * bool(jit)
+        for way in [ways.MAKE_FX, ways.SYMBOLIC_TRACE, *more]:
             yield from _trials(first, way, device, "fp32", training=False)
 
 
 def func(subject: Subject, device: str) -> Iterator[Trial]:
     first = subject.samples[0]
+    # torch.func takes no custom function without rules of its own, and no lazy layer.
+    if (first.program and first.prologue) or ".Lazy" in subject.name:
+        return
     if subject.origin == Origin.PROGRAM:
         yield from _programs(subject, device, [ways.VMAP, ways.GRAD, ways.JVP])
         return
@@ -183,11 +221,11 @@ def checkpointed(subject: Subject, device: str) -> Iterator[Trial]:
     acts = _autocast_acts(first, device)
     for way in variants if acts else variants[:2]:
         yield from _trials(first, way, device, "fp32" if acts else "first")
-    if subject.origin == Origin.LAYER and _has_weights(subject):
+    if subject.origin == Origin.LAYER and _has_weights(subject, device):
         yield from _trials(first, ways.SEQUENTIAL, device, "fp32")
         for way, earlier in itertools.product(variants, [ways.AFTER_PASS, ways.AFTER_NO_GRAD]):
             yield from _trials(first, way, device, "fp32", earlier=earlier)
-        if subject.name in BLOCKS and _has_compile():
+        if subject.name == BLOCKS[0] and _has_compile():
             yield from _trials(first, ways.COMPILED_CHECKPOINT, device, "fp32")
 
 
@@ -211,17 +249,6 @@ def _has_compile() -> bool:
     return at_least("2.1")  # 2.0's cannot trace an autocast block, nor run on Python 3.11
 
 
-# What a model is made of, for the stages that can afford only a few subjects.
-BLOCKS = ("torch.nn.Sequential", "torch.nn.TransformerEncoderLayer")
-_SHARDED = (
-    *BLOCKS,
-    "torch.nn.Linear",
-    "torch.nn.BatchNorm2d",
-    "torch.nn.LayerNorm",
-    "torch.nn.GRU",
-)
-
-
 @dataclass(frozen=True)
 class Stage:
     mode: str
@@ -239,10 +266,10 @@ class Stage:
 # The longest batches first.
 STAGES = (
     Stage("compile", inductor, 10, lambda s: s.name in BLOCKS, _has_compile, "g++", patience=5),
-    Stage("compile", compiled, 80, exists=_has_compile),
-    Stage("export", exported, 120),
+    Stage("compile", compiled, 120, exists=_has_compile),
+    Stage("export", exported, 200),
     Stage(
-        "distributed", distributed, 10, lambda s: s.name in _SHARDED, torch.distributed.is_available
+        "distributed", distributed, 10, lambda s: s.name in _COMMON, torch.distributed.is_available
     ),
     Stage("func", func, 120, exists=lambda: hasattr(torch, "func")),
     Stage("checkpoint", checkpointed, 200),

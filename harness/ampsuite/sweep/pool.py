@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Protocol
 
 from ampsuite.envs.children import kill_tree
 
@@ -20,13 +21,19 @@ _NOTE_BYTES = 2**20
 
 # A job says what it is about to do, and how many seconds that may take.
 Announce = Callable[[object, int], None]
-Job = Callable[[Announce], object]
 
 
 @dataclass(frozen=True)
 class Death:
     status: int | None  # None: stopped at the time limit
     announced: object  # the last thing, or None
+
+
+class Job(Protocol):
+    def __call__(self, announce: Announce) -> object: ...
+
+    def after(self, death: Death) -> object:
+        """What stands for the result if the process dies. It is called in the parent."""
 
 
 @dataclass
@@ -56,8 +63,8 @@ def _work(
 
 def results(
     batches: deque[Sequence[Job]], workers: Sequence[Mapping[str, str]]
-) -> Iterator[tuple[Job, object]]:
-    """Each job with its result or its `Death`. The caller may add batches as it goes."""
+) -> Iterator[object]:
+    """Each job's result, as it comes. The caller may add batches as it goes."""
     context = multiprocessing.get_context("fork")
     forks: dict[Connection, _Fork] = {}
     try:
@@ -78,14 +85,14 @@ def results(
                 try:
                     result = reader.recv()
                 except EOFError:
-                    result = _death(fork)
+                    result = job.after(_death(fork))
                     if fork.jobs:
                         batches.appendleft(list(fork.jobs))
                         fork.jobs.clear()
                 if not fork.jobs:
                     _end(forks.pop(reader))
                     reader.close()
-                yield job, result
+                yield result
     finally:
         for fork in forks.values():
             _end(fork)

@@ -52,38 +52,54 @@ def names_its_cause(message: str) -> bool:
     return bool((names_a_function or not _DTYPE.search(message)) and message_label(message))
 
 
-def _explains(simple: Sight, other: Sight) -> bool:
+def explains(simple: Sight, other: Sight) -> bool:
     """Whether the other subject runs all that the simple one consists of."""
-    if simple.rooted or other.rooted or (simple.mode, simple.family) != (other.mode, other.family):
+    if other.rooted or (simple.mode, simple.family) != (other.mode, other.family):
         return False
     # Inside something larger, a wrong dtype may come out as an error or as other numbers.
-    alike = simple.kind == other.kind or (simple.kind == "dtype" and simple.origin < other.origin)
-    return alike and bool(simple.called) and simple.called <= other.reached
+    spreads = simple.kind == "dtype" and simple.origin < other.origin
+    return (spreads or (simple.kind == other.kind and not simple.rooted)) and _is_part(
+        simple, other
+    )
+
+
+def _is_part(simple: Sight, other: Sight) -> bool:
+    return bool(simple.called) and simple.called <= other.reached
+
+
+def _simplicity(sight: Sight) -> tuple[int, int, str, str, str]:
+    return sight.origin, len(sight.reached), sight.subject, sight.detail, sight.script
 
 
 def findings(sights: Iterable[Sight]) -> list[SweepFinding]:
     groups: dict[str, list[Sight]] = {}
-    for sight in sorted(
-        sights, key=lambda s: (s.origin, len(s.reached), s.subject, s.detail, s.script)
-    ):
-        roots = (name for name, group in groups.items() if _explains(group[0], sight))
+    for sight in sorted(sights, key=_simplicity):
+        roots = (name for name, group in groups.items() if any(explains(s, sight) for s in group))
         groups.setdefault(next(roots, sight.id), []).append(sight)
     found = [_finding(name, group) for name, group in groups.items()]
     return sorted(found, key=lambda each: (MODES.index(each.mode), each.id))
 
 
+def _shown(group: list[Sight]) -> Sight:
+    """The subject that most of the others are built from. A layer counts twice."""
+
+    def weight(sight: Sight) -> int:
+        parts = sum(_is_part(sight, other) for other in group)
+        return parts * (2 if sight.subject.startswith("torch.nn.") else 1)
+
+    return max([sight for sight in group if sight.rooted] or group[:1], key=weight)
+
+
 def _finding(name: str, group: list[Sight]) -> SweepFinding:
-    first = group[0]
-    also = sorted({sight.subject for sight in group} - {first.subject})
-    heading = f"# {name}: {first.subject} {first.detail}. Exits 1 if so.\n"
+    shown = _shown(group)
     return SweepFinding(
         name,
-        first.subject,
-        first.mode,
-        first.kind,
-        first.detail,
-        False,
-        also,
-        first.emulated,
-        heading + first.script,
+        shown.subject,
+        shown.mode,
+        shown.kind,
+        shown.detail,
+        known=False,
+        also=sorted({sight.subject for sight in group} - {shown.subject}),
+        emulated=shown.emulated,
+        script=f"# {name}: {shown.subject}: {shown.detail}. Exits 1 if so.\n{shown.script}",
     )

@@ -82,7 +82,7 @@ def _check(trial: Trial, difference: Difference) -> list[str]:
                 "with warnings.catch_warnings(record=True) as caught:",
                 '    warnings.simplefilter("always")',
                 f"    {tried}",
-                f"if found := [w for w in caught if {difference.expected!r} in str(w.message)]:",
+                f"if found := [w for w in caught if {difference.message[:40]!r} in str(w.message)]:",
                 '    sys.exit(f"warns: {found[0].message}")',
             ]
         case "lost":

@@ -10,9 +10,13 @@ import gc
 import importlib
 import json
 import logging
+import multiprocessing
+import os
 import sys
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +29,7 @@ from ampsuite.records.decode import decode
 from ampsuite.records.sweep import Sweep
 from ampsuite.records.write import anonymous
 from ampsuite.sweep import coverage, pool, roots
-from ampsuite.sweep.check import Check, Checked
+from ampsuite.sweep.check import Check, Checked, CrashControl
 from ampsuite.sweep.hardware import kind_of_hardware
 from ampsuite.sweep.launch import SAMPLE, Request
 from ampsuite.sweep.plans import STAGES
@@ -38,17 +42,25 @@ _IMPORT_SECONDS = 900
 
 
 @dataclass(frozen=True)
+class _Tables:
+    subjects: list[Subject]
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class _ReadTables:
     wanted: tables.Wanted
 
-    def __call__(self, announce: pool.Announce) -> list[Subject] | str:
-        """The subjects, or why there are none."""
+    def __call__(self, announce: pool.Announce) -> _Tables:
         announce(None, _IMPORT_SECONDS)
         try:
             readers = (tables.ops, tables.modules, tables.optimizers)
-            return [subject for read in readers for subject in read(self.wanted)]
+            return _Tables([subject for read in readers for subject in read(self.wanted)])
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
+            return _Tables([], f"{type(error).__name__}: {error}")
+
+    def after(self, death: pool.Death) -> _Tables:
+        return _Tables([], f"their reader {ending(death.status)}")
 
 
 def _matcher(selection: str) -> Callable[[str], bool]:
@@ -63,6 +75,13 @@ def _merged(subjects: Iterable[Subject]) -> list[Subject]:
         before = merged[each.name].samples if each.name in merged else ()
         merged[each.name] = dataclasses.replace(each, samples=before + each.samples)
     return list(merged.values())
+
+
+def _hardware(request: Request) -> str:
+    """Asks in a fork, which may start CUDA."""
+    forks = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, forks, os.environ.update, (request.workers[0],)) as fork:
+        return fork.submit(kind_of_hardware, request.device).result()
 
 
 def _known_facts(request: Request, hardware: str, release: str) -> dict[str, str]:
@@ -89,15 +108,12 @@ class _Gathering:
         self.request, self.wanted = request, _matcher(request.selection)
         self.problems: list[str] = []
         self.subjects: list[Subject] = []
-        self.checks: list[tuple[str, Checked]] = []
+        self.checks: list[Checked] = []
         self.stages = [s for s in STAGES if s.mode in request.modes and s.exists()]
         for stage in [stage for stage in self.stages if stage.lacks(request.device)]:
             self.problems.append(f"{stage.plan.__name__} needs {stage.needs}, which is not on PATH")
             self.stages.remove(stage)
-        ask = deque[Sequence[pool.Job]]([[lambda announce: kind_of_hardware(request.device)]])
-        [(_, self.hardware)] = pool.results(ask, request.workers)
-        if not isinstance(self.hardware, str):
-            sys.exit(f"torch cannot use the device {request.device!r}")
+        self.hardware = _hardware(request)
         self.facts = _known_facts(request, self.hardware, release)
 
     def libraries(self) -> Iterator[Subject]:
@@ -112,8 +128,9 @@ class _Gathering:
     def batches(self, subjects: list[Subject]) -> Iterator[list[pool.Job]]:
         self.subjects += subjects
         for stage in self.stages:
+            shown: list[roots.Sight] = []  # each fork fills a copy of its own
             jobs: list[pool.Job] = [
-                Check(each, stage, self.request.device, self.facts)
+                Check(each, stage, self.request.device, self.facts, shown)
                 for each in subjects
                 if each.samples and stage.takes(each)
             ]
@@ -129,27 +146,23 @@ class _Gathering:
         if self.request.device == "cpu":  # with a card, tracing would start CUDA
             _warm_up({stage.mode for stage in self.stages})
         gc.freeze()  # or each fork's collector would touch, and so copy, all of torch's objects
-        for job, result in pool.results(queue, self.request.workers):
-            if isinstance(job, Check):
-                checked = job.after(result) if isinstance(result, pool.Death) else result
-                assert isinstance(checked, Checked)
-                self.checks.append((job.stage.mode, checked))
-                continue
-            if not isinstance(result, list):
-                why = (
-                    f"the reader {ending(result.status)}"
-                    if isinstance(result, pool.Death)
-                    else result
-                )
-                self.problems.append(f"torch's sample tables cannot be imported: {why}")
-                result = []
-            queue += self.batches(_merged([*ours, *result]))
+        for result in pool.results(queue, self.request.workers):
+            if isinstance(result, Checked):
+                self.checks.append(result)
+            elif isinstance(result, CrashControl):
+                queue.append([result])
+            elif isinstance(result, _Tables):
+                if result.problem:
+                    self.problems.append(
+                        f"torch's sample tables cannot be imported: {result.problem}"
+                    )
+                queue += self.batches(_merged([*ours, *result.subjects]))
 
     def sweep(self) -> Sweep:
         checked: Counter[str] = Counter()
         passed_over: Counter[str] = Counter()
-        for mode, each in self.checks:
-            checked[mode] += each.compared
+        for each in self.checks:
+            checked[each.mode] += each.compared
             passed_over += each.passed_over
         present = {stage.mode for stage in self.stages}
         for mode in self.request.modes:
@@ -159,17 +172,16 @@ class _Gathering:
                 self.problems.append(f"the {mode} mode compared nothing")
         if not self.subjects:
             self.problems.append(f"no subject matches {self.request.selection!r}")
-        results = [each for _, each in self.checks]
         whole = "eager" in present and not self.request.selection
-        reached = {op for each in results for op in each.reached}
-        problems = self.problems + [problem for each in results for problem in each.problems]
+        reached = {op for each in self.checks for op in each.reached}
+        problems = self.problems + [problem for each in self.checks for problem in each.problems]
         return Sweep(
             self.request.modes,
-            roots.findings(sight for each in results for sight in each.sights),
-            str(self.hardware),
+            roots.findings(sight for each in self.checks for sight in each.sights),
+            self.hardware,
             checked=dict(sorted(checked.items())),
             passed_over=dict(sorted(passed_over.items())),
-            facts=dict(sorted(fact for each in results for fact in each.facts.items())),
+            facts=dict(sorted(fact for each in self.checks for fact in each.facts.items())),
             uncovered=coverage.uncovered(self.subjects, reached, self.request.device) * whole,
             problems=sorted(map(anonymous, problems)),
             selection=self.request.selection,
@@ -178,6 +190,8 @@ class _Gathering:
 
 def main(asked: str, answer: str) -> None:
     logging.disable(logging.ERROR)  # the compiler logs every failure that it also raises
+    warnings.simplefilter("ignore")
+    torch.set_warn_always(True)  # or only the first subject of a batch would get a warning
     release = str(torch.__version__).partition("+")[0]
     gathering = _Gathering(decode(Request, json.loads(asked)), release)
     gathering.run()

@@ -6,9 +6,6 @@ from ampsuite.compat.script_lines import IMPORT_FAKE_MODE
 from ampsuite.sweep.trial import Earlier, Way
 
 AFTER_NO_GRAD = Earlier("after a no_grad pass", ("with torch.no_grad(): f(*inputs)",), True)
-AFTER_INFERENCE = Earlier(
-    "after an inference_mode pass", ("with torch.inference_mode(): f(*inputs)",), True
-)
 AFTER_PASS = Earlier("after an earlier pass", ("f(*inputs)",), True)
 AFTER_FP32 = Earlier("after a call without autocast", ("f(*inputs)",), False)
 AFTER_AUTOCAST = Earlier(
@@ -73,7 +70,6 @@ def _compiled(backend: str, options: str = "") -> Way:
 
 DYNAMO = _compiled("eager")
 AOT_EAGER = _compiled("aot_eager")
-FULL_GRAPH = _compiled("aot_eager", ", fullgraph=True")
 DYNAMIC = _compiled("aot_eager", ", dynamic=True")
 INDUCTOR = _compiled("inductor")
 

@@ -37,7 +37,7 @@ def _function(cast_inputs: bool, setup_context: bool) -> tuple[str, ...]:
         *saving,
         "@staticmethod",
         "@torch.amp.custom_bwd(device_type=DEVICE)",
-        "def backward(ctx, g): return g @ ctx.saved_tensors[1].T, ctx.saved_tensors[0].T @ g",
+        "def backward(ctx, g): x, w = ctx.saved_tensors; return g @ w.T, x.T @ g",
     ]
     return ("class Product(torch.autograd.Function):", *indented(methods))
 
@@ -126,6 +126,10 @@ def _lines(program: Program, plain: bool, depth: int = 0) -> Iterator[str]:
 
 def features(program: Program) -> frozenset[str]:
     return frozenset().union(*({each.feature} | features(each.inner) for each in program))
+
+
+def length(program: Program) -> int:
+    return sum(1 + length(each.inner) for each in program)
 
 
 def rendered(program: Program) -> Sample:

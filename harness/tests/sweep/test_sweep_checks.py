@@ -1,0 +1,167 @@
+"""One subject at a time, in this process, with faults planted in torch."""
+
+import dataclasses
+import random
+import warnings
+
+import pytest
+import torch
+
+from ampsuite.compat.api import autocast_state, set_autocast_state
+from ampsuite.sweep import plans, roots, scripts, ways
+from ampsuite.sweep.check import Check
+from ampsuite.sweep.judge import Difference
+from ampsuite.sweep.subjects import programs
+from ampsuite.sweep.subjects.model import Operand, Origin, Statement, Subject, call, layer, x
+from ampsuite.sweep.trial import Trial
+
+TANH = Subject("torch.tanh", Origin.OP, (call("torch.tanh(a)", x(4, 5)),))
+MATMUL = Subject("torch.mm", Origin.OP, (call("torch.mm(a, b)", x(4, 5), x(5, 3)),))
+
+
+def checked(subject, plan=plans.eager, **more):
+    stage = next(stage for stage in plans.STAGES if stage.plan is plan)
+    return Check(subject, stage, "cpu", **more)(lambda what, seconds: None)
+
+
+def plant(monkeypatch, name, fault, when=lambda: autocast_state("cpu")[0]):
+    original = getattr(torch, name)
+    monkeypatch.setattr(
+        torch, name, lambda *args: fault(original(*args)) if when() else original(*args)
+    )
+
+
+def refuse(out):
+    raise RuntimeError("expected another dtype")
+
+
+def warn(out):
+    warnings.warn("falling back to a slow kernel", stacklevel=1)
+    return out
+
+
+def leak(out):
+    torch.autocast_increment_nesting()
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("lost", torch.Tensor.detach),
+        ("numbers", lambda out: out + 0.1 * out.detach()),
+        ("numbers", lambda out: out + 0.1 * (out - out.detach())),
+        ("nonfinite", lambda out: out / 0),
+        ("dtype", torch.Tensor.double),
+        ("shape", torch.Tensor.flatten),
+        ("raises", refuse),
+        ("warning", warn),
+        ("state", leak),
+    ],
+)
+def test_a_fault_is_found_with_a_script_that_shows_it_only_while_it_is_there(kind, fault):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch, "tanh", fault)
+        [finding] = roots.findings(checked(TANH).sights)
+        assert (finding.kind, finding.subject) == (kind, "torch.tanh")
+        assert scripts.shows(finding.script, "cpu")
+    assert not scripts.shows(finding.script, "cpu")
+    assert len(finding.script.splitlines()) <= 30
+    assert "ampsuite" not in finding.script
+
+
+@pytest.mark.parametrize("plan", [plans.eager, plans.func, plans.checkpointed])
+def test_a_sound_op_has_no_finding(plan):
+    result = checked(MATMUL, plan)
+    assert result.compared and not result.sights
+
+
+def test_rounding_that_the_op_amplifies_is_no_finding():
+    cancels = call("(a @ b + 100) - (a @ b + 100.5).float()", x(4, 5), x(5, 3))
+    overflows = call("a @ a", Operand("torch.full((4, 4), 300.0)"))
+    assert not checked(Subject("torch.mm", Origin.OP, (cancels, overflows))).sights
+
+
+def test_a_missing_kernel_is_a_fact(monkeypatch):
+    plant(monkeypatch, "tanh", lambda t: t if t.dtype == torch.float32 else refuse(t), lambda: True)
+    result = checked(TANH)
+    assert not result.sights
+    assert result.facts == {"torch.tanh": "bf16 gives refused, fp16 gives refused"}
+
+
+def test_a_layer_has_to_take_16_bit_input_with_its_fp32_weights():
+    strict = layer(
+        "torch.nn.Linear(5, 1)", x(5), use="torch.heaviside(a, self.layer.bias).sum().detach()"
+    )
+    assert [s.kind for s in checked(Subject("Strict", Origin.LAYER, (strict,))).sights] == [
+        "raises"
+    ]
+
+
+def test_a_result_dtype_is_held_to_the_baseline(monkeypatch):
+    known = checked(MATMUL).facts
+    assert not checked(MATMUL, known_facts=known).sights
+    plant(monkeypatch, "mm", torch.Tensor.float)
+    assert not checked(MATMUL).sights
+    assert [s.id for s in checked(MATMUL, known_facts=known).sights] == ["eager-dtype-changed-mm"]
+
+
+def test_what_a_mode_gets_wrong_without_amp_too_is_no_finding(monkeypatch):
+    def without_grad():
+        return not torch.is_grad_enabled()  # as in a reentrant checkpoint's first pass
+
+    plant(monkeypatch, "tanh", lambda out: out * 2, without_grad)
+    assert not checked(TANH, plans.checkpointed).sights
+    plant(
+        monkeypatch, "mm", lambda out: out * 2, lambda: without_grad() and autocast_state("cpu")[0]
+    )
+    [sight] = checked(MATMUL, plans.checkpointed).sights
+    assert sight.id == "checkpoint-reentrant-numbers-mm"
+
+
+def test_what_is_built_on_a_faulty_op_joins_its_finding_in_any_order(monkeypatch):
+    plant(monkeypatch, "tanh", torch.Tensor.detach)
+    plant(monkeypatch, "mm", torch.Tensor.detach)
+    user = Subject("torch.nn.User", Origin.LAYER, (call("torch.tanh(a).sin()", x(3)),))
+    sights = [sight for each in (user, MATMUL, TANH) for sight in checked(each).sights]
+    found = roots.findings(sights)
+    assert {f.id: f.also for f in found} == {"eager-lost-mm": [], "eager-lost-tanh": [user.name]}
+    assert roots.findings(sights[::-1]) == found
+
+
+def test_a_program_shrinks_to_the_lines_that_matter(monkeypatch):
+    plant(
+        monkeypatch,
+        "cat",
+        torch.Tensor.detach,
+        lambda: autocast_state("cpu") == (True, torch.float16),
+    )
+    inner = Statement("uncached", (Statement("linear"), Statement("fp16", (Statement("cat"),))))
+    sample = programs.rendered((Statement("no_grad", (Statement("matmul"),)), inner))
+    [sight] = checked(Subject(programs.NAME, Origin.PROGRAM, (sample,))).sights
+    assert sight.label == "cat-fp16"
+
+
+def test_a_check_puts_autocast_back(monkeypatch):
+    before = autocast_state("cpu")
+    plant(
+        monkeypatch,
+        "tanh",
+        lambda t: set_autocast_state("cpu", True, torch.float16) or t,
+        lambda: True,
+    )
+    checked(TANH)
+    assert autocast_state("cpu") == before
+
+
+def test_the_script_of_each_single_block_fits_in_30_lines():
+    chance = random.Random(0)
+    for subject in programs.subjects():
+        sample = subject.samples[0]
+        if len(programs.features(sample.program)) <= 2:
+            way = chance.choice([ways.EAGER, ways.AOT_EAGER, ways.NON_REENTRANT, ways.GRAD])
+            trial = Trial(sample, way, "cpu", torch.bfloat16, (torch.float32,))
+            for each in (trial, dataclasses.replace(trial, device="cuda")):
+                text = scripts.script(each, Difference(chance.choice(["raises", "numbers"]), ""))
+                compile(text, "script", "exec")
+                assert len(text.splitlines()) < scripts.MAX_LINES
