@@ -32,7 +32,9 @@ class Checked:
 
 
 def _symptom(difference: Difference) -> tuple[str, str]:
-    return difference.kind, roots.message_label(difference.message)
+    # A lost gradient is a wrong one for as long as another line adds to it.
+    kind = "numbers" if difference.kind == "lost" else difference.kind
+    return kind, roots.message_label(difference.message)
 
 
 @dataclass(frozen=True)

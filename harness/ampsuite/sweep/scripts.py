@@ -82,8 +82,8 @@ def _check(trial: Trial, difference: Difference) -> list[str]:
                 "with warnings.catch_warnings(record=True) as caught:",
                 '    warnings.simplefilter("always")',
                 f"    {tried}",
-                f"if found := [w for w in caught if {difference.message[:40]!r} in str(w.message)]:",
-                '    sys.exit(f"warns: {found[0].message}")',
+                f"if any({difference.message[:40]!r} in str(w.message) for w in caught):",
+                '    sys.exit(f"warns: {[str(w.message) for w in caught]}")',
             ]
         case "lost":
             return [*pair, 'if got is None and want is not None: sys.exit("a gradient is lost")']
