@@ -31,7 +31,6 @@ class Trace:
     scales: list[float] = field(default_factory=list)
     moved: list[bool] = field(default_factory=list)
     weights: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
-    travelled: float = 0.0  # the distance from the first weights to the last
     finite: bool = True  # weights and buffers, at the end
     notes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
@@ -39,8 +38,9 @@ class Trace:
     checks: int = 0
     failure: Failure | None = None
     emulated: bool = False
-    used_the_card: bool = False
     peer: "Trace | None" = None  # the second rank's
+    travelled: float = 0.0  # the distance from the first weights to the last
+    used_the_card: bool = False
 
     @property
     def applied(self) -> int:

@@ -169,11 +169,11 @@ class Record:
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     partial: bool = False  # the run was cut short
-    not_run: list[str] = field(default_factory=list)  # ids that a partial run never judged
     selection: str = ""  # how the cases were narrowed; empty if they were not
     too_slow: list[str] = field(default_factory=list)  # ids left out for want of --slow
     cases: dict[str, CaseText] = field(default_factory=dict)
     comparison: Comparison | None = None  # set by `ampsuite ab`, whose record has no results
+    not_run: list[str] = field(default_factory=list)  # ids that a partial run never judged
     sweep: Sweep | None = None
 
 

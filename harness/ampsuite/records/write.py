@@ -30,7 +30,8 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
     """Writes into `out`/runs under a name that no other run takes, and returns the path."""
     data = _without_defaults(dataclasses.replace(record, ampsuite=__version__))
     data |= {"schema": record.schema, "throughput": data.get("throughput", [])}
-    data["results"] = [{"message": "", **result} for result in data["results"]]
+    for entry in (*data["results"], *data.get("comparison", {}).get("ratios", [])):
+        entry.setdefault("message", "")
     _anonymise(data)
     path = replacing or out / "runs" / _file_name(record)
     try:

@@ -176,7 +176,8 @@ class Collector:
     def _limit_time(config: pytest.Config, item: pytest.Item) -> None:
         seconds = config.getoption("timeout", None)
         if seconds is None:
-            seconds = SLOW_TIME_LIMIT_S if item.get_closest_marker("slow") else TIME_LIMIT_S
+            slow = item.get_closest_marker("slow") or not is_built_in(item.path)  # real models
+            seconds = SLOW_TIME_LIMIT_S if slow else TIME_LIMIT_S
         # Only the thread method stops a hang in C, but it ends the process, so it needs a worker.
         method = {"method": "thread"} if hasattr(config, "workerinput") else {}
         item.add_marker(pytest.mark.timeout(seconds, **method))
