@@ -17,7 +17,7 @@ def with_named_cells(pieces: Iterable[str]) -> Iterator[str]:
     """The same lines, with `(train_loss=nan)` after a row that has NaN in such a column."""
     header, rest = "", ""
     for piece, following in itertools.pairwise(itertools.chain(pieces, [None])):
-        lines = (rest + piece).split("\n")
+        lines = f"{rest}{piece}".split("\n")
         # A row that the piece cuts short is left for the next piece.
         is_cut = following is not None and len(lines[-1]) <= _LONGEST_ROW
         rest, lines[-1] = (lines[-1], "") if is_cut else ("", lines[-1])

@@ -51,7 +51,9 @@ def test_script(script, folder):
 
 
 def is_traced_through_ops(script):
-    """The other causes are judged from the ledger, whatever the trail holds."""
+    """The rest are judged from the ledger, whatever the trail holds."""
+    if "autograd.grad(" in script.source:
+        return True
     return script.cause == "graph-detached" or (
         script.cause and CAUSES[script.cause].family == "range"
     )
@@ -61,6 +63,17 @@ def is_traced_through_ops(script):
 @each_of(filter(is_traced_through_ops, SCRIPTS))
 def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
     monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    test_script(script, folder)
+
+
+@pytest.mark.filterwarnings("ignore")
+@each_of(
+    s
+    for s in SCRIPTS
+    if s.name in ("raises-on-nan", "arc-face", "attention-bias", "gan-detached", "gradient-penalty")
+)
+def test_script_that_is_hard_on_a_card(script, folder, card, monkeypatch):
+    monkeypatch.setattr(trail, "MOST_BYTES", 2000)
     test_script(script, folder)
 
 

@@ -34,7 +34,7 @@ class Deep(nn.Module):
         return x.float().mean()
 
 
-def first_finding(cause, bad_steps, rows=8, depth=40, steps=8):
+def first_finding(cause, bad_steps, rows=8, depth=40, steps=9):
     model, inputs = Deep(depth), torch.full((rows, 8), 2.0)
     spoilt = inputs.clone()
     spoilt[-1, -1] = torch.nan
@@ -93,16 +93,24 @@ def test_on_a_card_one_bad_step_gets_its_cause(card, monkeypatch, cause, op_cost
     assert first_finding(cause, [6]) == (cause, "the call")
 
 
-@pytest.mark.parametrize("cause", PLACES)
-def test_on_a_card_a_fault_that_recurs_gets_its_line(card, monkeypatch, cause):
+@pytest.mark.parametrize(
+    ("cause", "bad_steps"),
+    [*((cause, [1]) for cause in PLACES), ("forward-overflow", [6, 8]), ("underflow", [6, 8])],
+)
+def test_on_a_card_a_fault_that_is_early_or_recurs_gets_its_line(
+    card, monkeypatch, cause, bad_steps
+):
     monkeypatch.setattr(trail, "MOST_BYTES", 0)
-    assert first_finding(cause, range(1, 9)) == (cause, PLACES[cause])
+    assert first_finding(cause, bad_steps) == (cause, PLACES[cause])
 
 
-def test_a_large_healthy_step_never_waits_for_the_card(card, new_loop, monkeypatch):
+def test_after_the_first_few_a_large_healthy_step_never_waits(card, new_loop, monkeypatch):
     monkeypatch.setattr(trail, "MOST_BYTES", 0)
     with ampsuite.watch(quiet=True) as diagnosis:
-        new_loop().train()
+        loop = new_loop()
+        loop.train(4)
+        card.waits.clear()
+        loop.train()
         assert card.waits == []
     assert diagnosis.status == "healthy"
 

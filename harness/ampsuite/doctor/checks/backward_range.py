@@ -1,6 +1,7 @@
 """Gradients that are not finite although the loss is."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -36,15 +37,18 @@ class BackwardRange(Check):
                 room -= max(grad.numel(), _SAMPLE_VALUES // 16)
         if sample:
             run = self.run
-            lineage = run.trail.lineage()
+            # Taken now: by the time that a card answers, the run has let go of them.
+            lineage, roots = run.trail.lineage(), run.backwards[-1].roots if run.backwards else ()
             total = watchpoints.norms(sample).sum()
-            run.readback.read(total, lambda norm: self._applied(norm, step, lineage))
+            run.readback.read(total, lambda norm: self._applied(norm, step, lineage, roots))
 
-    def _applied(self, norm: float, step: StepAttempt, lineage: Lineage) -> None:
+    def _applied(
+        self, norm: float, step: StepAttempt, lineage: Lineage, roots: Sequence[torch.Tensor]
+    ) -> None:
         backward = _finite_pass(step)
         if math.isfinite(norm) or backward is None or any(each.scale for each in step.histories):
             return
-        if not self._search(step, backward, lineage):
+        if not self._search(step, backward, lineage, roots):
             self.run.report(
                 "nonfinite-gradient",
                 backward.site,
@@ -57,16 +61,18 @@ class BackwardRange(Check):
         if not step.skipped:
             self._last_applied = step
         if step.skipped and not self.run.readback.late and (backward := _finite_pass(step)):
-            self._search(step, backward, self.run.trail.lineage())
+            self._search(step, backward, self.run.trail.lineage(), backward.roots)
 
-    def _search(self, step: StepAttempt, backward: Backward, lineage: Lineage) -> bool:
+    def _search(
+        self, step: StepAttempt, backward: Backward, lineage: Lineage, roots: Sequence[torch.Tensor]
+    ) -> bool:
         """Looks for an op that is singular on the very values it had, whatever the scale."""
         run = self.run
         self._searches += 1
         if self._searches > _MOST_SEARCHES and self._searches % 64:
             return False
         tracing = Tracing(run, lineage, weights_moved=run.readback.late)
-        graph = set(tensors.nodes_behind(backward.roots))
+        graph = set(tensors.nodes_behind(roots))
         ops = [op for op in tracing.lineage.ops if getattr(op.output, "grad_fn", None) in graph]
         for judge in (_singular, _hidden_poison):
             for op in reversed(ops):

@@ -76,7 +76,7 @@ class ByHand(Check):
 
     def _factor(self, lineage: Lineage, tensor: torch.Tensor, user: Op, depth: int) -> float | None:
         """By how much the tensor multiplies a scaled gradient; None if it is not one."""
-        returned = self.run.returned_gradients.get(id(tensor))
+        returned = self.run.trail.returned.get(id(tensor))
         op = lineage.maker(tensor, user)
         if op is None or depth == 0:
             return 1.0 if returned and returned[1].scale and not self._unscaled else None

@@ -211,8 +211,9 @@ class NoGradient(Check):
             return last
         # It fed another optimizer. It was meant to serve both if this one's output went into its
         # loss; but not if it is the pass for a GAN's critic, which runs twice and is cut off.
-        if not find_cut(self.run.trail.lineage(), last.roots, optimizer.params):
-            return None
+        lineage = self.run.trail.lineage()
+        if not find_cut(lineage, last.roots, optimizer.params):
+            return last if lineage.lost_unread and tally.fed_from else None
         if tally.fed_from or (last in spare and (another_is_done or len(passes) > 1)):
             return last
         calls = [each.module() for each in self.run.forwards if each.serial > since]

@@ -68,7 +68,7 @@ class NonFinite(Check):
             return
         self._bad, self._last_bad = self._bad + 1, backward
         if origin is not None:
-            self._report(origin, backward.step)
+            self._report(origin, backward.step, backward.traced)
 
     def _check_dropped_after_backward(self) -> None:
         """The script may have seen the bad gradients, and cleared them with no step."""
@@ -101,7 +101,7 @@ class NonFinite(Check):
                 return Origin("nonfinite-weights", run.forwards[-1].site, evidence)
         return None
 
-    def _report(self, origin: Origin, step: int) -> None:
+    def _report(self, origin: Origin, step: int, traced: bool) -> None:
         run = self.run
         cause, site, evidence, is_placed = origin
         if cause == "nonfinite-weights":
@@ -111,7 +111,7 @@ class NonFinite(Check):
             if loaded and (loaded.step >= step or not run.seen.steps_applied):
                 site = loaded.site
                 evidence += " The weights came that way from this load."
-        is_exact = run.tracing and is_placed
+        is_exact = traced and is_placed
         if is_exact and cause != "nonfinite-weights":
             self._exact = self._exact or (cause, site)
         run.report(
@@ -135,22 +135,34 @@ class NonFinite(Check):
         moment = run.forwards[-1].serial if run.forwards else 0
         went_backward = bool(run.backwards) and run.backwards[-1].serial > moment
         is_known = isinstance(op.output, float)  # the script has waited for the card itself
-        if went_backward or moment == self._examined_at:
+        if went_backward or (is_known and math.isfinite(op.output)):
             return
-        if not (is_known or run.readback.is_free(loss)):
-            return
-        if math.isfinite(op.output if is_known else loss.item()):
+        judge = functools.partial(self._judge_tested, loss, run.trail.lineage(), moment, run.step)
+        if is_known:
+            judge(op.output)
+        else:
+            run.readback.read(loss.detach(), judge)
+
+    def _judge_tested(
+        self, loss: torch.Tensor, lineage: Lineage, moment: int, step: int, value: float
+    ) -> None:
+        run = self.run
+        if math.isfinite(value) or moment == self._examined_at:
             return
         self._examined_at = moment
         self._dropped += 1
         self._dropped_in_a_row += 1
-        origin = self._trace(loss, run.trail.lineage())
+        origin = self._trace(
+            loss, lineage, weights_moved=run.readback.late and run.step > step and not run.scalers
+        )
         if origin is not None and origin is not ROUTINE:
             site = run.weights_loaded.site if run.weights_loaded else None
             if origin.cause == "nonfinite-weights" and site and not run.seen.steps_applied:
                 origin = origin._replace(site=site)
-            run.report(origin.cause, origin.site, origin.evidence, holds=self._is_harmful)
-            self._check_statistics(origin, run.step)
+            run.report(
+                origin.cause, origin.site, origin.evidence, step=step, holds=self._is_harmful
+            )
+            self._check_statistics(origin, step)
 
     def on_error(self, error: Exception) -> None:
         """NaN can raise before there is a loss: in a distribution, BCE or the script's check."""
@@ -167,7 +179,7 @@ class NonFinite(Check):
         if origin is not None and origin is not ROUTINE:
             run.explain(error)
             self._bad += 1
-            self._report(origin, run.step)
+            self._report(origin, run.step, run.tracing)
 
     def _is_harmful(self) -> bool:
         """A script that drops a rare bad batch is doing the right thing."""

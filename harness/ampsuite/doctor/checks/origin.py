@@ -49,7 +49,7 @@ class Tracing:
         return self._came_from_outside(tensor, path)
 
     def _source_of(self, tensor: torch.Tensor, user: Op) -> Op | None:
-        if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.run.returned_gradients:
+        if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.lineage.returned:
             return None
         return self._bad_maker(tensor, user) or self._module_before(tensor, user)
 
@@ -188,6 +188,8 @@ class Tracing:
     def _came_from_outside(self, tensor: torch.Tensor, path: list[Op]) -> Origin | None:
         lineage = self.lineage
         is_computed = not tensor.is_leaf or lineage.forward_of(tensor)
+        if id(tensor) in lineage.returned:
+            return self._returned(tensor)
         if is_computed and (lineage.lost_unread or gap_of(lineage.gaps, tensor)):
             return self._among_dropped_ops(tensor)
         return self._entered_at(tensor, path) if path else None
@@ -195,6 +197,9 @@ class Tracing:
     def _among_dropped_ops(self, tensor: torch.Tensor) -> Origin | None:
         """With the ops gone, the model's inputs and weights still tell which cause it is."""
         lineage = self.lineage
+        for gradient, _ in lineage.returned.values():
+            if nonfinite(gradient):
+                return self._returned(gradient)
         for call in lineage.calls:
             data = [each for each in call.operands if not lineage.forward_of(each)]
             # In any argument but the first, -inf is taken for a mask.
@@ -213,15 +218,17 @@ class Tracing:
         )
         return Origin("forward-overflow", made_in.site, evidence, is_placed=False)
 
+    def _returned(self, gradient: torch.Tensor) -> Origin:
+        _, backward = self.lineage.returned[id(gradient)]
+        if backward.scale is not None:
+            return ROUTINE
+        evidence = (
+            f"`autograd.grad` returned {tensors.describe(gradient)}, and they enter the loss."
+        )
+        return Origin("nonfinite-gradient", backward.site, evidence)
+
     def _entered_at(self, tensor: torch.Tensor, path: list[Op]) -> Origin | None:
         first = path[-1]
-        if returned := self.run.returned_gradients.get(id(tensor)):
-            if returned[1].scale is not None:
-                return ROUTINE
-            evidence = (
-                f"`autograd.grad` returned {tensors.describe(tensor)}, and they enter the loss."
-            )
-            return Origin("nonfinite-gradient", returned[1].site, evidence)
         if masked := self._masked_out(tensor, path):
             return masked
         if not tensor.is_leaf:  # made between two modules, by code that was not traced

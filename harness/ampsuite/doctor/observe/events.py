@@ -41,6 +41,7 @@ class Backward:
     unscaled: bool  # whether the loss, or a part of it, was not
     returns_gradients: bool = False  # `autograd.grad`, which fills no `.grad`
     callers: tuple[Site, ...] = ()
+    traced: bool = False  # whether the ops of its forward pass were recorded
     loss: float | None = None
     read_by_script: bool = False
     consumed: bool = False  # some optimizer has stepped on its gradients

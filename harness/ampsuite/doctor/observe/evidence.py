@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from ampsuite.doctor.observe.lineage import Lineage, Op
-from ampsuite.doctor.observe.readback import Readback
 from ampsuite.doctor.observe.tensors import Taint, measurable, taint_of, tensors_in
 from ampsuite.doctor.sites import Site
 
@@ -22,16 +21,16 @@ _SINGULAR_GRADIENT = {
 class Evidence:
     """Marks, for one iteration, the first op of each line that is of interest."""
 
-    def __init__(self, readback: Readback) -> None:
-        self._readback = readback
+    def __init__(self, may_read: Callable[[torch.Tensor], bool]) -> None:
+        self._may_read = may_read
         self._lines: set[tuple[str, str, Site]] = set()
         self._bytes: Counter[str] = Counter()
         self._taints: dict[int, Taint] = {}
 
-    def mark(self, lineage: Lineage, window: list[Op], room: int) -> None:
+    def mark(self, lineage: Lineage, window: list[Op], room: int, thorough: bool) -> None:
         self._taints = {}
         # What is not finite spreads, so in a healthy pass a look at the loose ends is enough.
-        look = self._readback.eager or self._worst(_loose_ends(window))
+        look = thorough or self._worst(_loose_ends(window))
         for op in window:
             if look and (taint := self._taint_brought_in(lineage, op)):
                 self._keep(lineage, op, taint.name, op.site, room)
@@ -60,14 +59,16 @@ class Evidence:
             each
             for each in op.operands
             # An op in place has overwritten its target, which no longer shows what went in.
-            if each is not op.output and (each.grad_fn or lineage.forward_of(each, op))
+            if each is not op.output
+            and id(each) not in lineage.returned
+            and (each.grad_fn or lineage.forward_of(each, op))
         )
         return taint if taint and taint > self._worst(activations) else Taint.FINITE
 
     def _worst(self, tensors: Iterable[torch.Tensor]) -> Taint:
         worst = Taint.FINITE
         for tensor in tensors:
-            if measurable(tensor) and self._readback.is_free(tensor):
+            if measurable(tensor) and self._may_read(tensor):
                 if id(tensor) not in self._taints:
                     self._taints[id(tensor)] = taint_of(tensor)
                 worst = max(worst, self._taints[id(tensor)])

@@ -83,6 +83,7 @@ class Gradients(Listener):
         scale, unscaled = self._scaling(roots, list(tensors_in(seeds)))
         backward = Backward(sites.here(), run.tick(), run.step, roots, scale, unscaled, returns)
         backward.callers = sites.stack()
+        backward.traced = self.tracer.allowed and run.budget.traces_ops
         run.backwards.append(backward)
         run.seen.backward_passes += 1
         pile = None if returns else self._pile(backward)
@@ -96,10 +97,10 @@ class Gradients(Listener):
         reached = run.ledger.changed()
         ledger.rewrite(reached, lambda old: ledger.after_backward(old, backward, pile))
         if returns and error is None:
-            if len(run.returned_gradients) > 4096 or not run.scalers:
-                run.returned_gradients.clear()
+            if len(run.trail.returned) > 4096 or not run.scalers:
+                run.trail.returned = {}
             if run.scalers:
-                run.returned_gradients.update({id(g): (g, backward) for g in tensors_in(result)})
+                run.trail.returned.update({id(g): (g, backward) for g in tensors_in(result)})
         run.tell.on_backward_ends(backward, error)
         if error is not None:
             run.failed(error)
@@ -235,8 +236,8 @@ class Gradients(Listener):
         run.ledger.changed([slot])
         if value is None:
             slot.history = ledger.after_clearing(slot.history, sites.here())
-        elif id(value) in run.returned_gradients:
-            slot.history = ledger.after_backward(ledger.EMPTY, run.returned_gradients[id(value)][1])
+        elif id(value) in run.trail.returned:
+            slot.history = ledger.after_backward(ledger.EMPTY, run.trail.returned[id(value)][1])
         elif not slot.history.scaled:
             slot.history = ledger.FOREIGN
 

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampsuite.doctor.observe.events import Forward
+from ampsuite.doctor.observe.events import Backward, Forward
 from ampsuite.doctor.observe.tensors import tensors_in
 from ampsuite.doctor.sites import Site
+
+# The gradients that `autograd.grad` has returned, by id, each with its pass.
+Returned = dict[int, tuple[torch.Tensor, Backward]]
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +69,7 @@ class Lineage:
     ops: list[Op]
     gaps: dict[int, Gap] = field(default_factory=dict)
     calls: list[Op] = field(default_factory=list)  # the latest calls of models, with no output
+    returned: Returned = field(default_factory=dict)
     lost_unread: bool = False  # whether ops were dropped without a look at their values
 
     @functools.cached_property

@@ -24,9 +24,9 @@ class Readback:
         self._guarded = guarded
         self._pending: deque[tuple[Any, torch.Tensor | None, Callable[..., None]]] = deque()
 
-    def is_free(self, tensor: torch.Tensor) -> bool:
+    def is_free(self, tensor: torch.Tensor, may_wait: bool = False) -> bool:
         """Whether the tensor's values may be looked at right now."""
-        return not on_card(tensor) or (self.eager and not capturing(tensor))
+        return not on_card(tensor) or ((self.eager or may_wait) and not capturing(tensor))
 
     def read(self, tensor: torch.Tensor, callback: Callable[[Any], None]) -> None:
         """Calls back with `tensor.tolist()`, as the tensor is now."""

@@ -70,7 +70,6 @@ class WatchedRun:
         # would be saved with it. A new parameter overwrites a dead one's entry.
         self.provenance: dict[int, Provenance] = {}
         self.weights_loaded: Call | None = None
-        self.returned_gradients: dict[int, tuple[torch.Tensor, Backward]] = {}
 
         self.step = 1  # the one under way
         self.steps_done = 0
@@ -178,7 +177,7 @@ class WatchedRun:
     def release_iteration(self) -> None:
         """Lets go of the tensors and graphs that were kept for the step just made."""
         self.trail.drop_finished_iteration()
-        self.returned_gradients.clear()
+        self.trail.returned = {}
         for backward in list(self.backwards):
             if backward.serial < self.last_step_at:
                 backward.roots = ()
@@ -186,12 +185,7 @@ class WatchedRun:
     def disown_tensors(self) -> None:
         """For a forked child, where freeing a CUDA event or pinned memory aborts the process."""
         roots = [backward.roots for backward in self.backwards]
-        held = [
-            self.readback.take_pending(),
-            self.trail.lineage(),
-            roots,
-            {**self.returned_gradients},
-        ]
+        held = [self.readback.take_pending(), self.trail.lineage(), roots]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # never freed, not even at exit
         self.trail.clear()
 

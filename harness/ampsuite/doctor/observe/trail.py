@@ -11,21 +11,23 @@ from collections import deque
 import torch
 
 from ampsuite.doctor.observe.evidence import CONTEXT_OPS, Evidence
-from ampsuite.doctor.observe.lineage import Gap, Lineage, Op, gap_of
+from ampsuite.doctor.observe.lineage import Gap, Lineage, Op, Returned, gap_of
 from ampsuite.doctor.observe.readback import Readback
 from ampsuite.doctor.observe.tensors import tensors_in
 
 MOST_BYTES = 64 * 2**20
 _MOST_OPS = 4096
 _MOST_CALLS = 4
+_EARLY_STEPS = 4  # most faults show at once, so these are worth a wait for the card
 _ROOM_TO_EXAMINE = 2**30  # bytes that may be held beyond MOST_BYTES, to give evidence its context
 
 
 class Trail:
     def __init__(self, readback: Readback) -> None:
         self.ops: deque[Op] = deque()  # the latest ones, with none missing between them
+        self.returned: Returned = {}
         self._readback = readback
-        self._evidence = Evidence(readback)
+        self._evidence = Evidence(self._may_read)
         self._older: list[Op] = []  # evidence that has left `ops`
         self._gaps: dict[int, Gap] = {}
         self._calls: deque[Op] = deque(maxlen=_MOST_CALLS)
@@ -34,7 +36,8 @@ class Trail:
         self._iteration = self._oldest_iteration = 0
 
     def lineage(self) -> Lineage:
-        return Lineage([*self._older, *self.ops], self._gaps, [*self._calls], self._lost_unread)
+        ops = [*self._older, *self.ops]
+        return Lineage(ops, self._gaps, [*self._calls], self.returned, self._lost_unread)
 
     def add_call(self, call: Op) -> None:
         """A model's inputs outlast its ops: they tell bad data from an overflow."""
@@ -60,7 +63,7 @@ class Trail:
 
     def mark_iteration_end(self) -> None:
         self._iteration += 1
-        self._evidence = Evidence(self._readback)
+        self._evidence = Evidence(self._may_read)
 
     def drop_finished_iteration(self) -> None:
         now = self._iteration
@@ -76,21 +79,23 @@ class Trail:
         self.mark_iteration_end()
         self.drop_finished_iteration()
 
+    def _may_read(self, tensor: torch.Tensor) -> bool:
+        return self._readback.is_free(tensor, may_wait=self._iteration < _EARLY_STEPS)
+
     def _make_room(self) -> None:
         window = list(self.ops)
         largest = next(tensors_in(max(window, key=lambda op: op.size).output), None)
-        is_readable = largest is None or self._readback.is_free(largest)
-        # A cut graph stops a scaler in the first step, and finding the cut needs no values.
-        room = _room(largest) if is_readable or self._iteration == 0 else 0
+        is_readable = largest is None or self._may_read(largest)
+        room = _room(largest) if is_readable else 0
         if len(window) < 2 * CONTEXT_OPS and self._bytes <= room:
             return
-        if room:
+        if is_readable:
             current = [op for op in window if op.iteration == self._iteration]
-            self._evidence.mark(self.lineage(), current, room)
+            self._evidence.mark(self.lineage(), current, room, thorough=self._readback.eager)
         self._lost_unread |= not is_readable
         self._gaps = {key: gap for key, gap in self._gaps.items() if gap.tensor() is not None}
-        # Down to half, so that the next look is many ops away.
-        while self.ops and (self._bytes > MOST_BYTES / 2 or len(self.ops) > _MOST_OPS / 2):
+        # Down to half, so that the next look is many ops away. Checks are yet to see the newest.
+        while len(self.ops) > 1 and (self._bytes > MOST_BYTES / 2 or len(self.ops) > _MOST_OPS / 2):
             if len(self.ops) <= CONTEXT_OPS and self._bytes <= room / 2:
                 break
             self._drop_oldest()
