@@ -70,7 +70,7 @@ def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
 @each_of(
     s
     for s in SCRIPTS
-    if s.name in ("raises-on-nan", "arc-face", "attention-bias", "gan-detached", "gradient-penalty")
+    if s.name in ("arc-face", "attention-bias", "gan-detached", "gradient-penalty")
 )
 def test_script_that_is_hard_on_a_card(script, folder, card, monkeypatch):
     monkeypatch.setattr(trail, "MOST_BYTES", 2000)

@@ -47,6 +47,15 @@ def test_a_single_bad_batch_is_traced_from_values_that_arrive_late(
     assert diagnosis.seen.steps_skipped == 1
 
 
+def test_a_script_that_gives_up_on_a_loss_that_it_tested_on_the_card(card, new_loop):
+    with pytest.raises(SystemExit), ampsuite.watch(quiet=True) as diagnosis:
+        loop = new_loop()
+        loop.train(3)
+        if not loop.model(torch.full((8,), torch.nan)).sum().isfinite():
+            raise SystemExit(3)
+    assert [each.cause for each in diagnosis.findings] == ["nonfinite-input"]
+
+
 def test_clipping_is_judged_from_values_that_arrive_late(card, new_loop):
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
