@@ -1,6 +1,5 @@
 """Reading text as people really save it, and writing files that are never seen half done."""
 
-import codecs
 import re
 import uuid
 from pathlib import Path
@@ -12,7 +11,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def encoding_of(raw: bytes) -> str:
-    # Imported here, since the doctor loads this module with only the standard library at hand.
+    # Imported here: records are also written where only the standard library is at hand.
     from charset_normalizer import from_bytes
 
     match = from_bytes(raw, cp_isolation=_ENCODINGS).best()
@@ -33,20 +32,6 @@ def read_text(path: Path, max_megabytes: int = 1) -> str:
     if len(raw) > max_megabytes * 2**20:
         raise UserError(f"{path}: over the limit of {max_megabytes} MB")
     return decode_text(raw).replace("\r\n", "\n")
-
-
-def detect_encoding(head: bytes) -> str:
-    """The encoding of a file that starts with these bytes."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 without a BOM: mostly ASCII, so every other byte is zero.
-    sample = head[:256]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
 
 
 def strip_colour(text: str) -> str:

@@ -94,14 +94,15 @@ def _settings(file: Path, section: _Section) -> Settings:
     def requirements(name: str, value: object) -> tuple[str, ...] | Path:
         return path(name, value) if isinstance(value, str) else _texts(name, value)
 
+    usual = Settings()
     settings = Settings(
         file,
-        section.get("cases", paths, ()),
-        section.get("releases", _texts, ()),
-        section.get("cards", _texts, ()),
-        section.get("requirements", requirements, ()),
-        section.get("accept", path, None),
-        section.get("slurm", _slurm, SlurmSettings()),
+        section.get("cases", paths, usual.cases),
+        section.get("releases", _texts, usual.releases),
+        section.get("cards", _texts, usual.cards),
+        section.get("requirements", requirements, usual.requirements),
+        section.get("accept", path, usual.accept),
+        section.get("slurm", _slurm, usual.slurm),
     )
     section.refuse_the_rest()
     return settings
@@ -145,7 +146,7 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) and each.strip() for each in values):
         raise ValueError(f"{name} takes a list of texts, each in quotes")
-    return tuple(values)
+    return tuple(map(str, values))
 
 
 def _count(name: str, value: object) -> int:

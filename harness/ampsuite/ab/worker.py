@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ampsuite.runner.workloads import Workload
+    from ampsuite.runner.workloads import 
 
 WARM_UP_SECONDS = 0.15
 WARM_UP_STEPS = 2
@@ -58,11 +58,12 @@ def stream(step: Callable[[], object], count: int) -> None:
         sys.modules["torch"].cuda.synchronize()
 
 
-def case_workloads(own: Sequence[str]) -> dict[str, "Workload"]:
-    from ampsuite.locate import case_files
+def case_workloads(own: Sequence[str]) -> dict[str, ""]:
+    from ampsuite.locate import adopt, case_files, own_folders
     from ampsuite.runner.workloads import workloads
 
-    return workloads(case_files(map(Path, own)))
+    adopt(map(Path, own))
+    return workloads(case_files(own_folders()))
 
 
 class Worker:

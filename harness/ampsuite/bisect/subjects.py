@@ -6,7 +6,6 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampsuite.compare.difference import broken_environment
 from ampsuite.compare.wording import one_line, stable_wording
 from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
@@ -14,6 +13,7 @@ from ampsuite.errors import UserError
 from ampsuite.files import read_text
 from ampsuite.matrix.cells import Cell, case_options
 from ampsuite.records import Raised, Result
+from ampsuite.records.problems import broken_environment
 
 SKIP_STATUS = 125  # as in git bisect
 MAX_SCRIPT_MEGABYTES = 10

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ampsuite.checkpoints.distributed_files import METADATA
+from ampsuite.checkpoints.folders import list_folder
+from ampsuite.checkpoints.gaps import lacking
 from ampsuite.checkpoints.model import Inspection, Unreadable
 from ampsuite.checkpoints.numbers import check_numbers
 from ampsuite.checkpoints.optimizers import check_fused, is_optimizer
-from ampsuite.checkpoints.reading import checkpoint_files, opened
+from ampsuite.checkpoints.reading import opened
 from ampsuite.checkpoints.scalers import SavedScaler, as_scaler, check_scalers
 from ampsuite.checkpoints.settings import asks_for_fused, stated_precision
 from ampsuite.checkpoints.tensors import Census, Tensor
@@ -16,7 +19,7 @@ from ampsuite.errors import UserError
 
 @dataclass
 class _Contents:
-    entries: list[Entry] = field(default_factory=list)
+    by_file: dict[str, list[Entry]] = field(default_factory=dict)
     nonfinite: list[tuple[Entry, Census]] = field(default_factory=list)
     scalers: list[SavedScaler] = field(default_factory=list)
 
@@ -24,22 +27,17 @@ class _Contents:
 def inspect_checkpoint(path: Path, precision: str | None = None, fused: bool = False) -> Inspection:
     """`precision` and `fused` describe the run that will resume, which a file seldom does."""
     inspection, contents = Inspection(), _Contents()
-    try:
-        files = checkpoint_files(path)
-    except OSError as error:
-        raise UserError(f"{error.filename}: {error.strerror}") from None
-    for file in files:
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder")
+    if path.is_dir():
+        _read_folder(path, contents, inspection)
+    else:
         # Alone, a file's name is no part of its entries' paths, unless it is all that names them.
-        label = file.name if path.is_dir() or "scaler" in file.name else ""
-        try:
-            _read(file, label, contents, inspection)
-            inspection.files.append(file.name)
-        except Unreadable as error:
-            inspection.unreadable.append(f"{file}: {error}")
+        _read(path, path.name, path.name if "scaler" in path.name else "", contents, inspection)
     if not inspection.files:
         raise UserError(inspection.unreadable[0])
 
-    entries = contents.entries
+    entries = [entry for each in contents.by_file.values() for entry in each]
     optimizers = [entry for entry in entries if is_optimizer(entry.value)]
     inspection.optimizers = len(optimizers)
     inspection.layout = _layout(entries, inspection.files)
@@ -48,26 +46,55 @@ def inspect_checkpoint(path: Path, precision: str | None = None, fused: bool = F
     check_fused(optimizers, fused or (len(optimizers) == 1 and asks_for_fused(entries)), inspection)
     check_scalers(contents.scalers, stated, inspection)
     _note_unchecked(entries, inspection)
-    if not (inspection.tensors or optimizers or contents.scalers or inspection.unreadable):
-        raise UserError(f"{path}: it holds no tensor, optimizer or scaler, so nothing was checked")
+    if not (inspection.values or optimizers or contents.scalers or inspection.unreadable):
+        raise UserError(
+            f"{path}: it holds no float tensor, optimizer or scaler, so nothing was checked"
+        )
     return inspection
 
 
-def _read(file: Path, label: str, contents: _Contents, inspection: Inspection) -> None:
-    with opened(file) as root:
-        entries = walk(Node({label: root}))[1:]
-        counted = [
-            (each, each.value.census()) for each in entries if isinstance(each.value, Tensor)
-        ]
-        scalers = [scaler for entry in entries if (scaler := as_scaler(entry))]
-    contents.entries += entries
-    contents.scalers += scalers
+def _read_folder(folder: Path, contents: _Contents, inspection: Inspection) -> None:
+    try:
+        listing = list_folder(folder)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}") from None
+    for file in listing.files:
+        name = file.relative_to(folder).as_posix()
+        _read(file, name, name.removesuffix(METADATA).rstrip("/"), contents, inspection)
+    if not inspection.unreadable:  # or what is lacking may be in the file that was not read
+        inspection.unreadable += [f"{folder}: {gap}" for gap in lacking(contents.by_file)]
+    inspection.unreadable += listing.passed_over
+    if listing.other_formats:
+        example = listing.other_formats[0].name
+        inspection.notes.append(f"Not checked: files in other formats, such as {example}.")
+
+
+def _read(file: Path, name: str, label: str, contents: _Contents, inspection: Inspection) -> None:
+    try:
+        with opened(file, inspection.unreadable.append) as root:
+            entries = walk(Node({label: root}))[1:]
+            counted = [
+                (each, each.value.census()) for each in entries if isinstance(each.value, Tensor)
+            ]
+            scalers = [scaler for entry in entries if (scaler := as_scaler(entry))]
+    except Unreadable as error:
+        inspection.unreadable.append(f"{file}: {error}")
+        return
+    contents.by_file[name] = entries
+    # Each rank saves its own copy of a scaler.
+    earlier = {scaler.scale for scaler in contents.scalers}
+    contents.scalers += [scaler for scaler in scalers if scaler.scale not in earlier]
     contents.nonfinite += [(entry, census) for entry, census in counted if census.nonfinite]
+    inspection.files.append(name)
     inspection.tensors += len(counted)
     inspection.values += sum(census.values for _, census in counted)
 
 
 def _layout(entries: list[Entry], files: list[str]) -> str:
+    if any(name.endswith("_model_states.pt") for name in files):
+        return "DeepSpeed"
+    if any(name.endswith(METADATA) for name in files):
+        return "distributed"
     if any(isinstance(e.value, Node) and "pytorch-lightning_version" in e.value for e in entries):
         return "Lightning"
     marks = ("training_args.bin", "pytorch_model", "model.safetensors", "model-0", "adapter_model")

@@ -61,12 +61,13 @@ def check_numbers(nonfinite: Sequence[tuple[Entry, Census]], inspection: Inspect
 
 
 def _role(entry: Entry, census: Census) -> str:
+    key = entry.key.partition("#")[0]
     outer = list(entry.ancestors())[1:]
     for inside, holder in zip([entry, *outer], outer, strict=False):
         if is_optimizer(holder.value) and inside.key == "state":
-            momentum = entry.key == "momentum_buffer" and is_fused_sgd(holder.value)
+            momentum = key == "momentum_buffer" and is_fused_sgd(holder.value)
             return "fused momentum" if momentum else "optimizer"
-    name = entry.key.rpartition(".")[2]
+    name = key.rpartition(".")[2]
     if _STATISTICS.fullmatch(name):
         return "statistics"
     if entry.value.trainable:

@@ -1,21 +1,17 @@
-"""Finds a checkpoint's files, tells their format by content, and names what is not one."""
+"""Tells a file's format by its content, and names what is not a checkpoint."""
 
 import contextlib
-import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ampsuite.checkpoints.distributed_files import DATA, METADATA, read_distributed
 from ampsuite.checkpoints.model import Unreadable
 from ampsuite.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from ampsuite.checkpoints.torch_files import is_legacy, read_legacy, read_zip
-from ampsuite.errors import UserError
-from ampsuite.files import detect_encoding
-
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pt.tar", ".pth.tar")
-_MAX_INDEX_BYTES = 64 * 2**20
+from ampsuite.files import decode_text
 
 _LOOK_ALIKES = {
     b"version https://git-lfs": "a Git LFS pointer, not the checkpoint; `git lfs pull` fetches it",
@@ -31,38 +27,23 @@ _LOOK_ALIKES = {
 }
 
 
-def checkpoint_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's checkpoint files with every shard that an index promises."""
-    if not path.exists():
-        raise UserError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [path]
-    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
-    files = {each for each in children if each.name.endswith(_SUFFIXES) and not each.is_dir()}
-    for index in (each for each in children if each.name.endswith(".index.json")):
-        files.update(path / shard for shard in _shards(index))
-    if any(each.suffix == ".distcp" for each in children):
-        raise UserError(
-            f"{path}: a distributed checkpoint, which cannot be read in place; convert it with "
-            "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch`"
-        )
-    if not files:
-        folders = [each for each in children if each.is_dir()]
-        hint = f"; name one of its folders, such as {folders[-1]}" if folders else ""
-        raise UserError(f"{path}: this folder holds no checkpoint files{hint}")
-    return sorted(files)
-
-
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    """The file's contents. Its tensors can be read until the block ends."""
+def opened(path: Path, complain: Callable[[str], None]) -> Iterator[Any]:
+    """The file's contents. Its tensors can be read until the block ends.
+
+    Other files that it names, and that cannot be read, go to `complain`.
+    """
     try:
         if path.exists() and not path.is_file():
             raise Unreadable("not a regular file")
         with path.open("rb") as file:
             head = file.read(512)
             file.seek(0)
-            if head.startswith((b"PK\3\4", b"PK\5\6")):
+            if path.name.endswith(METADATA):
+                yield read_distributed(file, path.parent, complain)
+            elif path.suffix == DATA:  # it would pass for the last of its archives
+                raise Unreadable("one part of a distributed checkpoint; name its folder")
+            elif head.startswith((b"PK\3\4", b"PK\5\6")):
                 yield read_zip(file)
             elif is_legacy(head):
                 yield read_legacy(file)
@@ -76,16 +57,6 @@ def opened(path: Path) -> Iterator[Any]:
         raise Unreadable(f"its archive cannot be unpacked ({error})") from None
 
 
-def _shards(index: Path) -> set[str]:
-    try:
-        with index.open("rb") as file:
-            raw = file.read(_MAX_INDEX_BYTES)
-        shards = json.loads(raw.decode(detect_encoding(raw)))["weight_map"].values()
-        return {Path(shard).name for shard in shards}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise UserError(f"{index}: not a valid index of shards") from None
-
-
 def _what_it_is(head: bytes) -> str:
     if not head:
         return "the file is empty"
@@ -94,7 +65,7 @@ def _what_it_is(head: bytes) -> str:
             return description
     if head[257:262] == b"ustar":
         return "a tar archive; unpack it first"
-    text = head.decode(detect_encoding(head), errors="replace").strip()
+    text = decode_text(head).strip()
     if text.lower().startswith(("<!doctype", "<html", "<?xml")):
         return "a web page, not a checkpoint; the download probably failed"
     if "".join(text[:-1].split()).isprintable() and "\ufffd" not in text[:-1]:

@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ampsuite.causes.numbers import has_collapsed
 from ampsuite.checkpoints.model import Finding, Inspection
 from ampsuite.checkpoints.tensors import Tensor
 from ampsuite.checkpoints.tree import Entry, Node
 from ampsuite.compat import saved_names
 
-# A run with a huge loss can settle a little below 1, but not this far.
-COLLAPSED_BELOW = 0.01
-
 # Lightning files the scaler under its precision plugin's class.
 _SCALER_KEY = re.compile(r"scaler|MixedPrecision|amp_scaling|^amp(_state(_dict)?)?$", re.IGNORECASE)
-_OTHER_SCALES = ("loss_scale", "cur_scale")  # apex and fairseq; DeepSpeed
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,11 @@ def as_scaler(entry: Entry) -> SavedScaler | None:
         return SavedScaler(path, None) if _SCALER_KEY.search(entry.key) else None
     if "GradScaler" in node.kind and node.get(saved_names.SCALER_ENABLED) is False:
         return SavedScaler(path, None)
-    keys = [saved_names.SCALER_SCALE]
+    keys = [saved_names.SCALER_SCALE, "cur_scale"]  # the second is DeepSpeed's
     if "growth_factor" in node or _SCALER_KEY.search(entry.key):
         keys.append("scale")
     if "param_groups" in node or _SCALER_KEY.search(entry.key):
-        keys += _OTHER_SCALES
+        keys.append("loss_scale")  # apex's and fairseq's
     scales = [scale for key in keys if (scale := _number(node.get(key))) is not None]
     if not scales:
         return None
@@ -79,7 +76,7 @@ def _check_scale(scaler: SavedScaler, scale: float, inspection: Inspection) -> N
         message = "The loss scale is not finite, so every step will be skipped."
     elif scale <= 0:
         message = "The loss scale has collapsed to 0, so the next finite step ruins the weights."
-    elif scale < COLLAPSED_BELOW or (scale < 1 and scaler.last_step_skipped):
+    elif has_collapsed(scale, is_falling=scaler.last_step_skipped):
         halvings = round(16 - math.log2(scale))
         message = f"The loss scale has collapsed, {halvings} halvings below the usual 65536."
     else:

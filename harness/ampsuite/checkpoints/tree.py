@@ -16,6 +16,10 @@ class Node(dict[str, Any]):
 
     kind = ""  # the class of an object, such as "argparse.Namespace"
 
+    def add(self, key: str, value: Any) -> None:
+        """A key that is taken gets a number after a "#"."""
+        self[f"{key}#{len(self)}" if key in self else key] = value
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -85,7 +89,7 @@ class _Simplifier:
         for position, (key, child) in enumerate(_contents(value)):
             # A pickled optimizer keys its state by parameter.
             name = str(key if isinstance(key, str | int | float) else position)
-            node[f"{name}#{position}" if name in node else name] = self.convert(child)
+            node.add(name, self.convert(child))
         return node
 
     def _tensor(self, builder: str, arguments: tuple[Any, ...]) -> Any:

@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from ampsuite.cli import environment_options as shared
+from ampsuite.cli.case_options import Cases
 from ampsuite.errors import UserError
 
 _SIDE = "a torch release, latest, nightly, or the path of a Python."
@@ -38,7 +39,7 @@ def command(
     timeout: Annotated[
         int, Option(min=1, max=86_400, help="Seconds after which a silent process has hung.")
     ] = 600,
-    cases: shared.Cases = None,
+    cases: Cases = None,
     packages: shared.With = None,
     requirements: shared.Requirements = None,
     discard: shared.Discard = False,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ampsuite.cli import environment_options as shared
+from ampsuite.cli.case_options import Cases
 from ampsuite.errors import UserError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def command(
         list[Path] | None,
         typer.Option(metavar="PATH", help="Search these environments, not releases. Repeatable."),
     ] = None,
-    cases: shared.Cases = None,
+    cases: Cases = None,
     script: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own script. Exit 125 skips a release.")
     ] = None,

@@ -65,10 +65,6 @@ Requirements = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
-Cases = Annotated[
-    list[Path] | None,
-    typer.Option("--cases", metavar="DIR", help="Add a folder of your own cases. Repeatable."),
-]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Start afresh, and do not resume an interrupted run.")
 ]

@@ -1,11 +1,13 @@
 """`ampsuite matrix`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ampsuite.cli import environment_options as shared
+from ampsuite.cli.case_options import Cases
 from ampsuite.errors import UserError
 
 # For --sweep[=MODE,...], since typer has no option whose value may be left out.
@@ -39,7 +41,10 @@ def command(
     keyword: Annotated[
         str | None, typer.Option("-k", metavar="EXPR", help="Only what matches, as in pytest.")
     ] = None,
-    cases: shared.Cases = None,
+    cases: Cases = None,
+    subjects: Annotated[
+        str | None, typer.Option(metavar="GLOB,...", help="Narrows --sweep to these subjects.")
+    ] = None,
     slow: Annotated[bool, typer.Option("--slow", help="Include the slow cases.")] = False,
     no_throughput: Annotated[bool, typer.Option("--no-throughput", help="Time nothing.")] = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write only records.")] = False,
@@ -66,6 +71,7 @@ def command(
 
     --sweep also sweeps each release for torch's own bugs; --sweep=MODE,... chooses the modes.
     """
+    from ampsuite.compare.junit import write_junit
     from ampsuite.envs.children import resumable
     from ampsuite.envs.environments import Environments, Target, tell
     from ampsuite.envs.fingerprint import circumstances
@@ -77,7 +83,7 @@ def command(
     from ampsuite.releases import release_names
     from ampsuite.settings import case_folders, load_settings
 
-    sweep = _sweep(context.args)
+    sweep = _sweep(context.args, subjects)
     settings = load_settings()
     releases = torch or ([] if python else settings.releases)
     targets: list[Target] = [*(release_names(",".join(releases)) if releases else [])]
@@ -86,6 +92,8 @@ def command(
         raise UserError("name what to run on: --torch 2.4.1,2.16.0, --torch all, or --python PATH")
     check_device(device)
     _check_slurm(slurm, discard, sbatch)
+    if junitxml:
+        _clear(junitxml)
     own = case_folders(cases, settings)
     options = (*case_options(own), *["--slow"] * slow, *["--no-throughput"] * no_throughput)
     cluster = with_sbatch_flags(settings.slurm, sbatch or [])
@@ -112,6 +120,8 @@ def command(
             run_here(matrix)
         by_target = matrix.finish()
     print_summary(by_target)
+    if junitxml:
+        write_junit(itertools.chain(*by_target.values()), junitxml)
     if discard:
         print(environments.peak_text)
     print(f"Records: {out / 'runs'}", flush=True)
@@ -119,17 +129,19 @@ def command(
     raise typer.Exit(max(map(exit_status, by_target.values())) if is_whole else 2)
 
 
-def _sweep(words: list[str]) -> list[str]:
+def _sweep(words: list[str], subjects: str | None) -> list[str]:
     """From the words that typer did not know, those for `ampsuite run`."""
     from ampsuite.sweep import parse_modes
 
+    if subjects and not words:
+        raise UserError("--subjects narrows the sweep, so it needs --sweep")
     if not words:
         return []
     name, _, modes = "=".join(words).partition("=")
     for word in [name, *(word for word in words[1:] if word.startswith("-"))]:
         if word != "--sweep":
             raise UserError(f"no such option: {word}; `ampsuite matrix --help` lists them")
-    return [f"--sweep={','.join(parse_modes(modes))}"]
+    return [f"--sweep={','.join(parse_modes(modes))}", *[f"--subjects={subjects}"] * bool(subjects)]
 
 
 def _selection(cases: list[str], keyword: str | None, own: tuple[Path, ...]) -> list[str]:
@@ -140,6 +152,15 @@ def _selection(cases: list[str], keyword: str | None, own: tuple[Path, ...]) -> 
         check_case(wanted, own)
         words += ["--case", wanted]
     return words
+
+
+def _clear(file: Path) -> None:
+    """So that a bad path is told first, and an earlier run's file never speaks for this one."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror}") from None
 
 
 def _check_slurm(slurm: bool, discard: bool, sbatch: list[str] | None) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Cell:
             raise UserError((out / _REFUSAL).read_text(encoding="utf-8").strip())
         records = self.written(prepared, out)
         if not records:
-            raise Unavailable(f"no record was written: {failure or 'the run gave no reason'}")
+            raise Unavailable(failure or "the run wrote no record")
         return records + self._unreported(records, failure)
 
     def written(self, prepared: Prepared, out: Path) -> list[Record]:
@@ -81,7 +82,8 @@ class Cell:
     def errors(self, torch: str, message: str) -> list[Record]:
         """A record for each column that this cell would have filled."""
         device = "cuda" if self.device == "cuda" else "cpu"
-        column = Environment(torch, device, channel=self.channel, runner=self.card)
+        runner = self.card or os.environ.get("AMPSUITE_RUNNER") or None
+        column = Environment(torch, device, channel=self.channel, runner=runner)
         columns = [
             dataclasses.replace(column, device=name, gpu=Gpu(PROFILES[name].name, emulated=True))
             for name in self.profiles

@@ -51,14 +51,16 @@ class _Job:
 class Cluster:
     def __init__(self, matrix: Matrix, settings: SlurmSettings) -> None:
         self._matrix, self._settings = matrix, settings
-        self._root = matrix.out.absolute() / ".slurm"
+        self._root = matrix.out.absolute() / ".slurm" / matrix.name
         self._jobs: dict[str, _Job] = {}  # by the task's key
 
     def run(self) -> None:
         tasks = list(self._matrix.tasks())  # builds them all here: a node may have no network
         try:
-            for task in tasks:
-                self._adopt_or_submit(task)
+            unsent = [task for task in tasks if not self._adopt(task)]
+            self._remove_earlier_logs()
+            for task in unsent:
+                self._submit(task, attempt=1)
             self._wait()
         except KeyboardInterrupt:
             self._keep_what_is_there()
@@ -66,14 +68,17 @@ class Cluster:
         finally:
             self._cancel_all()
 
-    def _adopt_or_submit(self, task: Task) -> None:
+    def _adopt(self, task: Task) -> bool:
         """A controller that was killed, or lost its terminal, leaves its jobs running."""
         if entry := self._matrix.journal.recall(_entry(task)):
             job_id, folder, attempt = entry
             self._jobs[task.key] = _Job(task, job_id, self._root / folder, attempt, time.time())
             self._say(task, f"job {job_id} was sent before the interruption")
-        else:
-            self._submit(task, attempt=1)
+        return bool(entry)
+
+    def _remove_earlier_logs(self) -> None:
+        for folder in {*self._root.glob("*")} - {job.folder for job in self._jobs.values()}:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _submit(self, task: Task, attempt: int) -> None:
         folder = self._root / uuid.uuid4().hex[:12]
@@ -157,9 +162,9 @@ class Cluster:
         for job in self._jobs.values():
             self._matrix.journal.forget(_entry(job.task))
             self._say(job.task, f"job {job.id} is cancelled")
-            shutil.rmtree(job.folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the logs of failed jobs stay
             self._root.rmdir()
+            self._root.parent.rmdir()
 
     def _say(self, task: Task, text: str) -> None:
         where = ", GPU profiles" if task.cell.profiles else f" on {task.cell.card or 'Slurm'}"

@@ -15,6 +15,7 @@ from ampsuite.errors import UserError
 from ampsuite.settings import SbatchOptions
 
 _ANSWER_SECONDS = 120
+_WHICH_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,18 @@ def submit(work: Callable[[], None], name: str, options: SbatchOptions, folder: 
     given = {key: value for key, value in options.items() if value is not False}
     executor = submitit.SlurmExecutor(folder)
     executor.update_parameters(
+        job_name=name,
         wckey=None,
         stderr_to_stdout=True,
         # As a step of its own, the job would get submitit's signal to requeue itself.
         use_srun=False,
         # A retry is a new job, with a folder of its own.
-        additional_parameters={**given, "job-name": name, "no-requeue": True},
+        additional_parameters={**given, "no-requeue": True},
     )
+    cluster = {key: os.environ[key] for key in _WHICH_CLUSTER if key in os.environ}
     try:
         with submitit.helpers.clean_env():  # this command may itself run inside a job
+            os.environ.update(cluster)  # which that removes too
             return str(executor.submit(work).job_id)
     except FailedJobError as error:
         raise Unavailable(f"Slurm refused the job: {' '.join(str(error).split())}") from None

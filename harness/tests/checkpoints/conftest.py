@@ -1,7 +1,6 @@
-import json
-
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from ampsuite.checkpoints import inspect_checkpoint
 
@@ -27,6 +26,7 @@ def trained():
 @pytest.fixture
 def saved(tmp_path):
     def save(contents, name="checkpoint.pt", legacy=False, **options):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         torch.save(contents, tmp_path / name, _use_new_zipfile_serialization=not legacy, **options)
         return tmp_path / name
 
@@ -43,22 +43,8 @@ def causes(saved):
 
 @pytest.fixture
 def saved_safely(tmp_path):
-    """Writes the safetensors format, so that the tests need no further package."""
-
     def save(tensors, name="model.safetensors"):
-        codes = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
-        header, data = {"__metadata__": {"format": "pt"}}, b""
-        for key, tensor in tensors.items():
-            raw = bytes(tensor.reshape(-1).view(torch.uint8).tolist())
-            span = [len(data), len(data) + len(raw)]
-            header[key] = {
-                "dtype": codes[tensor.dtype],
-                "shape": tensor.shape,
-                "data_offsets": span,
-            }
-            data += raw
-        text = json.dumps(header).encode()
-        (tmp_path / name).write_bytes(len(text).to_bytes(8, "little") + text + data)
+        save_file(tensors, tmp_path / name, metadata={"format": "pt"})
         return tmp_path / name
 
     return save

@@ -100,13 +100,14 @@ def test_wrapped_tensors(saved, wrap):
 @pytest.mark.parametrize(
     "name", ["float64", "float32", "float16", "bfloat16", "float8_e5m2", "float8_e4m3fn"]
 )
-def test_each_dtype_is_counted_as_torch_counts_it(saved, name):
+@pytest.mark.parametrize("safely", [False, True], ids=["torch", "safetensors"])
+def test_each_dtype_is_counted_as_torch_counts_it(saved, saved_safely, name, safely):
     dtype = getattr(torch, name, None) or pytest.skip(f"this torch has no {name}")
     limits = torch.finfo(dtype)
     values = [0, limits.max, limits.min, nan, -nan, inf, -inf, -inf]
     tensor = torch.tensor(values, dtype=torch.float64).to(dtype)
-    with opened(saved(tensor)) as read:
-        census = read.census()
+    with opened((saved_safely if safely else saved)({"w": tensor}), pytest.fail) as read:
+        census = read["w"].census()
     exact = tensor.double()
     expected = [exact.isnan().sum(), exact.isposinf().sum(), exact.isneginf().sum()]
     assert [census.nan, census.plus_inf, census.minus_inf] == expected
@@ -131,7 +132,7 @@ def test_a_view_is_judged_by_what_it_shows(saved, monkeypatch, cuts, order, chun
     monkeypatch.setattr(tensors, "CHUNK", chunk)
     torch.manual_seed(0)
     view = torch.randn(5, 6, 7).log().to(dtype)[cuts].permute(order)
-    with opened(saved(view, legacy=legacy)) as read:
+    with opened(saved(view, legacy=legacy), pytest.fail) as read:
         census = read.census()
     reals = torch.view_as_real(view) if view.is_complex() else view
     assert (census.values, census.nan) == (reals.numel(), reals.isnan().sum())

@@ -1,4 +1,5 @@
 from pathlib import Path
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -30,12 +31,19 @@ def test_each_release_gets_its_column_and_its_profiles(command, machine):
 
 def test_a_finding_exits_1_and_its_text_stays_text(command, machine):
     machine.plan({"2.4.1": {"fused-adam[a]": ["regressed", "[/bold] :fire: \x1b]0;title\x07"]}})
+    ran = command("matrix", "--torch", "2.4.1,2.6.0", "--no-report", "--junitxml", "ci/junit.xml")
+    suites = ElementTree.parse("ci/junit.xml").getroot()
+    assert [(each.get("failures"), each.get("errors")) for each in suites] == [
+        ("1", "0"),
+        ("0", "1"),
+    ]
     ran = command("matrix", "--torch", "2.4.1", "--no-report")
     assert ran.status == 1
     assert "fused-adam[a] regressed: [/bold] :fire: ?]0;title?" in ran.output
 
 
-def test_broken_environments_are_their_columns_errors(command, machine):
+def test_broken_environments_are_their_columns_errors(command, machine, monkeypatch):
+    monkeypatch.setenv("AMPSUITE_RUNNER", "rack-7")
     machine.plan({"2.4.1": "crash"})
     ran = command("matrix", "--torch", "2.6.0,2.4.1,2.5.1", "--python", "absent", "--no-report")
     assert ran.status == 2
@@ -46,6 +54,7 @@ def test_broken_environments_are_their_columns_errors(command, machine):
         (result,) = results[torch]
         assert (result.id, result.verdict) == ("environment", "error")
         assert cause in result.message
+        assert recorded()[torch, "cpu"].environment.runner == "rack-7"
     assert "regressed" not in ran.output
 
 
@@ -165,6 +174,7 @@ def test_free_disk_is_checked_first(command, machine, monkeypatch):
         ("--torch 2.4.1 --slurm", "needs Slurm's `sbatch`"),
         ("--torch 2.4.1 --slurm --discard", "cannot --discard"),
         ("--torch 2.4.1 --sbatch qos=low", "goes with --slurm"),
+        ("--torch 2.4.1 --junitxml .", "cannot write ."),
         ("--torch 2.4.1 --out runs.log", "cannot write into runs.log"),
         ("--torch 2.4.1 --envs runs.log", "cannot keep environments"),
     ],

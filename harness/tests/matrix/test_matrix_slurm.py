@@ -25,7 +25,7 @@ def slurm(*command):
 
 
 def until(condition):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 45
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -56,7 +56,7 @@ def start(machine, monkeypatch):
     yield run
     for controller in controllers:
         controller.kill()
-        controller.communicate()
+        print(controller.stdout.closed or controller.communicate()[0])  # shown after a failure
     slurm("scancel", f"--user={os.getuid()}")
 
 
@@ -81,7 +81,7 @@ def test_each_fate_of_a_job_is_its_own_columns(start, machine):
     slurm("scontrol", "update", f"job={job_in(machine, 'urgent')}", "EndTime=now+1")
     until(lambda: job_in(machine, "spot"))
     slurm("sbatch", "--partition=urgent", "--cpus-per-task=5", "--output=/dev/null", "--wrap=true")
-    output, _ = controller.communicate(timeout=150)
+    output, _ = controller.communicate(timeout=100)
 
     assert controller.returncode == 2, output
     cards = by_card()
