@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ampsuite.runner.workloads import 
+    from ampsuite.runner.workloads import Timeable
 
 WARM_UP_SECONDS = 0.15
 WARM_UP_STEPS = 2
@@ -58,7 +58,7 @@ def stream(step: Callable[[], object], count: int) -> None:
         sys.modules["torch"].cuda.synchronize()
 
 
-def case_workloads(own: Sequence[str]) -> dict[str, ""]:
+def case_workloads(own: Sequence[str]) -> dict[str, "Timeable"]:
     from ampsuite.locate import adopt, case_files, own_folders
     from ampsuite.runner.workloads import workloads
 

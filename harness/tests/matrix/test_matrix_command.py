@@ -91,7 +91,7 @@ def test_a_refused_selection_ends_the_matrix(command, machine):
 
 def test_the_settings_make_a_bare_command_and_flags_win(command, machine, monkeypatch):
     Path("ours/deep").mkdir(parents=True)
-    Path("ours/deep/ranker_trains.py").touch()
+    Path("ours/deep/ranker_trains.py").write_text("CASE = ...")
     ours = Path("ours").resolve()
     Path("pyproject.toml").write_text(
         "[tool.ampsuite]\n"
