@@ -6,7 +6,13 @@ from ampsuite.compare.change import Change, Kind, as_change, in_order, moved_fac
 from ampsuite.compare.sweeps import sweep_changes, sweep_lapses
 from ampsuite.compare.wording import failure_of
 from ampsuite.records import ENVIRONMENT, OK_VERDICTS, Record, Result, Verdict
-from ampsuite.records.problems import broken_environment, ran_something, run_problem, sweep_problem
+from ampsuite.records.problems import (
+    broken_environment,
+    is_outlived,
+    ran_something,
+    run_problem,
+    sweep_problem,
+)
 from ampsuite.records.swept import swept_of
 from ampsuite.records.timeline import Timeline
 
@@ -73,7 +79,7 @@ def _between(old: Record, new: Record) -> Iterator[Change]:
 
 def _lacking(old: Record, new: Record) -> list[Change]:
     present = {result.id for result in new.results} | set(new.too_slow)
-    lacking = [result for result in old.results if result.id not in present]
+    lacking = [r for r in old.results if r.id not in present and not is_outlived(r, new)]
     if not lacking or new.partial:
         return []
     if new.selection and new.selection != old.selection:

@@ -83,8 +83,7 @@ def compare_pair(old: Timeline | None, new: Timeline, *, needs_old: bool = False
     same_release = old is not None and old.release == new.release
     found += sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
     if new.results:
-        reference = old and (old.baseline if same_release else _without_retired(old, new))
-        found += differences(reference, new.current)
+        found += differences(_reference(old, new) if old else None, new.current)
         told = {change.id for change in found if change.finding}
         found += [
             change
@@ -125,7 +124,10 @@ def _is_retired(name: str, old: Timeline | None, new: Timeline) -> bool:
     )
 
 
-def _without_retired(old: Timeline, new: Timeline) -> Record:
+def _reference(old: Timeline, new: Timeline) -> Record:
+    """What the new side is held to."""
+    if old.release == new.release:
+        return old.baseline
     answers = old.answers
     return replace(answers, results=[r for r in answers.results if not _is_retired(r.id, old, new)])
 

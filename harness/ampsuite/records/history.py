@@ -52,7 +52,7 @@ class History:
                 self.add(Entry(record, file, night, shipped))
 
     def complain(self, complaint: str) -> None:
-        self.problems.append(Problem("unreadable", complaint, "a file"))
+        self.problems.append(Problem("unreadable", complaint, "an unreadable file"))
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)

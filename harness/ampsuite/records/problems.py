@@ -7,6 +7,7 @@ from typing import Literal
 from ampsuite.records.model import ENVIRONMENT, Environment, Record, Result
 
 UNDATED = datetime.min.replace(tzinfo=timezone.utc)
+_TIMING = "throughput"  # the case of the result that says that the timing process died
 
 ProblemKind = Literal[
     "unreadable",
@@ -20,7 +21,6 @@ ProblemKind = Literal[
     "unswept",
 ]
 _WORDS: dict[ProblemKind, str] = {
-    "unreadable": "it could not be read",
     "silent": "it never reported",
     "environment": "the environment is broken",
     "nothing-ran": "no case ran",
@@ -41,6 +41,8 @@ class Problem:
     subject: str = ""  # what it is about, where that is not a column
 
     def __str__(self) -> str:
+        if self.kind == "unreadable":
+            return self.detail
         return f"{_WORDS[self.kind]}: {self.detail}" if self.detail else _WORDS[self.kind]
 
 
@@ -66,6 +68,16 @@ def is_complete(record: Record) -> bool:
 
 def broken_environment(record: Record) -> Result | None:
     return next((r for r in record.results if r.id == ENVIRONMENT and not r.ok), None)
+
+
+def is_outlived(result: Result, run: Record) -> bool:
+    """Whether a result that `run` lacks stood for a failed import or timing that now works."""
+    if result.scenario or result.verdict not in ("error", "unsupported"):
+        return False
+    if result.id == result.case and any(other.case == result.case for other in run.results):
+        return True
+    timed = any(result.case in (figure.case, _TIMING) for figure in run.throughput)
+    return timed and result.verdict == "error"
 
 
 def run_problem(record: Record) -> Problem | None:

@@ -29,7 +29,7 @@ class Swept:
         self.whole: dict[str, Record] = {}  # the modes that were swept in full on this hardware
         self.gone: set[str] = set()  # in the baseline, and not found
         self.facts: dict[str, str] = {}
-        self.latest = records[-1]
+        self._records = records
         self._first_facts: dict[str, tuple[dict[str, str], Record]] = {}  # by hardware
         self._unfinished: list[tuple[Sweep, Record]] = []
         for record in records:
@@ -44,6 +44,12 @@ class Swept:
         return list(filter(None, (sweep_problem(record) for _, record in self._unfinished)))
 
     @property
+    def in_force(self) -> list[Record]:
+        """The last full sweep of each mode, and the latest sweep."""
+        wanted = {*map(id, self.whole.values()), id(self._records[-1])}
+        return [record for record in self._records if id(record) in wanted]
+
+    @property
     def witnesses(self) -> list[Record]:
         """The runs without which this would read differently."""
         first_facts, first = self._first_facts[self.hardware]
@@ -51,9 +57,8 @@ class Swept:
         return [
             *(each.source for each in self.findings.values()),
             *(record for _, record in self._unfinished),
-            *self.whole.values(),
+            *self.in_force,
             *[first] * moved,
-            self.latest,
         ]
 
     def _lay(self, sweep: Sweep, record: Record) -> None:

@@ -11,6 +11,7 @@ from ampsuite.records.problems import (
     UNDATED,
     Problem,
     is_complete,
+    is_outlived,
     is_profile,
     ran_something,
     run_problem,
@@ -80,6 +81,11 @@ class Timeline:
         # Should one run hold an id twice, the result that is not ok must not be hidden.
         given = {r.id: r for r in run.results} | {r.id: r for r in run.results if not r.ok}
         given.pop(ENVIRONMENT, None)
+        for name, result in (self.results | self.lost).items():
+            if name not in given and is_outlived(result, run):
+                self.results.pop(name, None)
+                self.lost.pop(name, None)
+                self._source.pop(name, None)
         for name in [] if run.partial else sorted(self.results.keys() - given - {*run.too_slow}):
             if run.selection in ("", self._source[name].record.selection):
                 self._lose(name)
@@ -146,6 +152,7 @@ class Timeline:
         return replace(
             runs[-1],
             results=list(self.results.values()),
+            throughput=next((run.throughput for run in reversed(runs) if run.throughput), []),
             partial=not finished,
             selection="" if "" in finished else "; ".join(dict.fromkeys(finished)),
             too_slow=sorted({name for run in runs for name in run.too_slow} - self.results.keys()),

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from typer.testing import CliRunner
 
 from ampsuite.errors import UserError
 from ampsuite.matrix import nightly, nights
-from ampsuite.records import Comparison, Environment, Ratio
+from ampsuite.records import Comparison, Environment, Ratio, Result, Throughput
 from ampsuite.releases import RELEASES
 
 WORKS = {"a": "absent", "b": "absent", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
@@ -112,6 +113,22 @@ def test_the_night_after_a_gpu_install_is_repaired_is_green(night, record, front
     assert night(2, {job: [record(BROKEN, "2.4.1", "cuda")]}).exit_code == 1
     assert night(3, {job: [record(WORKS, card="A100")]}).exit_code == 0
     assert front_page()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [("x", "x"), ("x[throughput]", "x"), ("throughput",) * 2]
+)
+def test_a_failed_import_or_timing_is_mended_when_it_works_again(night, record, name, case):
+    scenario = Result("x[one]", "x", "absent", True, "cpu", scenario="one")
+
+    def status(number, results, figures=()):
+        run = record(WORKS, throughput=list(figures))
+        return night(number, {"job": [replace(run, results=run.results + results)]}).exit_code
+
+    failed = Result(name, case, "error", False, "cpu")
+    assert status(1, [failed] if name == "x" else [scenario, failed]) == 1
+    assert status(2, [] if name == "x" else [scenario]) == 1
+    assert status(3, [scenario], [Throughput("x", "fp32", 1)]) == 0
 
 
 def test_silent_jobs_and_damaged_files_are_findings(night, record, front_page):
