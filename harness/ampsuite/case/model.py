@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampsuite.case import needs as need
+from ampsuite.case.needs import bf16, fp16
 from ampsuite.case.run import Run, SetupError, Steps
 from ampsuite.case.spec import Case, Control, Need, Workload
 from ampsuite.compat.api import growth_counter
@@ -50,7 +50,7 @@ def model_case(
 
 
 def _has_the_dtype(run: Run) -> str | None:
-    return need.bf16(run) if run.variant == "bf16" else need.fp16(run)
+    return bf16(run) if run.variant == "bf16" else fp16(run)
 
 
 @dataclass(frozen=True)
