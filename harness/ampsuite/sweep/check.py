@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.envs.children import ending
 from ampsuite.records.write import anonymous
@@ -79,6 +81,8 @@ class Check:
             checked.facts = results.facts()
             for sample in self.subject.samples:
                 checked.reached |= footprint(sample, self.device).reached
+        if self.device == "cuda":
+            torch.cuda.synchronize()  # a failed kernel ends the fork here, and spoils no later job
         return checked
 
     def _judge(self, announce: Announce) -> Judge:

@@ -22,7 +22,7 @@ _IRRELEVANT = re.compile(
 
 
 def uncovered(subjects: list[Subject], reached: set[str], device: str) -> list[str]:
-    """Ops that autocast has a rule for and no sample reached, and names that no sample uses."""
+    """Autocast's ops that no sample reached, rows without a sample, and names that none uses."""
     ops = (autocast_ops(device) | autocast_ops("cuda")) - reached
     ran = {op.partition("::")[2] for op in reached}
     text = " ".join(
@@ -44,4 +44,5 @@ def uncovered(subjects: list[Subject], reached: set[str], device: str) -> list[s
         and not (space == "torch.nn.functional" and name in ran)
         and not (space == "torchaudio.models" and name.islower())  # sizes of the same classes
     ]
-    return sorted(ops) + sorted(set(names) - used)
+    rows = {each.name for each in subjects if not each.samples}
+    return sorted(ops) + sorted(rows | set(names) - used)

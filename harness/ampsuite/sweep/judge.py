@@ -25,6 +25,7 @@ class Difference:
     allowed: float = 0.0  # the distance from the twin that the dtypes explain
     expected: str = ""  # source text: the dtypes that would do, or the exception's type
     message: str = ""  # torch's own
+    dtype: torch.dtype | None = None  # the one that is wrong
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,8 @@ class Judge:
         off = self._twin(dataclasses.replace(without_amp(trial), dtypes=trial.dtypes))
         if found.kind == "raises":
             return bool(off.refusal)
-        with_autocast, without = _at(self._twin(trial), found.place), _at(off, found.place)
-        return (
-            with_autocast is not None
-            and without is not None
-            and with_autocast.dtype != without.dtype
-        )
+        without = _at(off, found.place)
+        return without is not None and without.dtype == found.dtype
 
     def _refuses_by_design(self, trial: Trial, refusal: Refusal, must_accept: bool) -> bool:
         """Autocast promises nothing for operands that the subject refuses without it."""
@@ -156,7 +153,7 @@ class Judge:
             return Difference("lost", "a gradient is lost", place) if twins.size(wanted) else None
         if actual.dtype != wanted.dtype and actual.dtype not in (dtypes := _dtypes(trial, wanted)):
             text = f"{what} is {_name(actual.dtype)}, not {' or '.join(map(_name, dtypes))}"
-            return Difference("dtype", text, place, expected=str(dtypes))
+            return Difference("dtype", text, place, expected=str(dtypes), dtype=actual.dtype)
         if not twins.mismatch(actual, wanted, torch.float32):
             return None
         precision = self._precision(trial, wanted, place)

@@ -49,8 +49,10 @@ def _compiled(text: str) -> types.CodeType:
 
 
 def execute(texts: list[str]) -> Any:
-    """The module that the texts make. Tracers look a function's module up by its name."""
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    """The module that the texts make. It is always the same: dynamo remembers it by its name."""
+    module = sys.modules.setdefault(_MODULE, types.ModuleType(_MODULE))
+    for name in [name for name in vars(module) if not name.startswith("__")]:
+        delattr(module, name)
     for text in texts:
         exec(_compiled(text), vars(module))
     return module

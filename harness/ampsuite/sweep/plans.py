@@ -146,10 +146,21 @@ def _telling(sample: Sample, device: str) -> str:
     return "fp32" if _autocast_acts(sample, device) else "first"
 
 
-def _program(sample: Sample, way: Way, device: str, earlier: Earlier | None = None) -> Trial:
-    """Under autocast, unless it opens a region of its own."""
-    amp = None if sample.program[0].feature == "bf16" else halves(device)[0]
-    return Trial(sample, way, device, amp, (FP32,), earlier=earlier)
+def _program(sample: Sample, way: Way, device: str) -> Trial:
+    """Under autocast, unless it turns autocast on itself."""
+    amp = None if sample.program[0].feature in programs.TURN_ON else halves(device)[0]
+    return Trial(sample, way, device, amp, (FP32,))
+
+
+def _is_one_block(sample: Sample, *features: str) -> bool:
+    return programs.length(sample.program) == 2 and sample.program[0].feature in features
+
+
+def _called_again(sample: Sample, device: str) -> Iterator[Trial]:
+    """What was compiled under one state, called under another."""
+    for amp in (None, *(half for half in halves(device) if half != torch.bfloat16)):
+        yield Trial(sample, ways.AOT_EAGER, device, amp, (FP32,), earlier=ways.AFTER_AUTOCAST)
+    yield from _trials(sample, ways.AOT_EAGER, device, "fp32", earlier=ways.AFTER_FP32)
 
 
 def compiled(subject: Subject, device: str) -> Iterator[Trial]:
@@ -160,6 +171,8 @@ def compiled(subject: Subject, device: str) -> Iterator[Trial]:
         yield _program(first, ways.AOT_EAGER, device)
         if len(first.program) == 1:
             yield Trial(first, ways.DYNAMO, device, None, (FP32,), earlier=ways.AFTER_AUTOCAST)
+        if _is_one_block(first, "default", "caught"):
+            yield from _called_again(first, device)
         return
     yield from _trials(first, ways.AOT_EAGER, device, _telling(first, device))
     if subject.name.startswith("torch.nn.functional") and first.floats > 2:
@@ -182,7 +195,8 @@ def exported(subject: Subject, device: str) -> Iterator[Trial]:
     if not _worth_tracing(subject, device):
         return
     if subject.origin == Origin.PROGRAM:
-        for way in export[: 2 if len(first.program) == 1 else 1]:
+        more = [ways.DECOMPOSED, ways.RELOADED] * _is_one_block(first, "bf16", "disabled")
+        for way in jit + (export + more * bool(export) if len(first.program) == 1 else export[:1]):
             yield _program(first, way, device)
         return
     for way in jit + export[:1]:
@@ -223,6 +237,8 @@ def checkpointed(subject: Subject, device: str) -> Iterator[Trial]:
         yield from _trials(first, way, device, "fp32" if acts else "first")
     if subject.origin == Origin.LAYER and _has_weights(subject, device):
         yield from _trials(first, ways.SEQUENTIAL, device, "fp32")
+        for way in variants:
+            yield from _trials(first, way, device, "half", halves(device)[-1])
         for way, earlier in itertools.product(variants, [ways.AFTER_PASS, ways.AFTER_NO_GRAD]):
             yield from _trials(first, way, device, "fp32", earlier=earlier)
         if subject.name == BLOCKS[0] and _has_compile():

@@ -10,6 +10,7 @@ _DTYPE = re.compile(r"\b(b?float\d*|half|double|dtypes?|(scalar|same) types?)\b"
 _PARTICULARS = re.compile(
     r"^\S+, \S+:\d+,|'[^']*'|\"[^\"]*\"|`[^`]*`|\([^)]*\)|\[[^]]*\]|<[^>]*>|\S*[/\d]\S*"
 )
+_PLACE = re.compile(r'^\w+\(\):|^"\w+" not implemented|autocast', re.I)
 _WORDS = 7
 
 
@@ -42,20 +43,23 @@ def subject_label(name: str) -> str:
 
 def message_label(message: str) -> str:
     """The first words that do not vary with the subject."""
+    if kernel := re.match(r'"(\w+)" not implemented', message):
+        return f"no-kernel-{kernel[1]}"
     words = re.findall(r"[a-z_]+", _PARTICULARS.sub(" ", message).lower())
     return "-".join(words[:_WORDS])
 
 
 def names_its_cause(message: str) -> bool:
     """A complaint about dtypes is worded alike wherever a cast is missing, so it does not."""
-    names_a_function = re.match(r"\w+\(\):", message)
-    return bool((names_a_function or not _DTYPE.search(message)) and message_label(message))
+    return bool((_PLACE.search(message) or not _DTYPE.search(message)) and message_label(message))
 
 
 def explains(simple: Sight, other: Sight) -> bool:
     """Whether the other subject runs all that the simple one consists of."""
-    if other.rooted or (simple.mode, simple.family) != (other.mode, other.family):
+    if (simple.mode, simple.family) != (other.mode, other.family):
         return False
+    if other.rooted:  # a gradient that is lost on one of two paths is a wrong one
+        return simple.label == other.label and (simple.kind, other.kind) == ("lost", "numbers")
     # Inside something larger, a wrong dtype may come out as an error or as other numbers.
     spreads = simple.kind == "dtype" and simple.origin < other.origin
     return (spreads or (simple.kind == other.kind and not simple.rooted)) and _is_part(
@@ -67,8 +71,15 @@ def _is_part(simple: Sight, other: Sight) -> bool:
     return bool(simple.called) and simple.called <= other.reached
 
 
-def _simplicity(sight: Sight) -> tuple[int, int, str, str, str]:
-    return sight.origin, len(sight.reached), sight.subject, sight.detail, sight.script
+def _simplicity(sight: Sight) -> tuple[int, int, int, str, str, str]:
+    return (
+        sight.origin,
+        len(sight.reached),
+        len(sight.subject),
+        sight.subject,
+        sight.detail,
+        sight.script,
+    )
 
 
 def findings(sights: Iterable[Sight]) -> list[SweepFinding]:

@@ -95,6 +95,17 @@ EXPORTED_BEFORE = Way(
     "export",
     "torch.export.export(net, tuple(inputs), strict=False).module()",
 )
+RELOADED = Way(
+    "torch.export with save and load",
+    "export",
+    "lambda *xs: reloaded(torch.export.export(net, xs, strict=False)).module()(*xs)",
+    setup=(
+        "def reloaded(program):",
+        "    torch.export.save(program, file := io.BytesIO())",
+        "    return torch.export.load(io.BytesIO(file.getvalue()))",
+    ),
+    imports=("import io",),
+)
 MAKE_FX = _exported(
     "make_fx",
     "make_fx",

@@ -100,6 +100,14 @@ _AMP_BLOCKS = {
     "old_spelling": _with("getattr(torch, DEVICE).amp.autocast()"),
     "decorator": ("@torch.autocast(DEVICE, torch.bfloat16)", "def partN():", "BODY", "partN()"),
     "set_cache": _switched("is_autocast_cache_enabled", "set_autocast_cache_enabled", "False", ""),
+    "set_cpu_enabled": _switched("is_autocast_cpu_enabled", "set_autocast_cpu_enabled", "True", ""),
+    "entered": (
+        "wasN = torch.autocast(DEVICE, torch.bfloat16)",
+        "wasN.__enter__()",
+        "try:",
+        "BODY",
+        "finally: wasN.__exit__(None, None, None)",
+    ),
 }
 if _NEW_SPELLING:
     _AMP_BLOCKS["set_disabled"] = _switched("is_autocast_enabled", "set_autocast_enabled", "False")
@@ -108,6 +116,7 @@ if _NEW_SPELLING:
         "get_autocast_dtype", "set_autocast_dtype", "torch.float16"
     )
 _BLOCKS = _PLAIN_BLOCKS | _AMP_BLOCKS
+TURN_ON = ("bf16", "old_spelling", "decorator", "entered", "set_enabled", "set_cpu_enabled")
 
 
 def _lines(program: Program, plain: bool, depth: int = 0) -> Iterator[str]:

@@ -18,7 +18,7 @@ from ampsuite.sweep.subjects.spelling import Speller, Unspellable
 
 _READ = 40  # of a row's samples; some have thousands
 _KEPT = 6
-_UNSET_MEMORY = re.compile(r"empty|^resize")  # such results differ from run to run
+_UNSET_MEMORY = re.compile(r"empty|^resize|^as_strided")  # such results differ from run to run
 
 Wanted = Callable[[str], bool]
 
