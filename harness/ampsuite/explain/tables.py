@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from ampsuite.files import strip_colour
 
 _LONGEST_ROW = 8192  # characters
-_NOT_IN_A_HEADER = re.compile(r"\d\.\d|=|: |[.!]\s*$")  # a value, or a sentence
+_NOT_IN_A_HEADER = re.compile(r"\d\.\d|: |[.!]\s*$")  # a value, or a sentence
 _BAD_VALUE = re.compile(r"[-+]?\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _METRIC = re.compile(r"loss|grad.?norm|gnorm", re.IGNORECASE)
 _DELIMITERS = ("|\N{BOX DRAWINGS LIGHT VERTICAL}\N{BOX DRAWINGS HEAVY VERTICAL}", "\t", ",", ";")
@@ -22,6 +22,8 @@ def with_named_cells(pieces: Iterable[str]) -> Iterator[str]:
         is_cut = following is not None and len(lines[-1]) <= _LONGEST_ROW
         rest, lines[-1] = (lines[-1], "") if is_cut else ("", lines[-1])
         for index, line in enumerate(lines):
+            if "=" in line:  # it names its own values, as most lines of a log do
+                continue
             lower = line.lower()
             if "loss" in lower or "norm" in lower:
                 if not _NOT_IN_A_HEADER.search(line) and _METRIC.search(line):
