@@ -9,6 +9,7 @@ import typer
 
 from ampsuite.cli import environment_options as shared
 from ampsuite.cli.case_options import Cases
+from ampsuite.cli.finding_options import Records, finding_script
 from ampsuite.errors import UserError
 
 if TYPE_CHECKING:
@@ -43,9 +44,7 @@ def command(
         str | None, typer.Option(metavar="D", help="For a case: cpu or cuda.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
-    records: Annotated[
-        Path, typer.Option("--in", metavar="DIR", help="The records that hold a new finding.")
-    ] = Path("reports/runs"),
+    records: Records = Path("reports"),
     packages: shared.With = None,
     requirements: shared.Requirements = None,
     discard: shared.Discard = True,
@@ -108,27 +107,16 @@ def command(
 def _named_subject(
     name: str, device: str | None, seconds: float, own: tuple[Path, ...], records: Path
 ) -> "Subject":
-    from ampsuite import sweep
     from ampsuite.bisect.subjects import CaseSubject, FindingSubject
-    from ampsuite.envs.environments import tell
     from ampsuite.matrix.cells import check_case, check_device
-    from ampsuite.records import read_records
-    from ampsuite.records.sweep import MODES
 
-    check_device(device)
-    try:
+    source = finding_script(name, records, own)
+    if source is None:
         check_case(name, own)
-    except UserError:
-        if name.partition("-")[0] not in MODES:
-            raise
-    else:
+        check_device(device)
         return CaseSubject(name, device, seconds, own)
     if device is not None:
         raise UserError("--device is for a case; a finding's script names its own device")
-    found = read_records([records], tell) if records.exists() else ()
-    source = sweep.script(name, (record.sweep for record in found if record.sweep))
-    if source is None:
-        raise UserError(f"there is no case {name!r}, and no such finding, known or in {records}")
     return FindingSubject(Path(name), source, (), seconds)
 
 

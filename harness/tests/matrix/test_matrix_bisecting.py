@@ -136,7 +136,7 @@ def test_a_finding_is_one_behaviour_however_it_fails(command):
         ("", "either a case"),
         ("fused-adam --script bad.py", "either a case"),
         ("fused-adm", "did you mean"),
-        ("eager-raises-nothing", "no such finding"),
+        ("eager-raises-nothing", "no case or finding"),
         ("fused-adam --python a --python b", "goes without --from"),
         ("--script none.py", "no such file"),
         ("--script bad.py", "not a Python script"),

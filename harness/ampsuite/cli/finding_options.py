@@ -1,0 +1,32 @@
+"""What the commands that take a sweep's finding share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ampsuite.errors import UserError
+
+Records = Annotated[
+    Path, typer.Option("--records", metavar="DIR", help="Where to look for a finding that is new.")
+]
+
+
+def finding_script(name: str, folder: Path, own: Sequence[Path]) -> str | None:
+    """None if the name is a case's, or cannot be a finding's."""
+    from ampsuite import sweep
+    from ampsuite.locate import case_files, case_id
+    from ampsuite.records import read_records
+    from ampsuite.records.sweep import MODES
+
+    is_a_case = name.partition("[")[0] in map(case_id, case_files(own))
+    if is_a_case or name.partition("-")[0] not in MODES:
+        return None
+    unread: list[str] = []
+    runs = folder / "runs" if (folder / "runs").is_dir() else folder
+    sweeps = [record.sweep for record in read_records([runs], unread.append) if record.sweep]
+    if found := sweep.script(name, sweeps[::-1]):
+        return found
+    advice = "; ".join([*unread[:3], "--records names another folder"])
+    raise UserError(f"no case or finding {name!r} is known, or is in a record in {runs} ({advice})")
