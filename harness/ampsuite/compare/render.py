@@ -39,7 +39,9 @@ def answer(gate: Gate) -> list[str]:
     elif gate.answer == "unknown":
         lines = ["No answer: some of what was expected was not seen."]
     else:
-        lines = [f"Yes: nothing blocks {move}." if move else "Yes: nothing new blocks."]
+        in_part = any(change.kind == "not-compared" for change in open_changes)
+        yes = "Yes, in the part that could be compared" if in_part else "Yes"
+        lines = [f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."]
     passing = [change for change in open_changes if gate.group(change) != "blocks"]
     if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
         lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
@@ -47,8 +49,6 @@ def answer(gate: Gate) -> list[str]:
         arrived = sum(change.old == "absent" for change in unreviewed)
         only_new = f", {arrived} of them only on the new side" * bool(arrived)
         lines.append(f"Unreviewed: {counted(len(unreviewed), 'finding')} of the sweep{only_new}.")
-    if any(change.kind == "not-compared" for change in passing):
-        lines.append("Not everything could be compared.")
     if gate.answer == "yes" and not gate.passes and not gate.fail_on:
         lines.append("The exit status is 1 for any finding. `--fail-on blocking` passes these.")
     if gate.stale:

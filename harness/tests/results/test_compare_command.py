@@ -79,6 +79,11 @@ def test_an_old_release_that_never_ran_in_full_gives_no_answer(
     assert (status, output[:9]) == (1, "No answer")
 
 
+def test_a_narrowed_side_qualifies_the_answer(compare, record, save):
+    save("reports", record({"b": "absent"}, selection="-k b"), record(BREAKS, "2.5.1"))
+    assert compare("2.4.1 2.5.1")[1].startswith("Yes, in the part that could be compared")
+
+
 def test_the_users_runs_win_and_are_named(compare, record, save, front_page):
     (own,) = save("reports", record({"a": "regressed", "b": "absent"}, "2.5.1"))
     old, newer = save("reports/recorded", record(WORKS), record(WORKS, "2.5.1"))

@@ -77,11 +77,11 @@ class Stored:
 
 
 def random_run(chance, record, place):
-    verdicts = ["absent"] * 16 + ["regressed", "error", "unsupported"]
+    verdicts = ["absent"] * 8 + ["regressed", "error", "unsupported"]
     results = {name: chance.choice(verdicts) for name in IDS}
     some = {name: results[name] for name in chance.sample(IDS, 2)}
     return chance.choice(
-        [record(results, **place)] * 6
+        [record(results, **place), record(WORKS, **place)] * 4
         + [
             record(some, **place),
             record(some, **place, partial=True),
@@ -112,9 +112,9 @@ def is_unmended(stored):
 @pytest.mark.parametrize("seed", range(4))
 def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, seed):
     outcomes = set()
-    for trial in range(50):
+    for trial in range(75):
         chance, root = Random(f"{seed} {trial}"), Path(str(trial))
-        jobs = chance.sample(list(PLACES), chance.randint(1, 2))
+        jobs = chance.sample(list(PLACES), chance.randint(1, 3))
         stored = [Stored(0, job, record(WORKS, **PLACES[job]), None) for job in jobs]
         last = chance.randint(1, 3)
         for night in range(1, last + 1):

@@ -79,6 +79,12 @@ def test_what_went_wrong_stays_red_until_it_is_mended_or_accepted(
     assert {folder.name for folder in Path("history").iterdir()} == {"6", "7"}
 
 
+def test_a_copy_of_an_older_record_mends_nothing(night, record):
+    passed = record(WORKS)
+    runs = passed, record(FAILS), passed
+    assert [night(n, {"job": [run]}).exit_code for n, run in enumerate(runs)] == [0, 1, 1]
+
+
 def test_a_mostly_unsupported_column_is_not_green(night, record, front_page):
     done = night(1, {"job": [record(WORKS | {"a": "unsupported", "b": "unsupported"})]})
     assert (done.exit_code, "2 of 3" in done.stdout, front_page()[0]) == (1, True, False)
