@@ -9,7 +9,7 @@ from ampsuite.compare.sweeps import sweep_changes
 from ampsuite.records import Environment, Record
 from ampsuite.records.history import History, with_a_card
 from ampsuite.records.problems import Problem
-from ampsuite.records.timeline import Entry, Timeline, hardware_of
+from ampsuite.records.timeline import StoredRun, Timeline, hardware_of
 from ampsuite.releases import release_order
 
 _BROKEN_OFF = ("environment", "nothing-ran", "cut-short")
@@ -21,7 +21,7 @@ class Column:
     old: Environment | None
     new: Environment | None
     changes: list[Change]
-    sources: list[Entry] = field(default_factory=list, compare=False, repr=False)
+    sources: list[StoredRun] = field(default_factory=list, compare=False, repr=False)
 
 
 def column_name(environment: Environment) -> str:
@@ -132,7 +132,7 @@ def _reference(old: Timeline, new: Timeline) -> Record:
     return replace(answers, results=[r for r in answers.results if not _is_retired(r.id, old, new)])
 
 
-def _used(column: Timeline) -> list[Entry]:
+def _used(column: Timeline) -> list[StoredRun]:
     witnesses = column.witnesses
     return [entry for entry in column.entries if entry in witnesses]
 

@@ -11,7 +11,7 @@ from ampsuite.compare.change import HEADINGS, Change, Kind
 from ampsuite.compare.gate import Gate, Group
 from ampsuite.compare.pairing import Column
 from ampsuite.compare.wording import counted, one_line
-from ampsuite.records.timeline import Entry
+from ampsuite.records.timeline import StoredRun
 
 # GitHub drops a job summary that is over 1 MB.
 _MARKDOWN_ROWS = 40
@@ -172,7 +172,7 @@ def _move(gate: Gate) -> str:
     return re.sub(r"[^\w. ]", "?", f"the move from torch {old} to {new}") if old != new else ""
 
 
-def _sources(gate: Gate) -> list[Entry]:
+def _sources(gate: Gate) -> list[StoredRun]:
     return list({e.path: e for column in gate.columns for e in column.sources if e.path}.values())
 
 

@@ -9,7 +9,7 @@ from ampsuite.compare.pairing import closest, compare_pair, gap, silent
 from ampsuite.records.history import History, build_columns
 from ampsuite.records.problems import Problem, timing_problem
 from ampsuite.records.read import open_records
-from ampsuite.records.timeline import Entry, Timeline
+from ampsuite.records.timeline import StoredRun, Timeline
 
 NIGHTS_KEPT = 30
 _JOB_PREFIX = "records-"
@@ -72,7 +72,7 @@ class Nights:
         folders = [(int(f.name), f) for f in self._folder.glob("*") if f.name.isdecimal()]
         return sorted(each for each in folders if each[0] <= self._night)
 
-    def _job(self, entry: Entry) -> str:
+    def _job(self, entry: StoredRun) -> str:
         """Empty in a history from before each job had its folder."""
         assert entry.path is not None
         folders = entry.path.relative_to(self._folder).parts[1:-1]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ampsuite.records.model import Record
 from ampsuite.records.problems import Problem, is_complete, ran_something, timing_problem
 from ampsuite.records.read import open_records
-from ampsuite.records.timeline import Entry, Timeline, hardware_of
+from ampsuite.records.timeline import StoredRun, Timeline, hardware_of
 from ampsuite.releases import release_order
 
 SHIPPED_FOLDER = "recorded"
@@ -29,14 +29,14 @@ class History:
     """
 
     def __init__(self, records: Iterable[Record] = (), *, details: bool = False) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[StoredRun] = []
         self.problems: list[Problem] = []  # those that belong to no column
         self._details = details
-        self._detailed: dict[tuple[_Place, str], list[Entry]] = defaultdict(list)
+        self._detailed: dict[tuple[_Place, str], list[StoredRun]] = defaultdict(list)
         self._seen: set[object] = set()
         self._last: dict[object, Any] = {}
         for record in records:
-            self.add(Entry(record))
+            self.add(StoredRun(record))
 
     def read(self, path: Path, night: int = 0) -> None:
         """Adds a record, or a folder of them. A later night wins, whatever the records' dates."""
@@ -49,12 +49,12 @@ class History:
             identity = digest, record.environment.runner, shipped
             if identity not in self._seen:
                 self._seen.add(identity)
-                self.add(Entry(record, file, night, shipped))
+                self.add(StoredRun(record, file, night, shipped))
 
     def complain(self, complaint: str) -> None:
         self.problems.append(Problem("unreadable", complaint, "an unreadable file"))
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: StoredRun) -> None:
         self.entries.append(entry)
         record = entry.record
         texts = {name: self._shared(name, text) for name, text in record.cases.items()}
@@ -71,7 +71,7 @@ class History:
         for _ in range(max(complete, default=0) if self._details else len(runs)):
             self._drop_details(runs.pop(0))
 
-    def _drop_details(self, entry: Entry) -> None:
+    def _drop_details(self, entry: StoredRun) -> None:
         place = _place(entry.record)
         results = [
             self._shared((place, result.id), replace(result, curves={}, notes={}, seconds=0.0))
@@ -107,9 +107,9 @@ class History:
         return list(dict.fromkeys([*self.problems, *timings]))
 
 
-def build_columns(entries: Iterable[Entry]) -> list[Timeline]:
+def build_columns(entries: Iterable[StoredRun]) -> list[Timeline]:
     """Grouped by hardware (CPU, cards, profiles), oldest release first."""
-    places: dict[_Place, list[Entry]] = defaultdict(list)
+    places: dict[_Place, list[StoredRun]] = defaultdict(list)
     for entry in entries:
         if not entry.record.comparison:
             places[_place(entry.record)].append(entry)
@@ -156,7 +156,7 @@ def _build(record: Record) -> str:
     return "" if record.environment.channel else record.environment.torch
 
 
-def _own_first(runs: list[Entry]) -> list[Entry]:
+def _own_first(runs: list[StoredRun]) -> list[StoredRun]:
     """A shipped run only fills in what the user's own runs of the same build left out."""
     own = [run for run in runs if not run.shipped]
     if any(is_complete(run.record) for run in own):
@@ -165,7 +165,7 @@ def _own_first(runs: list[Entry]) -> list[Entry]:
     return [run for run in runs if not own or _build(run.record) in builds]
 
 
-def _of_place(name: str, runs: list[Entry]) -> Iterator[Timeline]:
+def _of_place(name: str, runs: list[StoredRun]) -> Iterator[Timeline]:
     """A failed install does not know its build, so its record joins the builds that ran."""
     working = {_build(run.record) for run in runs if ran_something(run.record)}
     for build in sorted(working) or [name]:

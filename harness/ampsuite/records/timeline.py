@@ -23,7 +23,7 @@ _CLOCK_SKEW = timedelta(minutes=1)
 
 
 @dataclass(eq=False)
-class Entry:
+class StoredRun:
     """A record, and where it came from."""
 
     record: Record
@@ -57,16 +57,16 @@ def hardware_of(environment: Environment) -> str:
 class Timeline:
     """A result stands until a later run gives another, so a run can only mend what it ran."""
 
-    def __init__(self, label: str, entries: list[Entry]) -> None:
+    def __init__(self, label: str, entries: list[StoredRun]) -> None:
         self.label = label  # the release or channel; the build, where the release has several
         self.entries = sorted(entries, key=lambda entry: entry.order)
         self.latest = self.entries[-1].record
         self.results: dict[str, Result] = {}
         # The last answers of results that have since gone missing or turned unsupported.
         self.lost: dict[str, Result] = {}
-        self._source: dict[str, Entry] = {}  # of each result
-        self._lost_source: dict[str, Entry] = {}
-        self._first_facts: dict[str, tuple[dict[str, str], Entry]] = {}
+        self._source: dict[str, StoredRun] = {}  # of each result
+        self._lost_source: dict[str, StoredRun] = {}
+        self._first_facts: dict[str, tuple[dict[str, str], StoredRun]] = {}
         self._ran = [entry for entry in self.entries if ran_something(entry.record)]
         for entry in self._ran:
             self._lay(entry)
@@ -76,7 +76,7 @@ class Timeline:
         self.is_profile = is_profile(self.environment)
         self.name = f"{label} on {self.hardware}"
 
-    def _lay(self, entry: Entry) -> None:
+    def _lay(self, entry: StoredRun) -> None:
         run = entry.record
         # Should one run hold an id twice, the result that is not ok must not be hidden.
         given = {r.id: r for r in run.results} | {r.id: r for r in run.results if not r.ok}
@@ -124,13 +124,13 @@ class Timeline:
         return self._source[result.id].record
 
     @functools.cached_property
-    def in_force(self) -> list[Entry]:
+    def in_force(self) -> list[StoredRun]:
         """The runs that the standing results come from, oldest first."""
         sources = set(self._source.values())
         return [entry for entry in self.entries if entry in sources]
 
     @property
-    def witnesses(self) -> set[Entry]:
+    def witnesses(self) -> set[StoredRun]:
         """The runs without which the column would read differently."""
         moved = {
             entry
@@ -173,7 +173,7 @@ class Timeline:
         return replace(self.current, results=results)
 
     @functools.cached_property
-    def _recent(self) -> list[Entry]:
+    def _recent(self) -> list[StoredRun]:
         """The last complete run, and those since."""
         complete = [n for n, entry in enumerate(self.entries) if is_complete(entry.record)]
         return self.entries[max(complete, default=0) :]

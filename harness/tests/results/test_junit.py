@@ -1,3 +1,4 @@
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -14,6 +15,8 @@ RESULTS = {"bad": HOSTILE, "crash": "error", "good": "reproduced", "cannot": "un
 @pytest.fixture(scope="module")
 def outcomes():
     """Validates a document and its totals, and gives each test's outcome."""
+    if sys.version_info < (3, 11):
+        pytest.skip("the package that holds the schema needs Python 3.11")
     file = metadata.distribution("pyEDAA.Reports").locate_file(
         "pyEDAA/Reports/Resources/Any-JUnit.xsd"
     )
