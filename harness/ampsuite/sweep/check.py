@@ -34,9 +34,14 @@ class Checked:
 
 
 def _symptom(difference: Difference) -> tuple[str, str]:
-    # A lost gradient is a wrong one for as long as another line adds to it.
-    kind = "numbers" if difference.kind == "lost" else difference.kind
-    return kind, roots.message_label(difference.message)
+    return difference.kind, roots.message_label(difference.message)
+
+
+def _alike(one: Difference, other: Difference) -> bool:
+    """A lost gradient or a wrong dtype shows as wrong numbers while other lines follow it."""
+    return {one.kind, other.kind} <= {"lost", "dtype", "numbers"} or _symptom(one) == _symptom(
+        other
+    )
 
 
 @dataclass(frozen=True)
@@ -93,18 +98,25 @@ class Check:
 
         def shown_by(other: Trial) -> Difference | None:
             again = self._judge(announce).judge(other, must_accept=True).difference
-            return again if again and _symptom(again) == _symptom(found) else None
+            return again if again and _alike(again, found) else None
 
-        skipped = self._judge(announce).skips_autocast(trial, found)
+        # A transform that decomposes ops before autocast sees them does so to dozens of them.
+        transformed = self.stage.mode == "func" and not trial.sample.program
+        skipped = transformed and self._judge(announce).skips_autocast(trial, found)
         cause = "autocast-skipped" if skipped else reduce.cause(trial, found, shown_by)
         if trial.sample.program:
             whole = self._sight(trial, found, cause, trial.way.family)
             if any(each.id == whole.id or roots.explains(each, whole) for each in self.shown):
                 return None
-        return self._sight(*reduce.shrunk(trial, found, shown_by), cause, trial.way.family)
+        smallest, left = reduce.shrunk(trial, found, shown_by)
+        if smallest.sample != trial.sample:  # it may have had two bugs, and have kept the other
+            cause = reduce.cause(smallest, left, shown_by)
+        return self._sight(smallest, left, cause, trial.way.family)
 
     def _sight(self, trial: Trial, found: Difference, cause: str, family: str) -> roots.Sight:
         features = programs.features(trial.sample.program)
+        if features and trial.earlier:
+            features |= {"again"}
         # A crash is described by the server, which must not run the subject.
         fatal = found.kind in ("crash", "hang")
         ops = Footprint() if fatal else footprint(trial.sample, self.device, trial.training)

@@ -24,7 +24,7 @@ class Difference:
     place: tuple[int, int] = (0, 0)  # outputs or gradients, and which of them
     allowed: float = 0.0  # the distance from the twin that the dtypes explain
     expected: str = ""  # source text: the dtypes that would do, or the exception's type
-    message: str = ""  # torch's own
+    message: str = ""  # torch's own, or the parts of the state that leaked
     dtype: torch.dtype | None = None  # the one that is wrong
 
 
@@ -92,7 +92,7 @@ class Judge:
 
     def skips_autocast(self, trial: Trial, found: Difference) -> bool:
         """Whether the mode refuses, or changes a dtype, just as turning autocast off does."""
-        if not trial.way.controlled or found.kind not in ("raises", "dtype"):
+        if found.kind not in ("raises", "dtype"):
             return False
         off = self._twin(dataclasses.replace(without_amp(trial), dtypes=trial.dtypes))
         if found.kind == "raises":
@@ -118,7 +118,7 @@ class Judge:
 
     def _differences(self, trial: Trial, tried: Outcome, twin: Outcome) -> Iterator[Difference]:
         if leaked := [part for part in tried.leaked if part not in twin.leaked]:
-            yield Difference("state", f"leaves autocast's state changed: {', '.join(leaked)}")
+            yield Difference("state", "leaves autocast changed", message=", ".join(leaked))
         if tried.refusal and not twin.refusal:
             text = "raises in backward" if tried.refusal.in_backward else "raises"
             yield Difference(

@@ -115,7 +115,9 @@ def _refusal(error: BaseException) -> Refusal:
     # Dynamo wraps what a backend raised, and hides it from the chain of causes.
     while inner := getattr(cause, "inner_exception", None) or cause.__cause__:
         cause = inner
-    message = _first_line(cause) or f"{type(cause).__name__} in {functions[-1]}"
+    # Dynamo adds a heading of its own, even to an error without a message.
+    message = _first_line(cause).removeprefix("from user code:")
+    message = message or f"{type(cause).__name__} in {functions[-1]}"
     return Refusal(type(error).__name__, message, "backward" in functions)
 
 

@@ -32,7 +32,7 @@ def shrunk(trial: Trial, found: Difference, shown_by: ShownBy) -> tuple[Trial, D
 def cause(trial: Trial, found: Difference, shown_by: ShownBy) -> str:
     """What cures the difference when it is taken away, or else what the message names."""
     if found.kind == "state":
-        return "leak"
+        return f"leak-{roots.message_label(found.message)}"
     traces_backward = trial.way.family == "compile" and trial.training
     if traces_backward and not shown_by(dataclasses.replace(trial, backward_inside=True)):
         return "backward-under-autocast"

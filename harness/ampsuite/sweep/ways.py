@@ -222,7 +222,7 @@ COMPILED_CHECKPOINT = Way(
 
 _GROUP = (
     "if not dist.is_initialized(): dist.init_process_group("
-    '"gloo" if DEVICE == "cpu" else "nccl", store=dist.HashStore(), rank=0, world_size=1)'
+    'dict(cpu="gloo", cuda="nccl")[DEVICE], store=dist.HashStore(), rank=0, world_size=1)'
 )
 _WHOLE_GRADIENTS = (
     '[g if g is None else getattr(g, "full_tensor", g.clone)().float().flatten() '
@@ -254,9 +254,10 @@ def distributed(
     backward = Way.backward
     if scaler:
         backward = (
-            f"scaler = {scaler}init_scale=64.0, enabled=tried)",
+            f"scaler = {scaler}init_scale=64.0, enabled=tried and bool(amp))",
             "scaler.scale(loss).backward()",
-            "scaler.unscale_(torch.optim.SGD([*net.parameters(), *inputs], lr=1))",
+            "scaler.unscale_(torch.optim.SGD(net.parameters(), lr=1))",
+            "for t in inputs: t.grad = t.grad if t.grad is None else t.grad / scaler.get_scale()",
         )
     features = [name, *["a 16-bit policy"] * casts, *["its scaler"] * bool(scaler)]
     if reentrant is not None:

@@ -61,7 +61,7 @@ _LINES: dict[str, tuple[str, ...]] = {
     "in_place": ("ys.append((a @ self.weight).add_(a))",),
     "cast": ("ys.append((a @ self.weight).float() @ self.weight)",),
     "graph_break": ("ys.append(a @ self.weight * len(a[0].tolist()))",),
-    "clear_cache": ("torch.clear_autocast_cache()", "pass"),
+    "clear_cache": ("torch.clear_autocast_cache()",),
     # The values decide, so it is raised when the program runs and not when it is traced.
     "error": ("ys.append(torch.linalg.cholesky(-(a[:1, :1] ** 2)))",),
     **dict.fromkeys(_FUNCTIONS, ("ys.append(Product.apply(a, self.weight).sin())", _MATMUL)),
@@ -116,6 +116,7 @@ if _NEW_SPELLING:
         "get_autocast_dtype", "set_autocast_dtype", "torch.float16"
     )
 _BLOCKS = _PLAIN_BLOCKS | _AMP_BLOCKS
+_USUAL_BLOCKS = [name for name in ("bf16", "disabled", "set_disabled") if name in _BLOCKS]
 TURN_ON = ("bf16", "old_spelling", "decorator", "entered", "set_enabled", "set_cpu_enabled")
 
 
@@ -157,9 +158,10 @@ def _reductions(program: Program) -> Iterator[Program]:
             yield before + statement.inner + after
             for inner in _reductions(statement.inner):
                 yield (*before, Statement(statement.feature, inner), *after)
-        # The commonest line or block in its place, so that one bug shrinks to one program.
-        usual = "bf16" if statement.inner else "matmul"
-        if statement.feature != usual:
+        # A commoner line or block in its place, so that one bug shrinks to one program.
+        for usual in _USUAL_BLOCKS if statement.inner else ("matmul",):
+            if usual == statement.feature:
+                break
             yield (*before, Statement(usual, statement.inner), *after)
 
 
