@@ -32,7 +32,7 @@ class FoundCard:
 
 
 @dataclass(frozen=True)
-class Survey:
+class CardSurvey:
     """What torch makes of this host's cards."""
 
     cuda_build: bool
@@ -157,7 +157,7 @@ def ask_the_driver(query: str) -> list[str]:
     return answer.output.strip().splitlines() if answer.status == 0 else []
 
 
-def survey_cards() -> Survey:
+def survey_cards() -> CardSurvey:
     # CUDA reads CUDA_VISIBLE_DEVICES once, so no process that is yet to be pinned may touch it.
     command = [sys.executable, "-m", "ampsuite.runner.card_probe"]
     probe = run_child(command, child_environment(), seconds=_PROBE_SECONDS)
@@ -170,4 +170,4 @@ def survey_cards() -> Survey:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(len(answer["cards"])))
     cards = [FoundCard(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
-    return Survey(answer["cuda_build"], cards, answer["complaint"])
+    return CardSurvey(answer["cuda_build"], cards, answer["complaint"])

@@ -17,7 +17,7 @@ from ampsuite.locate import adopt, case_files, cases_root
 from ampsuite.runner.collector import Collector
 from ampsuite.runner.items import NAMED_PATHS, Bench
 from ampsuite.runner.last_words import LastWords
-from ampsuite.runner.ledger import Ledger
+from ampsuite.runner.logbook import Logbook
 from ampsuite.runner.machine import Placement, host_resources, place
 from ampsuite.runner.recorder import Recorder, tell_the_parent
 from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
@@ -102,8 +102,8 @@ def pytest_configure(config: pytest.Config) -> None:
     last_words = LastWords(folder, worker["workerid"]) if worker else None
     bench = Bench(settings["device"], _profiles(config), last_words)
     if not worker:
-        ledger = Ledger(config, bench.profiles, bench.evidence)
-        config.pluginmanager.register(Recorder(config, workers, ledger))
+        logbook = Logbook(config, bench.profiles, bench.evidence)
+        config.pluginmanager.register(Recorder(config, workers, logbook))
         # By default xdist gives up after a few crashes, and each case may cost one.
         if getattr(config.option, "maxworkerrestart", "") is None:
             config.option.maxworkerrestart = "1000"

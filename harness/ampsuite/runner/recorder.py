@@ -20,7 +20,7 @@ from ampsuite.records.decode import decode
 from ampsuite.runner import environment, summary
 from ampsuite.runner.collector import among_cases
 from ampsuite.runner.items import as_json, failure_text
-from ampsuite.runner.ledger import Ledger
+from ampsuite.runner.logbook import Logbook
 from ampsuite.runner.machine import host_resources, selectors
 from ampsuite.runner.plan import Plan, load_plan
 from ampsuite.runner.throughput import measure_throughput
@@ -31,8 +31,8 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasa
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config, workers: Workers, ledger: Ledger) -> None:
-        self.config, self.workers, self.ledger = config, workers, ledger
+    def __init__(self, config: pytest.Config, workers: Workers, logbook: Logbook) -> None:
+        self.config, self.workers, self.logbook = config, workers, logbook
         self.placement, self.scratch = workers.placement, workers.scratch
         self.variables = dict(os.environ)  # as they were before this process pinned itself
         self.plan: Plan | None = None
@@ -40,7 +40,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        out = self.ledger.out
+        out = self.logbook.out
         nearest = next(filter(Path.exists, (out / "runs", out, *out.parents)))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise pytest.UsageError(f"--out: {nearest} is not a folder that can be written to")
@@ -67,14 +67,14 @@ class Recorder:
     def pytest_runtest_logstart(self) -> None:
         if self.plan is None and (plan := load_plan(self.scratch)):
             self.plan = plan
-            self.ledger.save_draft(plan)
+            self.logbook.save_draft(plan)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         self.pytest_runtest_logstart()
         if self.plan is None or (planned := self.plan.trials.get(crashitem)) is None:
             return
-        lost = planned.result("error", self.ledger.evidence, _CRASHED)
+        lost = planned.result("error", self.logbook.evidence, _CRASHED)
         report.ampsuite = self.workers.last_words(report.node).retired_with() or as_json(lost)
         result = decode(Result, json.loads(report.ampsuite))
         report.longrepr = failure_text(self.config, result, planned.profile)
@@ -84,14 +84,14 @@ class Recorder:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.plan and hasattr(report, "ampsuite"):
-            self.ledger.results[report.nodeid] = decode(Result, json.loads(report.ampsuite))
-            self.ledger.save_draft(self.plan)
+            self.logbook.results[report.nodeid] = decode(Result, json.loads(report.ampsuite))
+            self.logbook.save_draft(self.plan)
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        result = self.ledger.results.get(report.nodeid) if hasattr(report, "ampsuite") else None
+        result = self.logbook.results.get(report.nodeid) if hasattr(report, "ampsuite") else None
         if result is None or report.outcome != "passed":
             return None
-        elsewhere = result.evidence != self.ledger.evidence or result.evidence == "emulated"
+        elsewhere = result.evidence != self.logbook.evidence or result.evidence == "emulated"
         return "passed", ".", result.verdict + (f" ({result.evidence})" if elsewhere else "")
 
     def pytest_keyboard_interrupt(self) -> None:
@@ -143,14 +143,14 @@ class Recorder:
     def _finish(self, plan: Plan, cut_short: bool) -> int:
         """Writes everything, and gives the exit status if pytest's own would be wrong."""
         self.lines += self.placement.remarks
-        made = [self._complete(plan, record) for record in self.ledger.records(plan, cut_short)]
+        made = [self._complete(plan, record) for record in self.logbook.records(plan, cut_short)]
         status = 0 if cut_short and not plan.problem else self._status(plan, made)
         if not cut_short:
             status = max([status, *self._run_other_card_types()], key=_severity)
         if not self.config.option.no_report:
             from ampsuite.report import build_report
 
-            out = self.ledger.out
+            out = self.logbook.out
             self.lines += build_report([out / "runs"], out)
             self.lines.append(f"report: {self._shown(out / 'index.html')}")
         return status
@@ -168,19 +168,19 @@ class Recorder:
     def _complete(self, plan: Plan, record: Record) -> Record:
         """Each stage finds the earlier ones on the disk, marked partial in case it is cut off."""
         option, stages = self.config.option, []
-        if not (self.ledger.profiles or plan.problem or record.partial):
+        if not (self.logbook.profiles or plan.problem or record.partial):
             stages += [] if option.no_throughput else [self._time]
             stages += [self._sweep] if option.sweep else []
         try:
             for stage in stages:
-                self.ledger.save(dataclasses.replace(record, partial=True))
+                self.logbook.save(dataclasses.replace(record, partial=True))
                 record = stage(plan, record)
         except KeyboardInterrupt:
             record = dataclasses.replace(record, partial=True)
             raise
         finally:
             self.lines += summary.lines(record)
-        self.lines.append(f"record: {self._shown(self.ledger.save(record))}")
+        self.lines.append(f"record: {self._shown(self.logbook.save(record))}")
         return record
 
     def _time(self, plan: Plan, record: Record) -> Record:

@@ -8,7 +8,7 @@ import pytest
 from ampsuite.errors import UserError
 from ampsuite.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
 from ampsuite.runner import card_probe, machine, plugin
-from ampsuite.runner.machine import FoundCard, Placement, Survey
+from ampsuite.runner.machine import CardSurvey, FoundCard, Placement
 from ampsuite.runner.workers import Workers
 
 
@@ -54,7 +54,7 @@ def host(monkeypatch):
 
 def test_cuda_is_used_where_there_is_a_card_and_types_are_kept_apart(host):
     found = [FoundCard("0", "T4", 1), FoundCard("1", "L4", 1), FoundCard("2", "T4", 1)]
-    host(Survey(True, found), compute_mode=["Default"] * 3)
+    host(CardSurvey(True, found), compute_mode=["Default"] * 3)
     assert machine.place("auto") == Placement("cuda", found[::2], [[found[1]]])
     assert machine.place("cpu") == Placement("cpu")
 
@@ -65,9 +65,9 @@ BUSY = FoundCard("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavaila
 @pytest.mark.parametrize(
     ("survey", "reason"),
     [
-        (Survey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
-        (Survey(True, [BUSY]), "busy"),
-        (Survey(True, [FoundCard("0", "T4", 1), BUSY]), "busy"),
+        (CardSurvey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
+        (CardSurvey(True, [BUSY]), "busy"),
+        (CardSurvey(True, [FoundCard("0", "T4", 1), BUSY]), "busy"),
     ],
 )
 def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, reason):
@@ -77,15 +77,15 @@ def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, 
 
 
 def test_a_busy_card_among_its_like_is_left_out_by_name(host):
-    host(Survey(True, [*cards(1, 1), BUSY]))
+    host(CardSurvey(True, [*cards(1, 1), BUSY]))
     placement = machine.place("auto")
     assert (placement.cards, "card 1 was left out" in placement.remarks[0]) == (cards(1, 1), True)
 
 
 def test_the_cpu_is_used_with_a_reason(host, monkeypatch):
-    host(Survey(False, [], "torch is a build without CUDA"), name=["A100"])
+    host(CardSurvey(False, [], "torch is a build without CUDA"), name=["A100"])
     assert machine.place("auto").remarks == ["on the CPU, since torch is a build without CUDA"]
-    host(Survey(True, [], "it sees no card"), name=["A100"])
+    host(CardSurvey(True, [], "it sees no card"), name=["A100"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     placement = machine.place("auto")
     assert (placement.device, "hides the cards" in placement.remarks[0]) == ("cpu", True)
@@ -102,7 +102,7 @@ def test_the_probe_gives_torchs_own_reason(monkeypatch):
 
 
 def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
-    host(Survey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    host(CardSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     placement = machine.place("auto")
     assert placement.workers(64, 256_000) == 2
 
@@ -118,7 +118,7 @@ def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
 
 @pytest.mark.parametrize(("given", "started"), [(None, 1), (0, 1), (8, 2)])
 def test_nor_can_the_command_line_crowd_it(host, given, started):
-    host(Survey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    host(CardSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     config = pytest.Config.fromdictargs({"plugins": [plugin.__name__]}, ["--noconftest"])
     config.option.numprocesses = given
     next(plugin.pytest_cmdline_main(config))

@@ -3,7 +3,7 @@
 from ampsuite.compat.watchpoints import overflow_flags
 from ampsuite.doctor.checks.base import Check
 from ampsuite.doctor.observe.events import Call, Scale, StepAttempt, WatchedScaler
-from ampsuite.doctor.observe.ledger import History
+from ampsuite.doctor.observe.ledger import Provenance
 from ampsuite.doctor.sites import Site
 
 
@@ -39,7 +39,7 @@ class CallOrder(Check):
             if step.scaler is not None or history.unscaled_at:
                 self._check_unscaling(step, history)
 
-    def _check_pile(self, step: StepAttempt, history: History) -> None:
+    def _check_pile(self, step: StepAttempt, history: Provenance) -> None:
         pile = history.pile
         if pile is not None and pile.norm != 0:
             self.run.report(
@@ -51,7 +51,7 @@ class CallOrder(Check):
                 step=step.number,
             )
 
-    def _check_bypass(self, step: StepAttempt, history: History, traced: bool) -> None:
+    def _check_bypass(self, step: StepAttempt, history: Provenance, traced: bool) -> None:
         scale = history.scale
         if scale is None or scale.value == 1:
             return
@@ -83,7 +83,7 @@ class CallOrder(Check):
         )
 
     def _check_unscaling(
-        self, step: StepAttempt, history: History, error: Exception | None = None
+        self, step: StepAttempt, history: Provenance, error: Exception | None = None
     ) -> bool:
         scale = step.scale or history.scale
         if history.unscaled_again_at:
@@ -204,7 +204,7 @@ class CallOrder(Check):
                 explains=error,
             )
 
-    def _check_twice(self, step: StepAttempt, history: History, error: Exception) -> bool:
+    def _check_twice(self, step: StepAttempt, history: Provenance, error: Exception) -> bool:
         return bool(history.unscaled_again_at) and self._check_unscaling(step, history, error)
 
     def _report_missing_update(

@@ -36,7 +36,7 @@ class Pile:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class History:
+class Provenance:
     fresh: bool = False  # holds something that no step has used
     last: Backward | None = None
     scale: Scale | None = None  # the first scale that went in
@@ -52,8 +52,8 @@ class History:
     wasted_at: Site | None = None  # where the same line's previous gradients were
 
 
-EMPTY = History()
-FOREIGN = History(fresh=True)  # assigned by the script, or older than the watch
+EMPTY = Provenance()
+FOREIGN = Provenance(fresh=True)  # assigned by the script, or older than the watch
 
 
 class Slot:
@@ -106,24 +106,24 @@ class Ledger:
         return slot if measurable(grad) and grad.data_ptr() == tensor.data_ptr() else None
 
 
-def rewrite(slots: Iterable[Slot], change: Callable[[History], History]) -> None:
+def rewrite(slots: Iterable[Slot], change: Callable[[Provenance], Provenance]) -> None:
     """Most parameters share one history, so each distinct one is worked out once."""
-    results: dict[History, History] = {}
+    results: dict[Provenance, Provenance] = {}
     for slot in slots:
         old = slot.history
         slot.history = results.get(old) or results.setdefault(old, change(old))
 
 
-def histories(slots: Iterable[Slot]) -> list[History]:
+def histories(slots: Iterable[Slot]) -> list[Provenance]:
     return list(dict.fromkeys([slot.history for slot in slots]))
 
 
-def after_backward(old: History, backward: Backward, pile: Pile | None = None) -> History:
+def after_backward(old: Provenance, backward: Backward, pile: Pile | None = None) -> Provenance:
     if not old.fresh:
         unused = old.last if old.last and not old.last.read_by_script else None
         repeated = unused is not None and unused.callers == backward.callers
         wasted_at = old.discarded_at if repeated and not old.unscaled_at else None
-        old = History(pile=pile if old.used_by else None, wasted_at=wasted_at)
+        old = Provenance(pile=pile if old.used_by else None, wasted_at=wasted_at)
     return replace(
         old,
         fresh=True,
@@ -134,19 +134,19 @@ def after_backward(old: History, backward: Backward, pile: Pile | None = None) -
     )
 
 
-def after_unscale(old: History, site: Site) -> History:
+def after_unscale(old: Provenance, site: Site) -> Provenance:
     if old.unscaled_at and not old.discarded_at:
         return replace(old, scaled=False, unscaled_again_at=site)
     return replace(old, scaled=False, unscaled_at=site) if old.fresh else old
 
 
-def after_step(old: History, optimizer: Optimizer, number: int) -> History:
+def after_step(old: Provenance, optimizer: Optimizer, number: int) -> Provenance:
     if not old.fresh:
         return old if old.used_by else EMPTY
-    return History(unscaled_at=old.unscaled_at, used_by=optimizer, used_in=number)
+    return Provenance(unscaled_at=old.unscaled_at, used_by=optimizer, used_in=number)
 
 
-def after_clearing(old: History, site: Site) -> History:
+def after_clearing(old: Provenance, site: Site) -> Provenance:
     if old.fresh:
-        return History(last=old.last, discarded_at=site, unscaled_at=old.unscaled_at)
+        return Provenance(last=old.last, discarded_at=site, unscaled_at=old.unscaled_at)
     return old if old.discarded_at else EMPTY

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 Spying = Generator[None, Outcome, None]
 
 
-class _Thread(threading.local):
+class _Depth(threading.local):
     busy = False
 
 
@@ -38,7 +38,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.active = True
-        self.thread = _Thread()
+        self.thread = _Depth()
         self.faults: list[str] = []
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -12,7 +12,7 @@ from ampsuite.runner import environment, summary
 from ampsuite.runner.plan import Plan
 
 
-class Ledger:
+class Logbook:
     def __init__(self, config: pytest.Config, profiles: list[str], evidence: Evidence) -> None:
         self.config, self.profiles, self.evidence = config, profiles, evidence
         here = config.invocation_params.dir
