@@ -39,8 +39,11 @@ def _symptom(difference: Difference) -> tuple[str, str]:
 
 def _alike(one: Difference, other: Difference) -> bool:
     """A lost gradient or a wrong dtype shows as wrong numbers while other lines follow it."""
-    return {one.kind, other.kind} <= {"lost", "dtype", "numbers"} or _symptom(one) == _symptom(
-        other
+    kinds = {one.kind, other.kind}
+    return (
+        kinds <= {"lost", "dtype", "numbers"}
+        or kinds == {"state"}
+        or _symptom(one) == _symptom(other)
     )
 
 
@@ -109,7 +112,9 @@ class Check:
             if any(each.id == whole.id or roots.explains(each, whole) for each in self.shown):
                 return None
         smallest, left = reduce.shrunk(trial, found, shown_by)
-        if smallest.sample != trial.sample:  # it may have had two bugs, and have kept the other
+        if (
+            trial.sample.program and smallest != trial
+        ):  # it may have had two bugs, and have kept the other
             cause = reduce.cause(smallest, left, shown_by)
         return self._sight(smallest, left, cause, trial.way.family)
 
