@@ -2,12 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
-from ampsuite.records import Environment, Record, write_record
+from ampsuite.bisect.subjects import CaseSubject
+from ampsuite.matrix.cells import Cell
+from ampsuite.records import Environment, Raised, Record, Result, write_record
 from ampsuite.records.sweep import Sweep, SweepFinding
 from ampsuite.releases import RELEASES
 
@@ -108,6 +111,18 @@ def test_a_case_is_compared_on_what_both_ends_run_and_resumes(command, machine):
     assert json.loads(ran.output)["not_compared"] == ["fused-adam[b]"]
     tried = [run["torch"] for run in machine.runs()]
     assert tried == ["2.2.2", "2.5.1", "2.4.1", "2.4.1", "2.3.1"]
+
+
+def test_a_cases_exception_is_compared_in_its_parts(monkeypatch):
+    def signature(raised, message="", verdict="reproduced"):
+        result = Result("a[b]", "a", verdict, True, "cpu", message, raised=raised)
+        monkeypatch.setattr(Cell, "run", lambda *_: [Record(Environment("2.4.1", "cpu"), [result])])
+        return CaseSubject("a", None, 1).observe(None).signatures["a[b]"]
+
+    error = Raised("RuntimeError", "size 3", "step")
+    assert signature(error, "one wording") == signature(replace(error, text="size 4"), "another")
+    others = [replace(error, function="update"), replace(error, type="ValueError"), None]
+    assert len({*map(signature, [error, *others]), signature(error, verdict="fix-broken")}) == 5
 
 
 def test_existing_environments_are_points_in_order_of_release(bisect, own_environment, machine):
