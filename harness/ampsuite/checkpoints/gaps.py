@@ -59,7 +59,7 @@ def lacking(by_file: Mapping[str, Sequence[Entry]]) -> Iterator[str]:
 
 def _is_weight(entry: Entry) -> bool:
     in_optimizer = any(is_optimizer(each.value) for each in entry.ancestors())
-    return isinstance(entry.value, Tensor) and not in_optimizer
+    return isinstance(entry.value, Tensor) and "float" in entry.value.dtype and not in_optimizer
 
 
 def _deepspeed_gaps(files: Mapping[str, Sequence[Entry]]) -> Iterator[str]:

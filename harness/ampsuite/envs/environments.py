@@ -216,7 +216,7 @@ class Environments:
     def _supplements(self, borrowed: Borrowed) -> Iterator[Path]:
         """Folders that hold what the environment lacks, since it is never written to."""
         try:
-            if not all(map(borrowed.has, self._extras)):
+            if not all(borrowed.has(line) or is_source(line) for line in self._extras):
                 pins = self._uv.additions(borrowed.python, self._extras, borrowed.packages)
                 if pins:
                     yield self._supplement(borrowed, pins, "--no-deps")

@@ -15,6 +15,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from ampsuite.envs.children import Finished, run_child
+from ampsuite.envs.extras import named
 from ampsuite.envs.pip_settings import with_pip_settings
 from ampsuite.errors import UserError
 
@@ -92,7 +93,8 @@ class Uv:
         self, python: Path, requirements: Sequence[str], installed: Mapping[str, str]
     ) -> list[str]:
         """The pins that these requirements add to an environment, or change in it, torch aside."""
-        present = [f"{name}=={version}" for name, version in installed.items()]
+        pinned = (f"{name}=={version}" for name, version in installed.items())
+        present = list(filter(named, pinned))  # a distribution's version may be no valid one
         with (
             listed(requirements) as wanted,
             listed(present) as pins,  # uv prefers the versions that its output file already holds
