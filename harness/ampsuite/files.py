@@ -31,7 +31,7 @@ def read_text(path: Path, max_megabytes: int = 1) -> str:
         raise UserError(f"{path}: {error.strerror}") from None
     if len(raw) > max_megabytes * 2**20:
         raise UserError(f"{path}: over the limit of {max_megabytes} MB")
-    return decode_text(raw).replace("\r\n", "\n")
+    return re.sub(r"\r\n?", "\n", decode_text(raw))
 
 
 def strip_colour(text: str) -> str:

@@ -8,7 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ampsuite.errors import UserError
-from ampsuite.files import read_text
+from ampsuite.files import read_text, strip_colour
 
 # What a release brings with it. `pip freeze` pins all of these, to one release's versions.
 _TORCHS_OWN = re.compile(
@@ -23,7 +23,8 @@ def read_requirements(file: Path, including: tuple[Path, ...] = ()) -> list[str]
     file = file.expanduser().resolve()
     if file in including:
         raise UserError(f"{file} includes itself")
-    text = re.sub(r"(^|\s)#.*", "", read_text(file).replace("\\\n", " "), flags=re.MULTILINE)
+    joined = strip_colour(read_text(file)).replace("\\\n", " ")
+    text = re.sub(r"(^|\s)#.*", "", joined, flags=re.MULTILINE)
     try:
         return list(anchored(text.splitlines(), file.parent, (*including, file)))
     except UserError as error:

@@ -172,7 +172,7 @@ def test_further_requirements_never_move_torch():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_requirements_file_works_from_any_folder(tmp_path, encoding):
     (tmp_path / "needs/ours").mkdir(parents=True)
-    (tmp_path / "needs/base.txt").write_text("-e ./ours[gpu]\n--pre")
+    (tmp_path / "needs/base.txt").write_text("# ours\r-e ./ours[gpu]\r\x1b[32m--pre\x1b[0m")
     file = tmp_path / "needs/all.txt"
     text = "# für uns\nmodels>=1 \\\n--hash=sha256:00  # why\n\n-r base.txt\n"
     file.write_text(text, encoding=encoding, newline="\r\n")

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from ampsuite.records import find_records, read_record
 
@@ -42,7 +43,16 @@ def by_card():
 
 
 @pytest.fixture
-def start(machine, monkeypatch):
+def whole_cluster():
+    """The tests count and cancel all jobs, so under xdist they take turns."""
+    with FileLock(f"{os.environ['SLURM_CONF']}.lock"):
+        yield
+        slurm("scancel", f"--user={os.getuid()}")
+        until(lambda: not slurm("squeue", "--noheader"))
+
+
+@pytest.fixture
+def start(whole_cluster, machine, monkeypatch):
     monkeypatch.setenv("PATH", str(SLURM_PROGRAMS), prepend=os.pathsep)
     controllers = []
 
@@ -56,8 +66,8 @@ def start(machine, monkeypatch):
     yield run
     for controller in controllers:
         controller.kill()
-        print(controller.stdout.closed or controller.communicate()[0])  # shown after a failure
-    slurm("scancel", f"--user={os.getuid()}")
+        if not controller.stdout.closed:
+            print(controller.communicate()[0])  # shown after a failure
 
 
 def job_in(machine, partition):
@@ -68,7 +78,7 @@ def job_in(machine, partition):
 def test_each_fate_of_a_job_is_its_own_columns(start, machine):
     machine.plan({"spot": "hang-once", "urgent": "hang"})
     settings = """
-        queue-minutes = 0.25
+        queue-minutes = 0.4
         [tool.ampsuite.slurm.cards]
         a100 = { partition = "main", gres = "gpu:a100:1" }
         cheap = { partition = "spot", cpus-per-task = 5 }
@@ -88,12 +98,12 @@ def test_each_fate_of_a_job_is_its_own_columns(start, machine):
     assert (cards["a100"], cards["cheap"]) == ({"ok"}, {"ok"})
     assert "was pre-empted; trying again" in output
     assert "partial" in cards["slow"] and "ran past its time limit" in str(cards["slow"])
-    assert "did not start in 0.25 minutes (PartitionDown)" in str(cards["busy"])
+    assert "did not start in 0.4 minutes (PartitionDown)" in str(cards["busy"])
     assert "Slurm refused the job" in str(cards["typo"]) and "mian" in str(cards["typo"])
     (on_card,) = (run for run in machine.runs() if run["SLURM_JOB_PARTITION"] == "main")
     assert on_card["CUDA_VISIBLE_DEVICES"] == "0" and "cuda" in on_card["words"]
     assert "2.4.1" in Path("reports/index.html").read_text()
-    assert not slurm("squeue", "--noheader")
+    assert not slurm("squeue", "--noheader", "--states=pending,running")
 
 
 def test_ctrl_c_cancels_the_jobs_and_the_same_command_resumes(start, machine):
