@@ -138,7 +138,6 @@ class _Gathering:
             yield from (jobs[start::count] for start in range(count))
 
     def run(self) -> None:
-        ours = [each for each in own.SUBJECTS if self.wanted(each.name)]
         generated = programs.subjects() if self.wanted(programs.NAME) else []
         libraries = list(self.libraries())
         queue = deque[Sequence[pool.Job]]([[_ReadTables(self.wanted)]])
@@ -156,7 +155,9 @@ class _Gathering:
                     self.problems.append(
                         f"torch's sample tables cannot be imported: {result.problem}"
                     )
-                queue += self.batches(_merged([*ours, *result.subjects]))
+                # A subject's first sample gets the most trials.
+                merged = _merged([*own.SUBJECTS, *result.subjects, *own.LONG_SUMS])
+                queue += self.batches([each for each in merged if self.wanted(each.name)])
 
     def sweep(self) -> Sweep:
         checked: Counter[str] = Counter()

@@ -214,7 +214,7 @@ _LAYERS = (
 # Long enough that a kernel which adds up in 16 bits stops counting.
 _LONG = Operand("torch.rand(2, 4096)")
 _PLANE = Operand("torch.rand(1, 2, 64, 64)")
-_LONG_SUMS = tuple(
+LONG_SUMS = tuple(
     op(name, call(expression, operand))
     for name, expression, operand in [
         ("sum", "a.sum(1)", _LONG),
@@ -234,4 +234,4 @@ _LONG_SUMS = tuple(
     ]
 )
 
-SUBJECTS = _ATTENTION + _MATMULS + _LAYOUTS + _LAYERS + _LONG_SUMS
+SUBJECTS = _ATTENTION + _MATMULS + _LAYOUTS + _LAYERS
