@@ -38,7 +38,7 @@ def uncovered(subjects: list[Subject], reached: set[str], device: str) -> list[s
         if space in sys.modules
         for name, value in vars(sys.modules[space]).items()
         if (inspect.isclass(value) or inspect.isroutine(value))
-        and str(value.__module__).startswith((space, "torch._C"))
+        and (inspect.isbuiltin(value) or str(value.__module__).startswith(space))
         and not name.startswith("_")
         and not _IRRELEVANT.search(name)
         and not (space == "torch.nn.functional" and name in ran)
