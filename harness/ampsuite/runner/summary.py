@@ -17,7 +17,7 @@ def selection(config: pytest.Config) -> str:
     for flag, expression in (("-k", config.option.keyword), ("-m", config.option.markexpr)):
         words += [flag, expression] if expression else []
     here = config.invocation_params.dir
-    whole = (cases_root(), cases_root().parent)
+    whole = (cases_root(), cases_root().parent, here, here / "cases")
     words += [path for path in config.stash[NAMED_PATHS] if (here / path).resolve() not in whole]
     return shlex.join(words)
 
