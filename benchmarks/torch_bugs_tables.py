@@ -49,13 +49,21 @@ def case_sections(bugs: list[TorchBug], releases: list[str]) -> str:
     )
 
 
-def sweep_section(findings: dict[str, Triage]) -> str:
-    rows = [
-        [f"`{name}`", each.title, each.first_release, each.upstream or "not searched for"]
-        for name, each in sorted(findings.items())
-        if each.verdict == "real"
-    ]
-    return section("Found by the sweep", ["Finding", "What happens", "From", "Report"], rows)
+def sweep_sections(findings: dict[str, Triage]) -> str:
+    """A row for each real root."""
+    unreported, others = [], []
+    for name, each in sorted(findings.items()):
+        if each.verdict != "real" or each.same_as:
+            continue
+        row = [f"`{name}`", each.title, each.first_release, each.case and f"`{each.case}`"]
+        if each.upstream == "none found":
+            unreported.append(row)
+        else:
+            others.append([*row, each.upstream or "not searched for"])
+    header = ["Finding", "What happens", "First release", "Case"]
+    return section("Found by the sweep, with no report", header, unreported) + section(
+        "Also found by the sweep", [*header, "Report"], others
+    )
 
 
 def main(paths: list[Path]) -> None:
@@ -67,7 +75,7 @@ def main(paths: list[Path]) -> None:
     columns = history.columns()
     releases = sorted({column.environment.release for column in columns}, key=release_order)
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    lists = case_sections(torch_bugs(columns), releases) + sweep_section(triage())
+    lists = case_sections(torch_bugs(columns), releases) + sweep_sections(triage())
     PAGE.write_text(introduction + MARKER + lists, encoding="utf-8")
 
 

@@ -65,6 +65,7 @@ class Triage:
     title: str = ""
     note: str = ""  # why it is by design, or a text that is ready to file
     case: str = ""  # the case that shows a way round it
+    same_as: str = ""  # another finding with the same root, which stands for both
 
 
 def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
@@ -74,9 +75,17 @@ def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
 
 
 def triage(folder: Path = FOLDER) -> dict[str, Triage]:
-    """By finding."""
+    """By finding. One that is the same as another takes all but its note from that one."""
     path = folder / _TRIAGE
-    return _read(dict[str, Triage], path) if path.exists() else {}
+    entries = _read(dict[str, Triage], path) if path.exists() else {}
+    roots = {name: each for name, each in entries.items() if not each.same_as}
+    for name, each in entries.items():
+        if each.same_as in roots:
+            root = roots[each.same_as]
+            entries[name] = dataclasses.replace(root, same_as=each.same_as, note=each.note)
+        elif each.same_as:
+            raise UserError(f"{path}: {name} is the same as {each.same_as}, which is no root there")
+    return entries
 
 
 def _read(kind: type[T], path: Path) -> T:

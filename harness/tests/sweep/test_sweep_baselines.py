@@ -5,6 +5,7 @@ import pytest
 from ampsuite import sweep
 from ampsuite.cli.accept_sweep_command import command
 from ampsuite.errors import UserError
+from ampsuite.locate import case_files, case_id
 from ampsuite.records import Environment, Record, known_findings, write_record
 from ampsuite.records.known_findings import Baseline, accepted, judged
 from ampsuite.records.sweep import Sweep, SweepFinding
@@ -98,5 +99,13 @@ def test_the_package_s_own_data_fits_together():
     known = {
         name: each for b in known_findings.baselines().values() for name, each in b.findings.items()
     }
-    assert known_findings.triage().keys() <= known.keys()
+    triage = known_findings.triage()
+    assert triage.keys() <= known.keys()
+    assert {each.case for each in triage.values()} <= {"", *map(case_id, case_files())}
     assert [name for name, each in known.items() if not 0 < len(each.script) <= 30] == []
+
+
+def test_a_finding_cannot_share_a_root_that_is_not_triaged(tmp_path):
+    (tmp_path / "triage.json").write_text('{"a": {"verdict": "real", "same_as": "typo"}}')
+    with pytest.raises(UserError, match="a is the same as typo"):
+        known_findings.triage(tmp_path)
