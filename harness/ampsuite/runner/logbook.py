@@ -16,8 +16,11 @@ class Logbook:
     def __init__(self, config: pytest.Config, profiles: list[str], evidence: Evidence) -> None:
         self.config, self.profiles, self.evidence = config, profiles, evidence
         here = config.invocation_params.dir
-        ours = config.rootpath if not config.getini("ampsuite_installed") else here
-        self.out = here / config.option.out if config.option.out else ours / "reports"
+        # pytest may take any folder above `--cases DIR` for its root.
+        in_a_project = config.inipath is not None and here.is_relative_to(config.inipath.parent)
+        self.out = here / (
+            config.option.out or (config.rootpath if in_a_project else here) / "reports"
+        )
         self.results: dict[str, Result] = {}  # by pytest's node id
         self._started, self._clock = records.now(), time.monotonic()
         self._paths: dict[str, Path] = {}  # by device or profile
