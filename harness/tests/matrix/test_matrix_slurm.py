@@ -60,7 +60,9 @@ def start(whole_cluster, machine, monkeypatch):
         Path("pyproject.toml").write_text(f"[tool.ampsuite.slurm]\n{settings}")
         command = [sys.executable, "-c", CONTROLLER, "matrix", "--slurm", *words]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        controllers.append(subprocess.Popen(command, **streams))
+        # A shell's background job inherits an ignored SIGINT.
+        heeds = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+        controllers.append(subprocess.Popen(command, **streams, **heeds))
         return controllers[-1]
 
     yield run

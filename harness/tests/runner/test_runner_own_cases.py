@@ -59,7 +59,8 @@ def test_the_settings_add_them_to_the_built_in_cases_with_their_throughput(team)
 
 def test_bare_pytest_takes_the_flag_in_the_teams_own_project(team):
     flags = ["--cases", "ampcases", "--case", IDS[0], "--no-throughput", "--no-report"]
-    status, output = team.run(*flags, command=("pytest", "-p", "ampsuite.runner.entry"))
+    entry = ["-p", "no:ampsuite", "-p", "ampsuite.runner.entry"]  # once, installed or not
+    status, output = team.run(*flags, command=("pytest", *entry))
     assert status == 0, output
     assert team.verdicts() == {IDS[0]: "absent"}
 
