@@ -46,6 +46,7 @@ class Environment:
     runner: str | None = None  # a label that keeps two machines with the same card apart
     cpu_native: list[str] | None = None  # the precisions that the processor has in hardware
     packages: dict[str, str] = field(default_factory=dict)  # a team's requirements, with versions
+    cpu_id: str | None = None  # family and model, since virtual machines give many one name
 
     @property
     def release(self) -> str:
@@ -114,6 +115,7 @@ class Result:
     curves: dict[str, Curve] = field(default_factory=dict)  # "broken" and "fixed"
     raised: Raised | None = None  # the exception that the verdict rests on
     symptom: str = ""  # or the silent failure that it rests on, free of measurements
+    precision: str = ""  # "fp16", "bf16" or "fp32", where the scenario is run in several
 
 
 @dataclass(frozen=True)

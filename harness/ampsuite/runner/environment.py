@@ -22,6 +22,8 @@ from ampsuite.records import Environment, Gpu
 from ampsuite.releases import RELEASES
 from ampsuite.runner.machine import ask_the_driver
 
+_CPU_ID = ("cpu family|CPU implementer", "model|CPU part")  # /proc/cpuinfo's keys: x86's or Arm's
+
 
 def installed(package: str) -> str | None:
     try:
@@ -41,6 +43,7 @@ def describe_host(device: str) -> Environment:
         os=f"{platform.system()} {platform.machine()}",
         cpu=about_the_processor("model name") or platform.processor() or platform.machine(),
         cpu_native=native_on_the_cpu(),
+        cpu_id="-".join(filter(None, map(about_the_processor, _CPU_ID))) or None,
     )
 
 
