@@ -17,6 +17,7 @@ from ampsuite.records.problems import (
     started,
     timing_problem,
 )
+from ampsuite.records.ratios import PairedTimings
 from ampsuite.records.read import open_records
 from ampsuite.records.timeline import StoredRun, Timeline, hardware_of
 from ampsuite.releases import release_order
@@ -99,6 +100,9 @@ class History:
     def columns(self) -> list[Timeline]:
         return build_columns(self.entries)
 
+    def timings(self) -> PairedTimings:
+        return PairedTimings(self.entries)
+
     def comparisons(self) -> list[Record]:
         """The records of `ampsuite ab`, newest first. Of those that repeat another, the last."""
         latest = {}
@@ -106,7 +110,7 @@ class History:
             if paired := entry.record.comparison:
                 new = entry.record.environment
                 versions = tuple(side.channel or side.torch for side in (paired.base, new))
-                machine = hardware_of(new), None if new.gpu else new.cpu
+                machine = hardware_of(new), None if new.gpu else (new.cpu, new.cpu_id)
                 latest[versions, machine, frozenset(r.workload for r in paired.ratios)] = entry
         ordered = sorted(latest.values(), key=lambda entry: entry.order, reverse=True)
         return [entry.record for entry in ordered]

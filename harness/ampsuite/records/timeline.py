@@ -55,6 +55,14 @@ def hardware_of(environment: Environment) -> str:
     return f"{environment.hardware} [{label}]" if label else environment.hardware
 
 
+def same_machine(a: Environment, b: Environment) -> bool:
+    """Whether speeds compare. Virtual machines give different processors one name."""
+    if hardware_of(a) != hardware_of(b):
+        return False
+    ids = {a.cpu_id, b.cpu_id} - {None}  # older records have none
+    return a.device != "cpu" or ((a.cpu, a.cpu_native) == (b.cpu, b.cpu_native) and len(ids) < 2)
+
+
 class Timeline:
     """A result stands until a later run gives another, so a run can only mend what it ran."""
 

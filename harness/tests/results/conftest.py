@@ -2,6 +2,7 @@ import itertools
 import re
 import shutil
 import sys
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -10,7 +11,17 @@ from typer.testing import CliRunner
 
 from ampsuite import cli
 from ampsuite.matrix import nightly
-from ampsuite.records import OK_VERDICTS, Environment, Gpu, Record, Result, write_record
+from ampsuite.paired import Interval, judge
+from ampsuite.records import (
+    OK_VERDICTS,
+    Comparison,
+    Environment,
+    Gpu,
+    Ratio,
+    Record,
+    Result,
+    write_record,
+)
 from ampsuite.report import build_report
 
 
@@ -39,8 +50,26 @@ def record():
             gpu=Gpu(card) if card else None,
             channel=channel,
             runner=fields.pop("runner", None),
+            **fields.pop("machine", {}),
         )
         return Record(where, built, **{"started": start.isoformat(), **fields})
+
+    return build
+
+
+@pytest.fixture
+def timing(record):
+    """Builds the record of a paired timing, from each workload's ratio. None: it crashed."""
+
+    def build(base, new, ratios, reach=1.02, **fields):
+        built = []
+        for name, ratio in ratios.items():
+            values = ratio and (ratio, ratio / reach, ratio * reach)
+            verdict = judge(Interval(*values), 0.05) if ratio else "error"
+            built.append(Ratio(name, verdict, *values or (), message="" if ratio else "it crashed"))
+        run = record({}, new, **fields)
+        paired = Comparison(replace(run.environment, torch=base, channel=None), built, 0.95, 0.05)
+        return replace(run, comparison=paired)
 
     return build
 
