@@ -9,7 +9,8 @@ itself. Only the fused kernel can. The assertion is an unfused kernel being hand
 On torch 1.13 `foreach=True` wins over `fused=True`, which is the thread's own error; from 2.0 the
 constructor refuses the pair. The assertion lives on, since `fused` is also kept for each parameter
 group: a group can set it to False, and `load_state_dict` overwrites it with the checkpoint's. The
-fix is to make the optimizer and all its groups agree.
+fix is to make the optimizer and all its groups agree. bf16 has no scaler, and so avoids the
+assertion, though not the constructor's refusal.
 
 The poster put a speed-up of 25 to 33% down to `foreach`. The throughput of the three forms tests
 that on the device at hand.
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 
 from ampsuite.case import (
+    CORRECT,
     Case,
     Control,
     Raises,
@@ -106,8 +108,12 @@ def has_the_kernel(run: Run) -> str | None:
 
 def first_group_is_unfused(run: Run) -> str | None:
     """On 1.13 the unfused group steps without complaint, and the fused one needs its kernel."""
+    if run.without_fp16:  # no group complains, so the fused one is reached on every release
+        return has_the_flag(run) or needs.fused("Adam")(run)
     return needs.torch_from("2.0", "a run that reaches no fused kernel")(run)
 
+
+REFUSED = Raises(RuntimeError, "`fused` and `foreach` cannot be `True`", "__init__")
 
 CASE = Case(
     Scenario(
@@ -116,10 +122,9 @@ CASE = Case(
         foreach_alone,
         doc="The poster's own flags.",
         cause="fused-flag-mismatch",
-        expect={
-            "1.13": Raises(AssertionError, "", "_multi_tensor_adam"),
-            "2.0": Raises(RuntimeError, "`fused` and `foreach` cannot be `True`", "__init__"),
-        },
+        expect={"1.13": Raises(AssertionError, "", "_multi_tensor_adam"), "2.0": REFUSED},
+        without_fp16={"1.13": CORRECT, "2.0": REFUSED},
+        precisions=["fp16", "bf16", "fp32"],
         inferred=True,
         variants=list(KINDS),
         needs=[has_the_flag, needs.fused_flag],
@@ -131,6 +136,8 @@ CASE = Case(
         doc="To go on fused instead, set `fused` to True in the saved groups before loading them.",
         cause="fused-flag-mismatch",
         expect={"1.13": symptoms.NO_CHECKS_BEFORE_UPDATE, **symptoms.UNFUSED_KERNEL_ASSERTS},
+        without_fp16=CORRECT,
+        precisions=["fp16", "bf16"],
         inferred=True,
         variants=list(KINDS),
         needs=[has_the_flag, needs.fused_flag],
@@ -141,11 +148,20 @@ CASE = Case(
         all_groups_agree,
         cause="fused-flag-mismatch",
         expect=symptoms.UNFUSED_KERNEL_ASSERTS,
+        without_fp16=CORRECT,
+        precisions=["fp16", "bf16"],
         inferred=True,
         variants=list(KINDS),
         needs=[first_group_is_unfused, needs.fused_flag],
     ),
-    Control("one-form", in_one_form, variants=list(FORMS), needs=[has_the_kernel], steps=16),
+    Control(
+        "one-form",
+        in_one_form,
+        variants=list(FORMS),
+        needs=[has_the_kernel],
+        steps=16,
+        precisions=["fp16", "bf16"],
+    ),
     sources=['PyTorch Forums, "Assert grad_scale is None and found_inf is None"'],
     workloads=[
         Workload(

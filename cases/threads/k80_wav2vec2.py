@@ -10,7 +10,8 @@ floor. It reaches 0, and the next finite step divides by it and ruins the weight
 
 Three things stay NaN in fp32: audio that is not finite, a checkpoint that was already poisoned, and
 a transcript too long for its frames. Check the audio, go back to a finite checkpoint, and give CTC
-`zero_infinity=True`.
+`zero_infinity=True`. bf16 holds samples that overflow fp16, but it has no scaler to skip a step, so
+the first audio that is not finite ruins the weights.
 
 As for the card, pick the precision from its capability, and ask whether the wheel holds kernels for
 it at all. Those two scenarios need no more than a toy model. They are real on a K80, and emulated
@@ -23,6 +24,7 @@ from typing import Any
 import torch
 
 from ampsuite.case import (
+    CORRECT,
     Case,
     Raises,
     Run,
@@ -202,6 +204,8 @@ CASE = Case(
         cause="forward-overflow",
         expect=Raises(FloatingPointError, "Minimum loss scale", "with_fairseq_floor", by_case=True),
         needs=[needs.fp16],
+        without_fp16=CORRECT,
+        precisions=["fp16", "bf16", "fp32"],
         steps=22,
     ),
     guess(
@@ -211,6 +215,8 @@ CASE = Case(
         doc="torch's scaler reaches 0, and the first sound batch ruins the weights.",
         cause="nonfinite-input",
         expect=symptoms.RUINED_AT_SCALE_ZERO,
+        without_fp16=symptoms.WEIGHTS_RUINED,
+        precisions=["fp16", "bf16"],
         needs=[needs.real_scaler],
     ),
     guess(
@@ -219,6 +225,7 @@ CASE = Case(
         checks_the_audio,
         cause="nonfinite-input",
         expect=symptoms.WEIGHTS_RUINED,
+        precisions=["fp32"],
     ),
     guess(
         "fp32-poisoned-checkpoint",
@@ -226,6 +233,7 @@ CASE = Case(
         resumes_the_last_finite,
         cause="nonfinite-weights",
         expect=symptoms.NAN_LOSS,
+        precisions=["fp32"],
     ),
     guess(
         "fp32-long-transcript",
@@ -233,6 +241,7 @@ CASE = Case(
         zeroes_infinite_losses,
         cause="infeasible-target",
         expect=symptoms.WEIGHTS_RUINED,
+        precisions=["fp32"],
     ),
     guess(
         "precision-for-the-card",
@@ -241,6 +250,7 @@ CASE = Case(
         cause="no-native-precision",
         expect=NOT_NATIVE,
         card="k80",
+        precisions=["fp16"],
     ),
     guess(
         "kernels-for-the-card",
@@ -250,6 +260,7 @@ CASE = Case(
         expect=kernels_expected,
         needs=[needs.cuda_build],
         card="k80",
+        precisions=["fp32"],
     ),
     sources=['PyTorch Forums, "NaN loss and loss scale below 0.0001"'],
     needs=[needs.torchaudio],

@@ -5,6 +5,7 @@ memory they moved the inner update under `no_grad` and made it in place, believi
 gradient. But that update is the only path from the outer loss to what is meta-learned. With it cut,
 the outer optimizer has no gradient at all and `scaler.step` raises. The fix is the out-of-place
 update that they started with. The thread confirms that fix; the explanation is ours.
+bf16 only hides the fault: with no scaler nothing raises, and nothing is learned.
 
 A reply suggests scaling the loss by hand. That works, and matches fp32, as long as the gradients
 are divided by the scale before they are applied.
@@ -19,6 +20,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from ampsuite.case import (
+    CORRECT,
     Case,
     Control,
     Invariant,
@@ -27,6 +29,7 @@ from ampsuite.case import (
     Steps,
     Symptom,
     Workload,
+    needs,
     symptoms,
 )
 from ampsuite.compat.api import functional_call
@@ -158,6 +161,7 @@ THROWN_OFF = Symptom(
     lambda broken, fixed: not broken.weights.norm() < 10 * fixed.weights.norm(),
     in_weights=True,
 )
+HAS_A_SCALE = needs.only_in_fp16("there is no loss scale to apply by hand")
 
 CASE = Case(
     Scenario(
@@ -166,19 +170,35 @@ CASE = Case(
         updates_out_of_place,
         cause="graph-detached",
         expect=symptoms.NO_CHECKS_FOR_OPTIMIZER,
+        without_fp16=symptoms.NO_WEIGHT_MOVES,
+        precisions=["fp16", "bf16", "fp32"],
         steps=STEPS,
     ),
-    Control("manual-scaling", unscales_by_hand, doc="The reply's remedy.", steps=STEPS),
+    Control(
+        "manual-scaling",
+        unscales_by_hand,
+        doc="The reply's remedy.",
+        precisions=["fp16", "bf16"],
+        needs=[HAS_A_SCALE],
+        steps=STEPS,
+    ),
     Scenario(
         "scaled-gradients-by-hand",
         applies_scaled_gradients,
         unscales_by_hand,
         cause="scaler-bypassed",
         expect=THROWN_OFF,
+        without_fp16=CORRECT,
+        precisions=["fp16", "bf16"],
         inferred=True,
         steps=STEPS,
     ),
-    Invariant("memory", memory, doc="Adam's state against the graph that `create_graph` keeps."),
+    Invariant(
+        "memory",
+        memory,
+        doc="Adam's state against the graph that `create_graph` keeps.",
+        precisions=["fp16", "bf16"],
+    ),
     sources=[
         'PyTorch Forums, "Self.scaler.step(self.d_optimizer): AssertionError: '
         'No inf checks were recorded for this optimizer"'

@@ -10,7 +10,7 @@ optimizer, or loaded with `assign=True`. The thread never shows that part of the
 cause is inferred. The fix is to build the optimizer last, or to load into the existing tensors.
 
 The poster's workaround cures nothing. With autocast off the assertion remains. With the scaler off
-it goes, and the run goes on without a single weight moving.
+it goes, and the run goes on without a single weight moving, as it does in bf16.
 
 The last replies meet the same error under DDP and with CUDA graphs.
 """
@@ -175,7 +175,8 @@ def replay_graph(run: Run, rebuild: bool) -> Steps:
         scaler.step(optimizer)  # it reads a value, so it stays outside the graph
         scaler.update()
         yield loss.detach()
-    run.note(clean_steps=growth_counter(scaler))
+    if scaler.is_enabled():
+        run.note(clean_steps=growth_counter(scaler))
 
 
 def rebuilds_and_captures(run: Run) -> Steps:
@@ -193,11 +194,17 @@ def steady(run: Run) -> Steps:
     yield from second_part(run, model, data(run), optimizer, run.scaler())
 
 
-EQUALS_UNINTERRUPTED: dict[str, Any] = {"twin": uninterrupted, "exact": True, "steps": STEPS}
+EQUALS_UNINTERRUPTED: dict[str, Any] = {
+    "twin": uninterrupted,
+    "exact": True,
+    "steps": STEPS,
+    "precisions": ["fp16", "bf16"],
+}
 
 
 def stale(name: str, broken: Any, fixed: Any = resumes, **options: Any) -> Scenario:
     options = {"expect": symptoms.NO_CHECKS_FOR_OPTIMIZER, **EQUALS_UNINTERRUPTED, **options}
+    options["without_fp16"] = symptoms.NO_WEIGHT_MOVES
     return Scenario(
         name, broken, fixed, cause="optimizer-params-replaced", inferred=True, **options
     )
@@ -205,7 +212,12 @@ def stale(name: str, broken: Any, fixed: Any = resumes, **options: Any) -> Scena
 
 CASE = Case(
     Control("correct-resume", resumes, variants=list(OPTIMIZERS), **EQUALS_UNINTERRUPTED),
-    stale("model-rebuilt", rebuilds_the_model, variants=list(OPTIMIZERS)),
+    stale(
+        "model-rebuilt",
+        rebuilds_the_model,
+        variants=list(OPTIMIZERS),
+        precisions=["fp16", "bf16", "fp32"],
+    ),
     stale("assign", assigns_new_tensors, needs=[needs.torch_from("2.1", "`assign=True`")]),
     stale(
         "state-moved",
@@ -219,6 +231,7 @@ CASE = Case(
         turns_the_scaler_off,
         doc="The workaround as described hides the error, and nothing is learned.",
         expect=symptoms.NO_WEIGHT_MOVES,
+        needs=[needs.only_in_fp16("there is no scaler to turn off")],
     ),
     Control("ddp-correct-resume", resumes, ranks=True, **EQUALS_UNINTERRUPTED),
     stale("ddp-model-rebuilt", rebuilds_the_model, ranks=True),

@@ -12,12 +12,16 @@ real loop was another. Which of the three ways here it took is inferred. The fix
 The zero is a second, separate fault, also inferred: a squared error that is kept in fp16 rounds to
 0 where fp32 gives 1e-8, and without a scaler small gradients round to 0 too. Square in fp32, and
 keep the scaler on.
+
+bf16 avoids all of these: it has fp32's range, and so needs no scaler.
 """
+
+from typing import Any
 
 import torch
 from torch.nn.functional import mse_loss
 
-from ampsuite.case import Case, Control, Run, Scenario, Steps, Workload, needs, symptoms
+from ampsuite.case import CORRECT, Case, Control, Run, Scenario, Steps, Workload, needs, symptoms
 from ampsuite.models.audio import SpectrogramViT, spectrograms
 from ampsuite.models.loop import train
 from ampsuite.models.toy import Batches
@@ -155,9 +159,12 @@ def has_a_scaler(run: Run) -> Steps:
     yield from train(run, model, batches, optimizer, scaler)
 
 
+BOTH: dict[str, Any] = {"precisions": ["fp16", "bf16"], "steps": STEPS}
+AVOIDED_BY_BF16: dict[str, Any] = {**BOTH, "without_fp16": CORRECT, "inferred": True}
+
 CASE = Case(
-    Control("as-posted", as_posted, doc="The poster's loop trains.", steps=STEPS),
-    Control("zero-loss", meets_a_zero_loss, doc="A zero loss does not raise.", steps=STEPS),
+    Control("as-posted", as_posted, doc="The poster's loop trains.", **BOTH),
+    Control("zero-loss", meets_a_zero_loss, doc="A zero loss does not raise.", **BOTH),
     Scenario(
         "step-skipped",
         skips_the_step_alone,
@@ -165,8 +172,7 @@ CASE = Case(
         doc="A guard against the zero loss skips the step, and not the update.",
         cause="update-without-step",
         expect=symptoms.NO_CHECKS_BEFORE_UPDATE,
-        inferred=True,
-        steps=STEPS,
+        **AVOIDED_BY_BF16 | {"precisions": ["fp16", "bf16", "fp32"]},
     ),
     Scenario(
         "update-twice",
@@ -174,8 +180,7 @@ CASE = Case(
         as_posted,
         cause="update-without-step",
         expect=symptoms.NO_CHECKS_BEFORE_UPDATE,
-        inferred=True,
-        steps=STEPS,
+        **AVOIDED_BY_BF16,
     ),
     Scenario(
         "plain-step",
@@ -183,8 +188,7 @@ CASE = Case(
         as_posted,
         cause="scaler-bypassed",
         expect=symptoms.NO_CHECKS_BEFORE_UPDATE,
-        inferred=True,
-        steps=STEPS,
+        **AVOIDED_BY_BF16,
     ),
     Scenario(
         "loss-underflow",
@@ -193,9 +197,8 @@ CASE = Case(
         doc="`d * d` stays fp16 under CUDA's autocast too; `d ** 2` and `mse_loss` do not.",
         cause="underflow",
         expect=symptoms.ZERO_LOSS,
-        inferred=True,
         needs=[needs.fp16],
-        steps=STEPS,
+        **AVOIDED_BY_BF16,
     ),
     Scenario(
         "gradient-underflow",
@@ -203,9 +206,8 @@ CASE = Case(
         has_a_scaler,
         cause="fp16-without-scaler",
         expect=symptoms.NO_WEIGHT_MOVES,
-        inferred=True,
         needs=[needs.fp16],
-        steps=STEPS,
+        **AVOIDED_BY_BF16,
     ),
     sources=[
         'Q&A post "Scaler.update() - AssertionError: No inf checks were recorded prior to update"'

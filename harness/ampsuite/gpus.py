@@ -25,6 +25,8 @@ PROFILES = {
     "h100": Card("NVIDIA H100", (9, 0)),
     "b200": Card("NVIDIA B200", (10, 0)),
 }
+PRECISIONS = ("fp16", "bf16", "fp32")
+NO_NATIVE_BF16 = "this GPU has no native bf16"
 # Not a card: under this profile every case runs on the CPU by CUDA's rules.
 REHEARSAL = "cuda-rules"
 FIRST_EMULATED_RELEASE = "2.4"

@@ -11,6 +11,7 @@ from ampsuite.case.run import Run
 from ampsuite.case.spec import Need
 from ampsuite.compat.api import at_least
 from ampsuite.compat.shim import needs_shim
+from ampsuite.gpus import NO_NATIVE_BF16
 
 
 def cuda(run: Run) -> str | None:
@@ -27,15 +28,20 @@ def cuda_build(run: Run) -> str | None:
 
 
 def fp16(run: Run) -> str | None:
-    if needs_shim(run.device):
+    if needs_shim(run.device) and not run.without_fp16:
         return "needs real fp16 arithmetic and scaler kernels, which the CPU has from torch 2.3"
     return None
 
 
 def real_scaler(run: Run) -> str | None:
-    if needs_shim(run.device):
+    if needs_shim(run.device) and not run.without_fp16:
         return "needs the scaler's own kernels, which the CPU has from torch 2.3"
     return None
+
+
+def only_in_fp16(reason: str) -> Need:
+    """For a scenario that has no meaning in its other `precisions`."""
+    return lambda run: f"does not apply in {run.precision}: {reason}" if run.without_fp16 else None
 
 
 def has_bf16(run: Run) -> bool:
@@ -43,7 +49,7 @@ def has_bf16(run: Run) -> bool:
 
 
 def bf16(run: Run) -> str | None:
-    return None if has_bf16(run) else "this card has no native bf16"
+    return None if has_bf16(run) else NO_NATIVE_BF16
 
 
 def scales_bf16(run: Run) -> bool:

@@ -16,6 +16,7 @@ from ampsuite.gpus import Card
 # A training form is a generator that yields its loss after each step.
 Steps = Iterator[torch.Tensor]
 Tracked = TypeVar("Tracked")
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FIRST_SCALE = 1024.0
 NOTHING_TRACKED = "the form trains nothing that it passed to run.track()"
 
@@ -49,11 +50,17 @@ class Run:
     notes: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
     seed: int = 0
+    precision: str = ""  # set where the scenario lists its `precisions`
 
     @property
     def timed(self) -> bool:
         """Whether this is a throughput run, which wants a model large enough to be worth timing."""
         return self.batch_size is not None
+
+    @property
+    def without_fp16(self) -> bool:
+        """Whether the scenario runs in bf16 or fp32, which have fp32's range and no scaler."""
+        return self.precision in ("bf16", "fp32")
 
     def autocast(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         if self.dtype == torch.float32:

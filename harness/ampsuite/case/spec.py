@@ -1,5 +1,6 @@
 """How a case declares its scenarios, and what is expected of each."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.trace import Failure, Trace
 from ampsuite.compat.api import at_least
-from ampsuite.gpus import PROFILES
+from ampsuite.gpus import PRECISIONS, PROFILES
 
 Form = Callable[[Run], Steps]
 Need = Callable[[Run], str | None]  # why the run cannot go ahead, or None
@@ -19,7 +20,7 @@ ANY_CARD = "any"
 class Raises:
     type: type[BaseException]
     text: str  # a regular expression; "" stands for an assertion with no text
-    function: str  # a regular expression for the whole name of the raising function
+    function: str = ".*"  # a regular expression for the whole name of the raising function
     by_case: bool = False  # the error is a library's that the case stands in for
 
     def matches(self, failure: Failure) -> bool:
@@ -32,7 +33,8 @@ class Raises:
 
     def __str__(self) -> str:
         text = self.text.replace("\\", "") or "(no text)"
-        return f"{self.type.__name__}: {text} [in {self.function}()]"
+        where = "" if self.function == ".*" else f" [in {self.function}()]"
+        return f"{self.type.__name__}: {text}{where}"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Spec:
     ranks: bool = False  # runs in two processes, which share a process group
     card: str | None = None  # a profile's name, or ANY_CARD
     slow: bool = False
+    precisions: Sequence[str] = ()  # each gets a result, and all but the first a suffix to its id
 
     def __post_init__(self) -> None:
         names = [self.name, *self.variants]
@@ -78,6 +81,17 @@ class Spec:
             raise ValueError(f"a scenario and its variants are named by strings, not by {names}")
         if self.card not in (None, ANY_CARD, *PROFILES):
             raise ValueError(f"{self.name}: card takes ANY_CARD or one of {', '.join(PROFILES)}")
+        if not set(self.precisions) <= set(PRECISIONS):
+            raise ValueError(f"{self.name}: precisions takes a list of {', '.join(PRECISIONS)}")
+
+    def label(self, variant: str, precision: str) -> str:
+        """What stands between the brackets of a result's id."""
+        suffix = precision if precision in self.precisions[1:] else ""
+        return "-".join(filter(None, (self.name, variant, suffix)))
+
+    def parameters(self) -> list[tuple[str, str]]:
+        """The variant and the precision of each of its results."""
+        return list(itertools.product(self.variants, self.precisions or [""]))
 
 
 @dataclass(frozen=True)
@@ -109,10 +123,13 @@ class Scenario(Training):
     cause: str
     expect: Expectation
     on_cuda: Expectation | None = None  # where a card differs from the CPU
+    without_fp16: Expectation | None = None  # where bf16 and fp32 differ from fp16
     inferred: bool = False  # the source does not prove the cause
     seen_on_a_card: bool = False
 
     def expectation(self, run: Run) -> Expectation:
+        if run.without_fp16 and self.without_fp16:
+            return self.without_fp16
         return self.on_cuda if run.device == "cuda" and self.on_cuda else self.expect
 
     def expected(self, run: Run) -> Outcome:
@@ -158,9 +175,7 @@ class Case:
         names = [scenario.name for scenario in scenarios]
         if not names or len(set(names)) < len(names):
             raise ValueError(f"a case needs scenarios with distinct names, not {names}")
-        ids = [
-            "-".join(filter(None, (s.name, variant))) for s in scenarios for variant in s.variants
-        ]
+        ids = [each.label(*parameters) for each in scenarios for parameters in each.parameters()]
         if len(set(ids)) < len(ids):
             raise ValueError(f"a case's scenarios and variants must give distinct ids, not {ids}")
         if len({workload.variant for workload in workloads}) < len(workloads):

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from packaging.version import Version
 
+from ampsuite.case.run import DTYPES
 from ampsuite.flatten import stand_ins
 from ampsuite.flatten.classes import Specialiser
 from ampsuite.flatten.inlining import Callee
@@ -71,6 +72,8 @@ class FieldFolder(Specialiser):
             "dtype": "torch.float16" if self.has(CPU_SCALER) else old_dtype,
             "scaling": "True",
         }
+        if self.setting.precision in ("bf16", "fp32"):
+            first |= {"dtype": str(DTYPES[self.setting.precision]), "scaling": "False"}
         with self.nested(branch=False) as written:
             for name, template in first.items():
                 value = self.fields[name] = self.plain(template)

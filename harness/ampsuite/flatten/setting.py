@@ -20,3 +20,4 @@ class Setting:
     shows_weights: bool = False  # the failure is seen in how far the weights moved
     shim: bool = False  # brings the CPU a scaler, on a release that has none
     built_in: bool = False  # a test runs the script, so bolder simplifications are safe
+    precision: str = ""

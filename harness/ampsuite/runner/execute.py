@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, needs
+from ampsuite.case.run import DTYPES
 from ampsuite.case.trace import Trace, show
 from ampsuite.emulation import emulated_cuda
 from ampsuite.errors import NotEmulatedError, UserError
@@ -39,18 +40,22 @@ def device_for(trial: Trial, device: str) -> str:
 def new_run(
     trial: Trial, device: str, profile: str | None = None, fp32: bool = False, seed: int = 0
 ) -> Run:
-    spec, device = trial.spec, device_for(trial, device)
+    spec = trial.spec
+    device = "cuda" if profile == REHEARSAL else device_for(trial, device)
+    run = Run(device, amp_dtype(device), True, trial.variant, spec.steps, seed=seed)
+    run.precision = trial.precision
+    if fp32 or run.without_fp16:
+        run.dtype, run.scaling = DTYPES["fp32" if fp32 else trial.precision], False
     if profile == REHEARSAL:
-        dtype = torch.float32 if fp32 else torch.float16
-        return Run("cuda", dtype, not fp32, trial.variant, spec.steps, emulated=True, seed=seed)
+        run.emulated = True
+        return run
     real = None
     if device == "cuda":
         real = Card(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
     card = PROFILES.get(profile or spec.card or "", real)
     if real is not None and card is not None and real.capability == card.capability:
         card = real
-    dtype = torch.float32 if fp32 else amp_dtype(device)
-    run = Run(device, dtype, not fp32, trial.variant, spec.steps, card, seed=seed)
+    run.card = card
     run.real_card = card is not None and card is real
     run.emulated = card is not None and card is not real
     return run
@@ -171,6 +176,7 @@ class Attempt:
             curves={form: _curve(trace) for form, trace in shown.items() if trace.losses},
             raised=Raised(failure.types[0], failure.brief, failure.function) if failure else None,
             symptom=grounds.symptom if grounds else "",
+            precision=trial.precision,
         )
 
     def _judge(self) -> Judgement:

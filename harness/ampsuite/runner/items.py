@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampsuite.gpus import REHEARSAL
 from ampsuite.locate import case_id, is_helper
 from ampsuite.records import CaseText, Evidence, Result, Verdict
 from ampsuite.records.decode import decode
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.plan import Planned
+from ampsuite.runner.profiles import runs_for
 
 if TYPE_CHECKING:
     from ampsuite.runner.loading import Trial
@@ -163,21 +163,19 @@ class CaseFile(pytest.File):
             return [self._unloadable(case, "error", why_not(self.path, error))]
 
     def _trials(self) -> Iterator[pytest.Item]:
-        from ampsuite.case import ANY_CARD
         from ampsuite.runner.loading import describe, trials
 
         bench = self.bench
         # Checked here, where a text that no record could hold is still this case's error.
         bench.texts[case_id(self.path)] = decode(CaseText, json.loads(as_json(describe(self.path))))
         for trial in trials(self.path):
-            profiles: list[Any] = [
-                each
-                for each in bench.profiles
-                if trial.spec.card in ((None,) if each == REHEARSAL else (ANY_CARD, each))
-            ]
-            for profile in profiles if bench.profiles else [None]:
-                name = f"{trial.id} on {profile} (emulated)" if profile else trial.id
-                planned = Planned(trial.id, trial.case, trial.scenario, trial.cause, profile)
+            about = trial.id, trial.case, trial.scenario, trial.cause
+            for profile, filed_under in runs_for(trial, bench.profiles).items():
+                where = f" on {','.join(filed_under)} (emulated)" if filed_under else ""
+                name, planned = (
+                    trial.id + where,
+                    Planned(*about, profile, trial.precision, filed_under),
+                )
                 yield TrialItem.from_parent(
                     self, name=name, trial=trial, planned=planned, bench=bench
                 )

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ampsuite.case import Case, Control, Invariant, Scenario
+from ampsuite.case import Case, Control, Invariant, Scenario, needs
 from ampsuite.causes import CAUSES
 from ampsuite.compat.state import switches_restored
 from ampsuite.errors import UserError
@@ -26,11 +26,12 @@ from ampsuite.runner.faults import is_ctrl_c
 
 @dataclass(frozen=True)
 class Trial:
-    """One scenario in one variant: the unit that gets a verdict."""
+    """One scenario in one variant and precision: the unit that gets a verdict."""
 
     path: Path
     scenario: str
     variant: str
+    precision: str = ""
 
     @property
     def case(self) -> str:
@@ -38,7 +39,7 @@ class Trial:
 
     @property
     def id(self) -> str:
-        return f"{self.case}[{'-'.join(filter(None, (self.scenario, self.variant)))}]"
+        return f"{self.case}[{self.spec.label(self.variant, self.precision)}]"
 
     @property
     def spec(self) -> Scenario | Control | Invariant:
@@ -46,7 +47,8 @@ class Trial:
 
     @property
     def needs(self) -> list:
-        return [*load(self.path).needs, *self.spec.needs]
+        of_the_precision = [needs.bf16] if self.precision == "bf16" else []
+        return [*load(self.path).needs, *self.spec.needs, *of_the_precision]
 
     @property
     def cause(self) -> str | None:
@@ -123,7 +125,7 @@ def why_not(path: Path, error: BaseException) -> str:
 
 
 def trials(path: Path) -> list[Trial]:
-    return [Trial(path, s.name, variant) for s in load(path).scenarios for variant in s.variants]
+    return [Trial(path, s.name, *each) for s in load(path).scenarios for each in s.parameters()]
 
 
 def all_trials() -> Iterator[Trial]:

@@ -10,6 +10,7 @@ from ampsuite import records
 from ampsuite.records import Evidence, Record, Result
 from ampsuite.runner import environment, summary
 from ampsuite.runner.plan import Plan
+from ampsuite.runner.profiles import expected_on
 
 
 class Logbook:
@@ -54,10 +55,12 @@ class Logbook:
             return records.environment_error(described, plan.problem, plan.problem_cause)
         results, not_run = [], []
         for node, planned in plan.trials.items():
-            if planned.profile not in (profile, None):
+            if planned.profiles and profile not in planned.profiles:
                 continue
             if node in self.results:
-                results.append(self.results[node])
+                result = self.results[node]
+                is_shared = planned.profiles and planned.profile != profile
+                results.append(expected_on(described, result) if is_shared else result)
             elif partial:
                 not_run.append(planned.id)
             else:

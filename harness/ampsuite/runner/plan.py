@@ -16,12 +16,15 @@ class Planned:
     case: str
     scenario: str = ""
     cause: str | None = None
-    profile: str | None = None
+    profile: str | None = None  # under which it runs
+    precision: str = ""
+    profiles: list[str] = field(default_factory=list)  # whose records get it; if none, every one
 
     def result(self, verdict: Verdict, evidence: Evidence, message: str) -> Result:
         """For a trial whose forms were never judged."""
         ok = verdict in OK_VERDICTS
-        return Result(self.id, self.case, verdict, ok, evidence, message, self.scenario, self.cause)
+        made = Result(self.id, self.case, verdict, ok, evidence, message, self.scenario, self.cause)
+        return dataclasses.replace(made, precision=self.precision)
 
 
 @dataclass

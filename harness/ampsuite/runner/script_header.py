@@ -44,6 +44,7 @@ def spans(trial: Trial, card: Card | None) -> list[Span]:
     on_cuda = isinstance(spec, Scenario) and spec.expect is CORRECT and bool(spec.on_cuda)
     only_on_cuda = needs.cuda in trial.needs or on_cuda
     run = Run("cuda" if only_on_cuda else "cpu", variant=trial.variant, card=card)
+    run.precision = trial.precision
     expectation = spec.expectation(run) if isinstance(spec, Scenario) else CORRECT
     releases = {each.torch for each in RELEASES}
     if isinstance(expectation, Mapping):
@@ -65,7 +66,8 @@ def _outcome(spec: Spec, asked: list[Need], run: Run, release: str) -> Outcome |
     with mock.patch.object(torch, "__version__", release):
         for need in asked:
             if need in _REAL_ON_A_CPU_FROM:
-                if run.device == "cpu" and Version(release) < Version(_REAL_ON_A_CPU_FROM[need]):
+                too_old = Version(release) < Version(_REAL_ON_A_CPU_FROM[need])
+                if run.device == "cpu" and too_old and not run.without_fp16:
                     return None
             elif need is needs.fused_flag and Version(release) < Version(CPU_SCALER):
                 continue  # the shim builds such an optimizer

@@ -7,6 +7,7 @@ from dataclasses import replace
 from packaging.version import Version
 
 from ampsuite.case import ANY_CARD, CORRECT, Invariant, Scenario, needs
+from ampsuite.case.run import DTYPES
 from ampsuite.flatten import CannotFlattenError, Setting, flatten
 from ampsuite.flatten.setting import CPU_SCALER
 from ampsuite.gpus import PROFILES
@@ -26,8 +27,9 @@ from ampsuite.runner.observe import amp_dtype, prepared
 
 def main():
     device = {device}
-    run = Run(device, amp_dtype(device), variant={variant!r}, steps={steps}, card={card})
-    run.real_card = {real_card}
+    run = Run(device, {dtype}, variant={variant!r}, steps={steps}, card={card})
+    run.real_card, run.precision = {real_card}, {precision!r}
+    run.scaling = not run.without_fp16
     with prepared(run):
         for step, loss in enumerate(CASE.scenarios[{index}].{form}(run) or ()):
             outcome = "applied" if run.moved() else "skipped"
@@ -113,6 +115,7 @@ def _setting(trial: Trial, found: list[Span]) -> Setting:
         any_card=spec.card == ANY_CARD,
         shows_weights=any(getattr(span.outcome, "in_weights", False) for span in failing),
         built_in=is_built_in(trial.path),
+        precision=trial.precision,
     )
 
 
@@ -142,6 +145,8 @@ def _whole_file(trial: Trial, setting: Setting, form: str) -> str:
         device=repr(setting.device)
         if setting.device
         else '"cuda" if torch.cuda.is_available() else "cpu"',
+        dtype="amp_dtype(device)" if trial.precision in ("", "fp16") else DTYPES[trial.precision],
+        precision=trial.precision,
         variant=trial.variant,
         steps=setting.steps,
         card=f"PROFILES.get({profile!r})",

@@ -10,10 +10,11 @@ from typing import Any
 import pytest
 import torch
 
+from ampsuite.case.run import DTYPES
 from ampsuite.compat.cuda import kernel_switches
 from ampsuite.runner.faults import describe_failure, lost_the_card
 from ampsuite.runner.throughput import FINISHED, REQUEST, read_log
-from ampsuite.runner.workloads import PRECISIONS, Trainer, Unmeasurable, workloads
+from ampsuite.runner.workloads import Trainer, Unmeasurable, workloads
 from ampsuite.runner.yardstick import Yardstick
 
 _SECONDS_EACH = {"cpu": 0.25, "cuda": 4.0}
@@ -57,7 +58,7 @@ def _time(benchmark: Any, trainer: Trainer, device: str) -> dict[str, Any]:
     }
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("name", _workloads)
 def test_throughput(benchmark: Any, name: str, precision: str) -> None:
     if (name, precision) in read_log(Path(_request["log"])):

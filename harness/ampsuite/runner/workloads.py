@@ -11,7 +11,7 @@ import torch
 
 from ampsuite import case
 from ampsuite.case import Run, Steps, needs
-from ampsuite.case.run import NOTHING_TRACKED, SetupError
+from ampsuite.case.run import DTYPES, NOTHING_TRACKED, SetupError
 from ampsuite.compat.memory import peak_bytes, release_memory
 from ampsuite.compat.shim import needs_shim
 from ampsuite.locate import case_files, case_id
@@ -19,7 +19,6 @@ from ampsuite.runner.faults import is_out_of_memory
 from ampsuite.runner.loading import in_its_project, load
 from ampsuite.runner.observe import prepared
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SETTLED_AFTER = 3  # applied steps in a row
 _MAX_WARM_UP = 60
 _WATCHED_ELEMENTS = 16
@@ -98,7 +97,7 @@ class Timeable:
     def start(self, device: str, precision: str) -> Iterator[Trainer]:
         size, batch = self.spec.full if device == "cuda" else self.spec.tiny
         while batch:
-            run = Run(device, PRECISIONS[precision], precision == "fp16", self.spec.variant)
+            run = Run(device, DTYPES[precision], precision == "fp16", self.spec.variant)
             run.steps, run.full_size, run.batch_size = sys.maxsize, device == "cuda", batch
             self._require(run)
             release_memory()  # or what came before would count against this, and crowd it out

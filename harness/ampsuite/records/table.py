@@ -1,0 +1,3 @@
+"""The main table."""
+
+FORUM_FAMILY = "threads"

@@ -1,0 +1,49 @@
+"""What `--gpu` runs for each GPU profile, and what that says of the GPU. All of it is emulated."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ampsuite.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
+from ampsuite.locate import is_built_in
+from ampsuite.records import Environment, Result
+from ampsuite.records.table import FORUM_FAMILY
+
+if TYPE_CHECKING:
+    from ampsuite.runner.loading import Trial
+
+
+def runs_for(trial: "Trial", profiles: list[str]) -> dict[str | None, list[str]]:
+    """Each profile under which the trial runs, with the profiles whose records get that result.
+
+    A scenario that asks about the GPU runs once for each. A forum scenario that does not ask
+    would do the same work on each, so it runs once: under CUDA's rules, or before 2.4 the CPU's.
+    """
+    from ampsuite.case import ANY_CARD
+    from ampsuite.compat.api import at_least
+
+    if not profiles:
+        return {None: []}
+    gpus = [name for name in profiles if name in PROFILES]
+    if trial.spec.card:
+        return {name: [name] for name in gpus if trial.spec.card in (ANY_CARD, name)}
+    runs: dict[str | None, list[str]] = {REHEARSAL: [REHEARSAL]} if REHEARSAL in profiles else {}
+    if gpus and is_built_in(trial.path) and trial.path.parent.name == FORUM_FAMILY:
+        rules = REHEARSAL if at_least(FIRST_EMULATED_RELEASE) else None
+        runs[rules] = [*runs.get(rules, []), *gpus]
+    return runs
+
+
+def expected_on(profile: Environment, shared: Result) -> Result:
+    """The result of a run that several profiles share, allowing for what this GPU lacks."""
+    gpu = profile.gpu
+    assert gpu is not None
+    if not shared.ok:
+        return replace(shared, evidence="emulated", curves={})
+    skipped = Result(shared.id, shared.case, "unsupported", True, "emulated")
+    skipped = replace(skipped, scenario=shared.scenario, precision=shared.precision)
+    if gpu.kernels is False:
+        reason = f"this wheel has no kernels for the {gpu.name}"
+        return replace(skipped, message=reason, cause="gpu-unsupported")
+    if shared.precision == "bf16" and "bf16" not in gpu.native:
+        return replace(skipped, message=NO_NATIVE_BF16, cause=shared.cause)
+    return replace(shared, evidence="emulated", curves={}, seconds=0.0)
