@@ -14,6 +14,7 @@ def run_cases(arguments: list[str]) -> int:
             *("-p", "ampsuite.runner.plugin", "-p", "no:cacheprovider", "--noconftest"),
             *("-c", os.devnull, f"--rootdir={cases_root().parent}"),
             *("-o", "ampsuite_installed=true", "-n", "auto", "--no-header"),
+            "--assert=plain",  # or pytest warns that it is too late to rewrite this package
             *arguments,
         ]
     )

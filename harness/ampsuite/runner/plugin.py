@@ -15,6 +15,7 @@ from ampsuite.errors import UserError
 from ampsuite.gpus import parse_profiles
 from ampsuite.locate import adopt, case_files, cases_root
 from ampsuite.runner.collector import Collector
+from ampsuite.runner.entry import clash_with_ours
 from ampsuite.runner.items import NAMED_PATHS, Bench
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.logbook import Logbook
@@ -113,6 +114,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _check_options(config: pytest.Config) -> None:
+    if "timeout" in config.option and "timeout_method" not in config.option:
+        raise UserError(clash_with_ours("--timeout"))  # it is not pytest-timeout's
     if _profiles(config) and config.option.device == "cuda":
         raise UserError("--gpu emulates a card, so it does not go with --device cuda")
     if config.option.sweep:
