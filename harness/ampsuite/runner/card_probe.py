@@ -38,7 +38,8 @@ def survey() -> dict[str, Any]:
             complaint = _first_line(caught[0].message if caught else error)
     if not cuda_build:
         complaint = f"torch {torch.__version__} is a build without CUDA"
-    return {"cuda_build": cuda_build, "cards": cards, "complaint": complaint}
+    rocm = bool(torch.version.hip)
+    return {"cuda_build": cuda_build, "cards": cards, "complaint": complaint, "rocm": rocm}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Which device a run uses, and how many workers go on it. Imports no torch: it asks a child."""
 
+import contextlib
 import ctypes
+import importlib.metadata
 import json
 import os
 import shutil
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
@@ -21,6 +24,7 @@ _WORKER_MB = 2048  # of the host's memory, and of the card's
 _MAX_WORKERS_A_CARD = 4
 _MAX_WORKERS = 8  # beyond this, importing torch once more costs more than the worker saves
 _PROBE_SECONDS = 300
+_AMD_DRIVER = Path("/dev/kfd")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class CardSurvey:
     cuda_build: bool
     cards: list[FoundCard] = field(default_factory=list)
     complaint: str = ""  # why it sees none
+    rocm: bool = False  # such a build calls AMD's GPUs "cuda" too
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,10 @@ def place(requested: str) -> Placement:
     """`requested` is "auto", "cpu" or "cuda"."""
     if requested == "cpu":
         return Placement("cpu")
+    if requested == "auto" and sys.platform == "darwin":
+        return _on_the_cpu("ampsuite does not support a Mac's GPU: MPS was not tested")
     if requested == "auto" and not _has_driver():
-        return _on_the_cpu("this host has no NVIDIA driver")
+        return _on_the_cpu("this host has no NVIDIA or AMD driver")
     if requested == "auto" and (hidden := _hidden_by()):
         return _on_the_cpu(f"{hidden} hides the cards")
     survey = survey_cards()
@@ -91,7 +98,11 @@ def place(requested: str) -> Placement:
         raise UserError(f"--device cuda: torch finds no CUDA card that it can use: {reason}")
     if not survey.cuda_build:
         return _on_the_cpu(reason)
+    if hidden := _hidden_by():  # by HIP_VISIBLE_DEVICES, which the survey has since taken over
+        return _on_the_cpu(f"{hidden} hides the cards")
     listed = [card.name for card in survey.cards] or ask_the_driver("name")
+    if survey.rocm and not listed and _AMD_DRIVER.exists():
+        listed = ["AMD GPU"]
     if listed:
         raise UserError(
             f"this host's {listed[0]} cannot be used by torch: {reason}. "
@@ -135,6 +146,11 @@ def host_resources() -> tuple[int, int]:
 
 def _has_driver() -> bool:
     """Spares a machine without a GPU the seconds that asking torch takes."""
+    if _AMD_DRIVER.exists():
+        return True
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if "rocm" in importlib.metadata.version("torch"):  # Windows and WSL have no such file
+            return True
     try:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -167,7 +183,10 @@ def survey_cards() -> CardSurvey:
             "--device cpu does not ask."
         )
     answer = json.loads(probe.output.splitlines()[-1])
+    if answer["rocm"] and "HIP_VISIBLE_DEVICES" in os.environ:
+        # ROCm reads either, but this one would override the GPU that each worker is pinned to.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.pop("HIP_VISIBLE_DEVICES")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(len(answer["cards"])))
     cards = [FoundCard(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
-    return CardSurvey(answer["cuda_build"], cards, answer["complaint"])
+    return CardSurvey(answer["cuda_build"], cards, answer["complaint"], answer["rocm"])

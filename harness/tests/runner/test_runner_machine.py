@@ -1,5 +1,7 @@
 """Decisions about cards, with fakes."""
 
+import json
+import os
 import warnings
 from unittest.mock import Mock
 
@@ -89,6 +91,39 @@ def test_the_cpu_is_used_with_a_reason(host, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     placement = machine.place("auto")
     assert (placement.device, "hides the cards" in placement.remarks[0]) == ("cpu", True)
+
+
+@pytest.fixture
+def amd_host(monkeypatch, tmp_path):
+    def amd_host(gpus):
+        answer = {"cuda_build": True, "cards": gpus, "complaint": "No HIP GPUs", "rocm": True}
+        probe = Mock(status=0, output=json.dumps(answer))
+        monkeypatch.setattr(os, "environ", {"PATH": ""})
+        monkeypatch.setattr(machine, "_AMD_DRIVER", tmp_path)
+        monkeypatch.setattr(machine, "run_child", lambda *_, **__: probe)
+
+    return amd_host
+
+
+def test_a_rocm_build_uses_the_amd_gpus_that_it_was_given(amd_host):
+    amd_host([["MI300X", 190_000, ""]] * 2)
+    os.environ["HIP_VISIBLE_DEVICES"] = "2,5"
+    placement = machine.place("auto")
+    assert (placement.device, placement.variables(1)["CUDA_VISIBLE_DEVICES"]) == ("cuda", "5")
+    assert "HIP_VISIBLE_DEVICES" not in os.environ
+
+
+def test_an_amd_gpu_that_rocm_cannot_open_is_refused_unless_it_was_hidden(amd_host):
+    amd_host([])
+    with pytest.raises(UserError, match=r"AMD GPU.*No HIP GPUs"):
+        machine.place("auto")
+    os.environ["HIP_VISIBLE_DEVICES"] = "-1"
+    assert machine.place("auto").device == "cpu"
+
+
+def test_a_mac_is_told_that_mps_was_not_tested(monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert "MPS was not tested" in machine.place("auto").remarks[0]
 
 
 def test_the_probe_gives_torchs_own_reason(monkeypatch):
