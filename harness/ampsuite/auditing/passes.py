@@ -20,6 +20,7 @@ from ampsuite.auditing.untouched import Keepsake
 from ampsuite.auditing.watching import SeenPass, Watch, aside
 from ampsuite.compat import watchpoints
 from ampsuite.compat.dispatch import KernelMode
+from ampsuite.compat.state import true_fp32
 from ampsuite.doctor import sites
 from ampsuite.doctor.observe.tensors import leaves_behind, measurable
 
@@ -85,7 +86,7 @@ class Rig:
     ) -> SeenPass:
         """`shaken_like` moves each weight at random, as far as rounding to that precision can."""
         watch = Watch(self.state, is_twin=True, on_card=self.machinery.is_card, widens=False)
-        with self.prepared("fp32", Fp32Plan()) as undo:
+        with self.prepared("fp32", Fp32Plan()) as undo, true_fp32():
             if shaken_like:
                 _shake(self.model.parameters(), DTYPES[shaken_like], seed=0)
             self._watched(watch, loss, "fp32", undo, lambda seen: True)

@@ -1,15 +1,16 @@
-"""Puts back the process-wide torch state that one form could leave for the next."""
+"""torch's process-wide settings: putting back what one run leaves for the next, and true fp32."""
 
 import contextlib
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ampsuite.compat.api import autocast_state, set_autocast_state
+from ampsuite.compat.api import at_least, autocast_state, set_autocast_state
 
 _CUDNN = torch.backends.cudnn
 _SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
@@ -22,8 +23,80 @@ _SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.get_num_threads, torch.set_num_threads),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
 )
+# The `fp32_precision` settings of torch 2.9 on. One that is "none" inherits from a parent.
+_PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")] * at_least("2.9")
+_MATMULS = [("cuda", "matmul"), ("mkldnn", "matmul")] * at_least("2.9")
+_CUDNN_OPS = [("cuda", "conv"), ("cuda", "rnn")] * at_least("2.9")
+_ONEDNN_OPS = [("mkldnn", "conv"), ("mkldnn", "rnn")] * at_least("2.9")
+_PLACES = _PARENTS + _MATMULS + _CUDNN_OPS + _ONEDNN_OPS
+
+
+@dataclass(frozen=True)
+class _Fp32Settings:
+    """Whether fp32 ops may compute in TF32 or bf16, by torch's older settings and its newer ones.
+
+    torch keeps both. Setting an older one also sets newer ones, and reading it raises while the
+    two disagree.
+    """
+
+    matmul_precision: str
+    cudnn_allows_tf32: bool
+    fp32_precision: dict[tuple[str, str], str]
+
+    @classmethod
+    def read(cls) -> "_Fp32Settings":
+        own = {}
+        for place in _PLACES:
+            own[place] = torch._C._get_fp32_precision_getter(*place)
+            if place in _PARENTS + _MATMULS:  # so that nothing is inherited, or disagrees
+                torch._C._set_fp32_precision_setter(*place, "none")
+        settings = cls(torch.get_float32_matmul_precision(), _cudnn_allows_tf32(), own)
+        _set_fp32_precision(own)
+        return settings
+
+    def write(self) -> None:
+        now = self.read()
+        if now.matmul_precision != self.matmul_precision:
+            torch.set_float32_matmul_precision(self.matmul_precision)
+        if now.cudnn_allows_tf32 != self.cudnn_allows_tf32:
+            _CUDNN.allow_tf32 = self.cudnn_allows_tf32
+        _set_fp32_precision(self.fp32_precision)
+
+
+def _set_fp32_precision(values: dict[tuple[str, str], str]) -> None:
+    """Only where it differs: cuDNN's initial "tf32" yields to a parent, and a set one does not."""
+    for parent in _PARENTS:
+        torch._C._set_fp32_precision_setter(*parent, "none")
+    for place, value in reversed(values.items()):
+        if torch._C._get_fp32_precision_getter(*place) != value:
+            torch._C._set_fp32_precision_setter(*place, value)
+
+
+def _cudnn_allows_tf32() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(_CUDNN.allow_tf32)
+    _set_fp32_precision(dict.fromkeys(_CUDNN_OPS, "tf32"))
+    with contextlib.suppress(RuntimeError):
+        return bool(_CUDNN.allow_tf32)
+    return False
+
+
+@contextlib.contextmanager
+def _fp32_settings_restored() -> Iterator[None]:
+    before = _Fp32Settings.read()
+    try:
+        yield
+    finally:
+        before.write()
+
+
+@contextlib.contextmanager
+def true_fp32() -> Iterator[None]:
+    """Inside, fp32 ops keep all their bits. By default cuDNN uses TF32, with fp16's mantissa."""
+    with _fp32_settings_restored():
+        _Fp32Settings("highest", False, dict.fromkeys(_PLACES, "none")).write()
+        yield
 
 
 @contextlib.contextmanager
@@ -31,7 +104,8 @@ def switches_restored() -> Iterator[None]:
     switches = [read() for read, _ in _SWITCHES]
     autocast = {device: autocast_state(device) for device in ("cpu", "cuda")}
     try:
-        yield
+        with _fp32_settings_restored():
+            yield
     finally:
         for (read, write), value in zip(_SWITCHES, switches, strict=True):
             if read() != value:
