@@ -5,10 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-import torch
-
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.envs.children import ending
 from ampsuite.records.write import anonymous
 from ampsuite.sweep import facts, reduce, roots, scripts
 from ampsuite.sweep.judge import BEFORE_AUTOCAST, MIXED, Difference, Judge, without_amp
@@ -74,6 +71,7 @@ class SubjectCheck:
                 checked.passed_over["a part of the composition has a finding"] += 1
                 continue
             judgement = judge.judge(trial, results.must_accept(trial))
+            announce(None, scripts.HANG_SECONDS * self.stage.patience)  # the trial has survived
             if judgement.passed_over:
                 checked.passed_over[judgement.passed_over] += 1
                 continue
@@ -99,8 +97,6 @@ class SubjectCheck:
             checked.idle = set() if checked.compared else {self.subject.name}
             for sample in self.subject.samples:
                 checked.reached |= footprint(sample, self.device).reached
-        if self.device == "cuda":
-            torch.cuda.synchronize()  # a failed kernel ends the fork here, and spoils no later job
         return checked
 
     def _judge(self, announce: Announce) -> Judge:
@@ -138,13 +134,13 @@ class SubjectCheck:
         )
         # A wrapper's error is of the wrapper, whichever layer is inside.
         is_general = found.kind == "warning" or self.stage.mode == "distributed"
-        if not cause and (is_general or roots.names_its_cause(found.message)):
+        fatal = found.kind in ("crash", "hang")
+        if not (cause or fatal) and (is_general or roots.names_its_cause(found.message)):
             cause = roots.message_label(found.message)
         features = programs.features(trial.sample.program)
         if features and trial.earlier:
             features |= {"again"}
         # A crash is described by the server, which must not run the subject.
-        fatal = found.kind in ("crash", "hang")
         ops = Footprint() if fatal else footprint(trial.sample, self.device, trial.training)
         message = anonymous(re.sub(r"0x[0-9a-f]+| \(Triggered internally.*", "", found.message))
         return roots.Sight(
@@ -164,22 +160,23 @@ class SubjectCheck:
         )
 
     def after(self, death: Death) -> "Checked | SubjectCheck | CrashControl":
-        """What is left of a check whose process died. Status 1 is an error of the sweep's own."""
-        if death.status != 1 and not self.has_died:  # the machine, or the batch, may be to blame
+        """What is left of a check whose process died."""
+        if death.is_crash and not self.has_died:  # the machine, or the batch, may be to blame
             return dataclasses.replace(self, has_died=True)
-        how = ending(death.status)
         match death.announced:
-            case (SweepTrial() as trial, True) if death.status != 1:
-                found = Difference("hang" if death.status is None else "crash", how)
+            case (SweepTrial() as trial, True) if death.is_crash:
+                found = Difference("hang" if death.status is None else "crash", death.ending)
+                if death.kernel_failed:
+                    found = Difference("crash", "a kernel fails", message=death.error)
                 crashed = Checked(
                     self.stage.mode, [self._sight(trial, found, "", trial.way.family)], 1
                 )
                 return (
                     CrashControl(without_amp(trial), crashed) if trial.way.controlled else crashed
                 )
-            case (SweepTrial(), False) if death.status != 1:
-                return Checked(self.stage.mode, passed_over=Counter([_DIES_ANYWAY]))
-        problem = f"the {self.stage.mode} check of {self.subject.name} {how}"
+        if death.is_crash and (death.announced or death.kernel_failed):
+            return Checked(self.stage.mode, passed_over=Counter([_DIES_ANYWAY]))
+        problem = f"the {self.stage.mode} check of {self.subject.name} {death.ending}"
         return Checked(self.stage.mode, problems=[problem])
 
 

@@ -26,6 +26,8 @@ _VARIABLES = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_VEC_ISA_OK": "1",  # spares a trial build, and an import of torch, for each ISA
 }
+# With a GPU in sight, dynamo starts CUDA to save its random state, and no fork can then use it.
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def run(
     started = time.monotonic()
     baselines = known_findings.baselines(known)
     variables = [dict(variables_of_worker(worker)) for worker in range(max(1, workers))]
+    if device == "cpu":
+        variables = [each | _NO_GPU for each in variables]
     request = Request(list(modes), device, variables, selection, str(known))
     with tempfile.TemporaryDirectory(prefix="ampsuite-sweep-") as folder:
         answer = Path(folder, "answer.json")
@@ -64,7 +68,10 @@ def run(
         command = [sys.executable, "-m", "ampsuite.sweep.server", asked, str(answer)]
         # A fresh cache, or code that another release or fault compiled would be run.
         cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "inductor"))}
-        finished = run_child(command, {**child_environment(), **_VARIABLES, **cache})
+        # torch remembers how many GPUs it saw, so the server has to see as many as a worker.
+        finished = run_child(
+            command, {**child_environment(), **_VARIABLES, **variables[0], **cache}
+        )
         if not answer.exists():
             problem = f"the sweep {finished.ending}: {finished.last_words}"
             return Sweep(list(modes), [], problems=[problem], selection=selection)

@@ -18,6 +18,7 @@ from ampsuite.compat.api import autocast_state, set_autocast_state
 from ampsuite.compat.op_tracing import autocast_ops, ops_of
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.sweep import roots, source
+from ampsuite.sweep.pool import KernelFailure
 from ampsuite.sweep.subjects.model import Sample
 from ampsuite.sweep.trial import EAGER, SweepTrial
 
@@ -77,6 +78,7 @@ def restoring(device: str) -> Iterator[list[str]]:
     try:
         yield leaked
     finally:
+        _wait_for_kernels()
         after = _state(device)
         leaked += [key for key in before if before[key] != after[key]]
         set_autocast_state(device, before["enabled"], before["dtype"])
@@ -89,6 +91,15 @@ def restoring(device: str) -> Iterator[list[str]]:
         torch.set_grad_enabled(True)
         if torch.are_deterministic_algorithms_enabled() != deterministic:
             torch.use_deterministic_algorithms(deterministic)
+
+
+def _wait_for_kernels() -> None:
+    """CUDA reports a failed kernel at some later call, and at every call from then on."""
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise KernelFailure(_first_line(error)) from error
 
 
 def observe(trial: SweepTrial, tried: bool) -> Observed:

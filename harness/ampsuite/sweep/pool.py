@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Protocol
 
-from ampsuite.envs.children import kill_tree
+from ampsuite.envs.children import ending, kill_tree
 
 _NOTE_BYTES = 2**20
 
@@ -23,10 +24,28 @@ _NOTE_BYTES = 2**20
 Announce = Callable[[object, int], None]
 
 
+class KernelFailure(BaseException):
+    """A device-side assert or an illegal access, after which the process cannot use its GPU.
+
+    It is no `Exception`, so that it is never taken for an op's refusal.
+    """
+
+
 @dataclass(frozen=True)
 class Death:
     status: int | None  # None: stopped at the time limit
     announced: object  # the last thing, or None
+    error: str = ""  # the exception that ended the job, if one did
+    kernel_failed: bool = False
+
+    @property
+    def is_crash(self) -> bool:
+        """Or a hang. Anything else is an error of the sweep's own."""
+        return self.kernel_failed or self.status != 1
+
+    @property
+    def ending(self) -> str:
+        return f"raised {self.error}" if self.error else ending(self.status)
 
 
 class Job(Protocol):
@@ -56,9 +75,17 @@ def _work(
     os.environ.update(variables)
     for job in jobs:
         announce(None, 0)
-        result = job(announce)
+        try:
+            result = job(announce)
+        except KernelFailure as failure:
+            result = Death(1, pickle.loads(note), str(failure), kernel_failed=True)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1].name
+            result = Death(1, pickle.loads(note), f"{error!r:.300} in {place}")
         announce(None, 0)
         out.send(result)
+        if isinstance(result, Death):
+            return
 
 
 def results(
@@ -85,7 +112,9 @@ def results(
                 try:
                     result = reader.recv()
                 except EOFError:
-                    result = job.after(_death(fork))
+                    result = _death(fork)
+                if isinstance(result, Death):
+                    result = job.after(result)
                     if fork.jobs:
                         batches.appendleft(list(fork.jobs))
                         fork.jobs.clear()

@@ -70,6 +70,14 @@ def _check(trial: SweepTrial, difference: Difference) -> list[str]:
                 f"if raises(lambda: {twin}) and not raises(lambda: {tried}):",
                 '    sys.exit("its twin raises, and it does not")',
             ]
+        case "crash" if difference.message:  # of CUDA's, which arrives as an exception
+            return [
+                f"{twin}; torch.cuda.synchronize()",
+                f"try: {tried}",
+                "finally:",
+                "    try: torch.cuda.synchronize()",
+                '    except RuntimeError as error: sys.exit(f"a kernel fails: {error}")',
+            ]
         case "crash" | "hang":
             child = f'(__import__("signal").alarm({HANG_SECONDS}), {twin}, {tried}, os._exit(0))'
             return [

@@ -11,7 +11,6 @@ import importlib
 import json
 import logging
 import multiprocessing
-import os
 import sys
 import warnings
 from collections import Counter, deque
@@ -22,7 +21,6 @@ from pathlib import Path
 
 import torch
 
-from ampsuite.envs.children import ending
 from ampsuite.files import write_atomically
 from ampsuite.records import known_findings
 from ampsuite.records.decode import decode
@@ -60,7 +58,7 @@ class _ReadTables:
             return _Tables([], f"{type(error).__name__}: {error}")
 
     def after(self, death: pool.Death) -> _Tables:
-        return _Tables([], f"their reader {ending(death.status)}")
+        return _Tables([], f"their reader {death.ending}")
 
 
 def _matcher(selection: str) -> Callable[[str], bool]:
@@ -77,11 +75,11 @@ def _merged(subjects: Iterable[Subject]) -> list[Subject]:
     return list(merged.values())
 
 
-def _hardware(request: Request) -> str:
+def _hardware(device: str) -> str:
     """Asks in a fork, which may start CUDA."""
     forks = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, forks, os.environ.update, (request.workers[0],)) as fork:
-        return fork.submit(kind_of_hardware, request.device).result()
+    with ProcessPoolExecutor(1, forks) as fork:
+        return fork.submit(kind_of_hardware, device).result()
 
 
 def _known_facts(request: Request, hardware: str, release: str) -> dict[str, str]:
@@ -115,7 +113,7 @@ class _Gathering:
         for stage in [stage for stage in self.stages if stage.lacks(request.device)]:
             self.problems.append(f"{stage.plan.__name__} needs {stage.needs}, which is not on PATH")
             self.stages.remove(stage)
-        self.hardware = _hardware(request)
+        self.hardware = _hardware(request.device)
         self.facts = _known_facts(request, self.hardware, release)
 
     def libraries(self) -> Iterator[Subject]:

@@ -16,6 +16,8 @@ _TOOLS = (
     "def region(amp):",
     "    return torch.autocast(DEVICE, amp) if amp else contextlib.nullcontext()",
 )
+# On both sides: TF32 has fp16's mantissa, and fp32 results are taken as exact.
+_NO_TF32 = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False"
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -25,6 +27,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 def parts(trial: SweepTrial) -> list[str]:
     """In pieces, since most of them recur and need compiling only once."""
     imports = ["import contextlib, os, sys, torch", IMPORT_FLATTEN, *trial.way.imports]
+    imports += [_NO_TF32] * (trial.device == "cuda")
     net = _net(trial.sample, with_plain=trial.way.against_fp32)
     pieces = [imports, net, _build(trial.sample, trial.device), _TOOLS, _run(trial)]
     return ["\n".join(lines).replace("DEVICE", f'"{trial.device}"') for lines in pieces]
