@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ampsuite.cli.output_files import HTML, JSON, claim_outputs, write_output
+
 
 def command(
     target: Annotated[
@@ -42,20 +44,15 @@ def command(
     from ampsuite.auditing import launch, page
     from ampsuite.auditing.results import PRECISIONS, checked_precisions
     from ampsuite.auditing.target import audit_target, locate_target
-    from ampsuite.cli.output_files import check_writable, write_output
     from ampsuite.doctor.launch import interpreter
 
+    json_file, html_file = claim_outputs(("--json", json_file, JSON), ("--html", html_file, HTML))
     file, function = locate_target(target)
     options: dict[str, Any] = {
         "precisions": checked_precisions(precision or PRECISIONS),
         "emulate_cuda": emulate_cuda,
         "timing_seconds": timing_seconds,
     }
-    # Absolute, since the user's code may change the directory.
-    json_file, html_file = (each and each.absolute() for each in (json_file, html_file))
-    for flag, path in (("--json", json_file), ("--html", html_file)):
-        if path is not None:
-            check_writable(flag, path)
     if python is None:
         report = audit_target(file, function, **options)
     else:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ampsuite.cli.output_files import check_writable, write_output
+from ampsuite.cli.output_files import JSON, claim_output, write_output
 
 # Everything after the script's name is the script's own.
 CONTEXT = {"allow_interspersed_args": False}
@@ -50,9 +50,8 @@ def command(
     from ampsuite.doctor.findings import check_ids
     from ampsuite.doctor.render import render
 
+    json_file = claim_output("--json", json_file, JSON)
     ignored = check_ids(part.strip() for each in ignore or () for part in each.split(","))
-    if json_file is not None:
-        check_writable("--json", json_file)
     interpreter = launch.interpreter(python)
     target = ["-m", script[0]] if module else [launch.script_path(script[0], interpreter)]
 

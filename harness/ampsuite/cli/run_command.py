@@ -1,9 +1,11 @@
+import argparse
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ampsuite.cli.case_options import Cases
+from ampsuite.cli.output_files import JUNIT, claim_output
 
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -33,9 +35,18 @@ def command(
     """
     from ampsuite.runner.launch import run_cases
 
+    claim_output("--junitxml", _junit_file(context.args), JUNIT)
     arguments = [f"--device={device}", f"--out={out}", *(f"--case={name}" for name in case or [])]
     arguments += [f"--cases={folder}" for folder in cases or []]
     arguments += [] if gpu is None else [f"--gpu={gpu}"]
     flags = {"--slow": slow, "--no-throughput": not throughput, "--no-report": not report}
     arguments += [flag for flag, given in flags.items() if given]
     raise typer.Exit(run_cases([*arguments, *context.args]))
+
+
+def _junit_file(for_pytest: list[str]) -> Path | None:
+    """pytest would overwrite whatever is there, and leave it if the run is refused."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--junitxml", "--junit-xml", nargs="?", type=Path)
+    file: Path | None = parser.parse_known_args(for_pytest)[0].junitxml
+    return file and file.expanduser()

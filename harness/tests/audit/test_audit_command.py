@@ -46,6 +46,8 @@ def test_the_answer_the_json_and_the_page(audit):
     page = html.fromstring(Path("a.html").read_bytes())
     assert len(page.xpath("//svg[circle]")) == 4
     assert "<img src=x>" in page.text_content() and not page.xpath("//img | //script")
+    assert audit("mine.py:misspelt", "--json", "out/a.json", "--html", "a.html")[0] == 2
+    assert not Path("out/a.json").exists() and not Path("a.html").exists()
 
 
 def test_only_the_precisions_asked_for_decide_the_status(audit):
