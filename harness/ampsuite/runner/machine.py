@@ -5,6 +5,7 @@ import ctypes
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -24,7 +25,21 @@ _WORKER_MB = 2048  # of the host's memory, and of the card's
 _MAX_WORKERS_A_CARD = 4
 _MAX_WORKERS = 8  # beyond this, importing torch once more costs more than the worker saves
 _PROBE_SECONDS = 300
+_OLD_DRIVER = re.compile("driver on your system is too old|driver version is insufficient")
 _AMD_DRIVER = Path("/dev/kfd")
+
+
+class DriverTooOldError(UserError):
+    """This host cannot use this build of torch, which is a fact for the record."""
+
+    def __init__(self, gpus: list[str]) -> None:
+        self.gpus = list(dict.fromkeys(gpus))
+        self.driver = next(iter(ask_the_driver("driver_version")), None)
+        super().__init__(
+            f"the NVIDIA driver of this host's {' and '.join(self.gpus)}, "
+            f"{self.driver or 'of unknown version'}, is too old for this build of torch. "
+            "Update it, install a build for an older CUDA, or pass --device cpu."
+        )
 
 
 @dataclass(frozen=True)
@@ -94,13 +109,15 @@ def place(requested: str) -> Placement:
     if any(not card.refusal for card in survey.cards):
         return _on_cards(survey.cards)
     reason = survey.cards[0].refusal if survey.cards else survey.complaint
+    listed = [card.name for card in survey.cards] or ask_the_driver("name")
+    if listed and _OLD_DRIVER.search(reason):
+        raise DriverTooOldError(listed)
     if requested == "cuda":
         raise UserError(f"--device cuda: torch finds no CUDA card that it can use: {reason}")
     if not survey.cuda_build:
         return _on_the_cpu(reason)
     if hidden := _hidden_by():  # by HIP_VISIBLE_DEVICES, which the survey has since taken over
         return _on_the_cpu(f"{hidden} hides the cards")
-    listed = [card.name for card in survey.cards] or ask_the_driver("name")
     if survey.rocm and not listed and _AMD_DRIVER.exists():
         listed = ["AMD GPU"]
     if listed:

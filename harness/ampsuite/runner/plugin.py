@@ -19,13 +19,13 @@ from ampsuite.runner.entry import clash_with_ours
 from ampsuite.runner.items import NAMED_PATHS, Bench
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.logbook import Logbook
-from ampsuite.runner.machine import Placement, host_resources, place
-from ampsuite.runner.recorder import Recorder, tell_the_parent
+from ampsuite.runner.machine import DriverTooOldError, Placement, host_resources, place
+from ampsuite.runner.recorder import Recorder, record_old_driver, tell_the_parent
 from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
 from ampsuite.settings import case_folders, load_settings
 
 _PLACEMENT = pytest.StashKey[Placement]()
-_NO_PLACE = pytest.StashKey[str]()  # why there is none
+_NO_PLACE = pytest.StashKey[UserError]()  # why there is none
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -65,7 +65,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     try:
         placement = config.stash[_PLACEMENT] = place("cpu" if option.gpu else option.device)
     except UserError as error:
-        config.stash[_NO_PLACE], option.numprocesses = str(error), 0
+        config.stash[_NO_PLACE], option.numprocesses = error, 0
         return (yield)
     if placement.exclusive and option.numprocesses not in ("auto", "logical") and not option.usepdb:
         # At least one, since the process that later starts the timing must not hold the card.
@@ -84,8 +84,10 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: a scenario that runs only with --slow")
     config.addinivalue_line("markers", "ranks: a scenario that runs in two processes")
-    if _NO_PLACE in config.stash:
-        pytest.exit(config.stash[_NO_PLACE], BROKEN_ENVIRONMENT)
+    if refusal := config.stash.get(_NO_PLACE, None):
+        if isinstance(refusal, DriverTooOldError) and not config.option.collectonly:
+            record_old_driver(config, refusal)
+        pytest.exit(str(refusal), BROKEN_ENVIRONMENT)
     if config.option.help or config.option.version:
         return
     config.option.benchmark_disable = True  # timing happens later, in a process of its own

@@ -15,13 +15,13 @@ import pytest
 from ampsuite.envs.children import kill_tree
 from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.locate import child_environment
-from ampsuite.records import Record, Result
+from ampsuite.records import Gpu, Record, Result
 from ampsuite.records.decode import decode
 from ampsuite.runner import environment, summary
 from ampsuite.runner.collector import among_cases
 from ampsuite.runner.items import as_json, failure_text
 from ampsuite.runner.logbook import Logbook
-from ampsuite.runner.machine import host_resources, selectors
+from ampsuite.runner.machine import DriverTooOldError, host_resources, selectors
 from ampsuite.runner.plan import Plan, load_plan
 from ampsuite.runner.throughput import measure_throughput
 from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
@@ -40,10 +40,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        out = self.logbook.out
-        nearest = next(filter(Path.exists, (out / "runs", out, *out.parents)))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise pytest.UsageError(f"--out: {nearest} is not a folder that can be written to")
+        _require_writable(self.logbook.out)
         if threading.current_thread() is threading.main_thread():
             for number in _STOP_SIGNALS:
                 self._treat_as_ctrl_c(number)
@@ -223,6 +220,23 @@ class Recorder:
     def _shown(self, path: Path) -> Path:
         here = self.config.invocation_params.dir
         return path.relative_to(here) if path.is_relative_to(here) else path
+
+
+def record_old_driver(config: pytest.Config, error: DriverTooOldError) -> None:
+    """A record for each type of GPU, which tells "cannot run here" from a broken environment."""
+    host = environment.describe_host("cuda")
+    for name in error.gpus:
+        logbook = Logbook(config, [], "gpu")
+        _require_writable(logbook.out)
+        described = dataclasses.replace(host, gpu=Gpu(name, driver=error.driver))
+        plan = Plan(described, problem=str(error), problem_cause="gpu-unsupported")
+        logbook.save(*logbook.records(plan, partial=False))
+
+
+def _require_writable(out: Path) -> None:
+    nearest = next(filter(Path.exists, (out / "runs", out, *out.parents)))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise pytest.UsageError(f"--out: {nearest} is not a folder that can be written to")
 
 
 def tell_the_parent(refusal: str) -> None:

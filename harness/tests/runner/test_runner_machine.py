@@ -10,6 +10,7 @@ import pytest
 from ampsuite.errors import UserError
 from ampsuite.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
 from ampsuite.runner import card_probe, machine, plugin
+from ampsuite.runner.launch import run_cases
 from ampsuite.runner.machine import CardSurvey, FoundCard, Placement
 from ampsuite.runner.workers import Workers
 
@@ -68,6 +69,7 @@ BUSY = FoundCard("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavaila
     ("survey", "reason"),
     [
         (CardSurvey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
+        (CardSurvey(True, [], "CUDA unknown error"), "unknown error"),
         (CardSurvey(True, [BUSY]), "busy"),
         (CardSurvey(True, [FoundCard("0", "T4", 1), BUSY]), "busy"),
     ],
@@ -76,6 +78,24 @@ def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, 
     host(survey, name=["A100"])
     with pytest.raises(UserError, match=f"A100.*{reason}.*--device cpu"):
         machine.place("auto")
+
+
+@pytest.mark.parametrize(
+    ("complaint", "recorded"),
+    [("The NVIDIA driver on your system is too old", ["L4", "T4"]), ("CUDA unknown error", [])],
+)
+def test_only_an_old_driver_is_recorded_as_unsupported(
+    host, project, monkeypatch, complaint, recorded
+):
+    host(CardSurvey(True, [], complaint), name=["T4", "L4", "T4"], driver_version=["535.54"] * 3)
+    monkeypatch.chdir(project.folder)
+    assert run_cases(["--device=cuda", "--runner=old", "--out=reports"]) == 2
+    records = project.records()
+    assert sorted(record["environment"]["gpu"]["name"] for record in records) == recorded
+    for record in records:
+        (result,) = record["results"]
+        assert (result["id"], result["cause"]) == ("environment", "gpu-unsupported")
+        assert (record["environment"]["runner"], "535.54" in result["message"]) == ("old", True)
 
 
 def test_a_busy_card_among_its_like_is_left_out_by_name(host):
