@@ -1,6 +1,7 @@
 """A team's settings: `[tool.ampsuite]` in the nearest pyproject.toml. A command's flags win."""
 
 import difflib
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ else:
     import tomli as tomllib
 
 T = TypeVar("T")
+PROJECT = "AMPSUITE_PROJECT"  # tells a run that `matrix` starts elsewhere where the command ran
 SbatchOptions = Mapping[str, str | int]  # by sbatch's long names; true for a bare flag
 
 
@@ -39,6 +41,8 @@ class Settings:
     requirements: tuple[str, ...] | Path = ()  # a list, or a requirements file
     accept: Path | None = None
     slurm: SlurmSettings = SlurmSettings()
+    publish_source: bool = False
+    sweep_baselines: Path | None = None
 
 
 def load_settings(start: Path | None = None) -> Settings:
@@ -53,6 +57,11 @@ def load_settings(start: Path | None = None) -> Settings:
         return _settings(file, _Section("tool.ampsuite", tools.get("ampsuite", {})))
     except ValueError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+def project_folder() -> Path:
+    """Where the user's command ran, whose settings also hold for the runs that it starts."""
+    return Path(os.environ.get(PROJECT) or Path.cwd())
 
 
 def case_folders(flags: list[Path] | None, settings: Settings) -> tuple[Path, ...]:
@@ -103,6 +112,8 @@ def _settings(file: Path, section: _Section) -> Settings:
         section.get("requirements", requirements, usual.requirements),
         section.get("accept", path, usual.accept),
         section.get("slurm", _slurm, usual.slurm),
+        section.get("publish-source", _switch, usual.publish_source),
+        section.get("sweep-baselines", path, usual.sweep_baselines),
     )
     section.refuse_the_rest()
     return settings
@@ -147,6 +158,12 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(each, str) and each.strip() for each in values):
         raise ValueError(f"{name} takes a list of texts, each in quotes")
     return tuple(map(str, values))
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} takes true or false, without quotes")
+    return value
 
 
 def _count(name: str, value: object) -> int:

@@ -1,5 +1,9 @@
-"""Writes a record that is fit to publish."""
+"""Writes a record that is fit to publish.
 
+Every record passes through here, and loses credentials, names of this machine and a team's source.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import getpass
@@ -15,24 +19,38 @@ from typing import Any
 from ampsuite import __version__
 from ampsuite.errors import UserError
 from ampsuite.files import strip_colour, write_atomically
-from ampsuite.records.model import Record
+from ampsuite.locate import own_folders
+from ampsuite.records.credentials import (
+    MASK,
+    is_secret,
+    secrets_in_code,
+    secrets_in_environment,
+    without_credentials,
+)
+from ampsuite.records.model import CaseText, Record
+from ampsuite.records.scripts import ScriptPair, pack_scripts, scripts_of
+from ampsuite.settings import load_settings, project_folder
 
 _FOLDERS = re.compile(
     r"""(?:(?<![\w./:>)\]-])/|(?<=file:)/+|\b[A-Za-z]:\\)(?:[^\s/\\'":]+[/\\])+"""
 )
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
 _FREE_TEXT = {"message", "text", "notes", "facts", "expected", "symptom", "selection", "problems"}
+_CODE = {"script", "broken", "fixed", "scripts"}  # ampsuite's own, or left by `publishable_case`
+_SHORTEST_SECRET_IN_A_NAME = 12  # a password such as "scaler" must not change an id
 # Names that identify nobody, and that torch's own messages use as words.
 _ALSO_PROSE = {"root", "runner", "user", "worker", "node", "cpu", "gpu", "cuda", "torch", "test"}
 
 
 def write_record(record: Record, out: Path, replacing: Path | None = None) -> Path:
     """Writes into `out`/runs under a name that no other run takes, and returns the path."""
-    data = _without_defaults(dataclasses.replace(record, ampsuite=__version__))
+    cases = {name: publishable_case(text) for name, text in record.cases.items()}
+    data = _without_defaults(dataclasses.replace(record, ampsuite=__version__, cases=cases))
     data |= {"schema": record.schema, "throughput": data.get("throughput", [])}
     for entry in (*data["results"], *data.get("comparison", {}).get("ratios", [])):
         entry.setdefault("message", "")
-    _anonymise(data)
+    built_in = {name: data["cases"][name] for name, text in cases.items() if not text.folder}
+    data = _Anonymiser.here().entries(data)
+    data.get("cases", {}).update(built_in)
     path = replacing or out / "runs" / _file_name(record)
     try:
         write_atomically(path, _one_entry_a_line(data))
@@ -43,21 +61,109 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
 
 def anonymous(text: str) -> str:
     """The text without colour codes, folders, credentials, or this host's and this user's names."""
-    return _without(text, socket.gethostname(), _user(), os.path.expanduser("~"))  # noqa: PTH111
+    return _Anonymiser.here().text(text)
 
 
-@functools.lru_cache(maxsize=4096)  # a run writes its record again after each result
-def _without(text: str, host: str, user: str, home: str) -> str:
-    text = strip_colour(text)
-    if len(home) > 1:
-        text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w-])", "/home", text)
-    text = _FOLDERS.sub("", _CREDENTIALS.sub("", text))
-    for name, mask in ((host, "<host>"), (host.partition(".")[0], "<host>"), (user, "<user>")):
-        word = rf"(?<![\w-]){re.escape(name)}(?![\w-])"
-        if name in _ALSO_PROSE:
-            word = rf"{word}(?=@)|(?<=@){word}|(?<=(?:user|host)[ =]){word}"
-        text = re.sub(word, mask, text) if name else text
-    return text
+def publishes_source() -> bool:
+    with contextlib.suppress(UserError):  # settings that cannot be read ask for nothing
+        return load_settings(project_folder()).publish_source
+    return False
+
+
+def publishable_case(case: CaseText) -> CaseText:
+    """A team's case loses its code, unless the settings ask for it: then only its credentials."""
+    if not case.folder:
+        return case
+    wanted, anonymiser = publishes_source(), _Anonymiser.here()
+
+    def code(source: str) -> str:
+        return anonymiser.text(source, is_code=True) if wanted else ""
+
+    scenarios = {
+        name: dataclasses.replace(
+            each,
+            doc=anonymiser.text(each.doc),
+            broken=each.broken and code(each.broken),
+            fixed=code(each.fixed),
+        )
+        for name, each in case.scenarios.items()
+    }
+    scripts = {
+        anonymiser.name(result_id): ScriptPair(pair.broken and code(pair.broken), code(pair.fixed))
+        for result_id, pair in scripts_of(case).items()
+    }
+    return dataclasses.replace(
+        case,
+        title=anonymiser.text(case.title),
+        doc=anonymiser.text(case.doc),
+        sources=[anonymiser.text(each) for each in case.sources],
+        scenarios=scenarios,
+        scripts=pack_scripts(scripts) if wanted and scripts else "",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Anonymiser:
+    host: str
+    user: str
+    home: str
+    secrets: frozenset[str]
+
+    @staticmethod
+    def here() -> "_Anonymiser":
+        secrets = secrets_in_environment().union(*map(_secrets_below, own_folders()))
+        home = os.path.expanduser("~")  # noqa: PTH111
+        return _Anonymiser(socket.gethostname(), _user(), home, secrets)
+
+    @functools.lru_cache(maxsize=8192)  # noqa: B019 - a run writes its record after each result
+    def text(self, text: str, is_code: bool = False) -> str:
+        text = without_credentials(strip_colour(text), self.secrets, is_code=is_code)
+        if len(self.home) > 1:
+            text = re.sub(rf"(?<![\w/]){re.escape(self.home)}(?![\w-])", "/home", text)
+        text = _FOLDERS.sub("", text)
+        host, user = self.host, self.user
+        for name, mask in ((host, "<host>"), (host.partition(".")[0], "<host>"), (user, "<user>")):
+            word = rf"(?<![\w-]){re.escape(name)}(?![\w-])"
+            if name in _ALSO_PROSE:
+                word = rf"{word}(?=@)|(?<=@){word}|(?<=(?:user|host)[ =]){word}"
+            text = re.sub(word, mask, text) if name else text
+        return text
+
+    @functools.lru_cache(maxsize=8192)  # noqa: B019
+    def name(self, name: str) -> str:
+        """An id, a label or a version, which loses nothing but credentials."""
+        long = (each for each in self.secrets if len(each) >= _SHORTEST_SECRET_IN_A_NAME)
+        return without_credentials(name, long)
+
+    def entries(self, data: Any, free: bool = False) -> Any:
+        """A record's JSON with every string filtered, so that a new field is safe by default."""
+        if isinstance(data, str):
+            return self.text(data) if free else self.name(data)
+        if isinstance(data, list):
+            return [self.entries(each, free) for each in data]
+        if not isinstance(data, dict):
+            return data
+        return {
+            self.name(key): self._entry(key, value, free or key in _FREE_TEXT)
+            for key, value in data.items()
+        }
+
+    def _entry(self, key: str, value: Any, free: bool) -> Any:
+        if not free:
+            is_code = key in _CODE and isinstance(value, str)
+            return value if is_code or key == "curves" else self.entries(value)
+        is_a_secret = isinstance(value, str) and is_secret(key, value)  # in a case's notes
+        return MASK if is_a_secret else self.entries(value, free)
+
+
+@functools.cache
+def _secrets_below(folder: Path) -> frozenset[str]:
+    """A case may quote its own token in an error."""
+    found: set[str] = set()
+    for file in folder.rglob("*.py"):
+        with contextlib.suppress(OSError):
+            found |= secrets_in_code(file.read_text(encoding="utf-8", errors="replace"))
+    return frozenset(found)
 
 
 def _user() -> str:
@@ -65,15 +171,6 @@ def _user() -> str:
         return getpass.getuser()
     except (OSError, KeyError):  # a container's user may have no name
         return ""
-
-
-def _anonymise(data: Any, free: bool = False) -> Any:
-    """Changes the free text in place. Ids and a case's source are left as they are."""
-    if isinstance(data, dict | list):
-        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            if key not in ("cases", "curves"):
-                data[key] = _anonymise(value, free or key in _FREE_TEXT)
-    return anonymous(data) if free and isinstance(data, str) else data
 
 
 def _file_name(record: Record) -> str:

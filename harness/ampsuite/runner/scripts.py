@@ -1,7 +1,8 @@
 """The stand-alone scripts of a trial, for `ampsuite repro` and for the record."""
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from packaging.version import Version
@@ -12,8 +13,9 @@ from ampsuite.flatten import CannotFlattenError, Setting, flatten
 from ampsuite.flatten.setting import CPU_SCALER
 from ampsuite.gpus import PROFILES
 from ampsuite.locate import is_built_in
+from ampsuite.records.credentials import secrets_in_code, without_credentials
 from ampsuite.records.scripts import ScriptPair, pack_scripts
-from ampsuite.records.write import anonymous
+from ampsuite.records.write import publishes_source
 from ampsuite.runner.loading import Trial, import_places, load, module_of
 from ampsuite.runner.script_header import Span, header, running_release, spans
 
@@ -89,14 +91,21 @@ def scripts(trial: Trial, shim: bool = False) -> ScriptPair:
 def packed_scripts(trials: Iterable[Trial]) -> str:
     """Of one case, for its record. A script that cannot be made must not cost the verdicts."""
     found = {}
-    for trial in trials:
+    for trial in (each for each in trials if is_built_in(each.path) or publishes_source()):
         try:
             pair = scripts(trial)
         except Exception:  # such as from a case's own `expect`, which its verdict then reports
             continue
-        publish: Callable[[str], str] = str if is_built_in(trial.path) else anonymous
-        found[trial.id] = ScriptPair(pair.broken and publish(pair.broken), publish(pair.fixed))
-    return pack_scripts(found)
+        if not is_built_in(trial.path):
+            pair = _without_its_secrets(pair, inspect.getsource(module_of(trial.path)))
+        found[trial.id] = pair
+    return pack_scripts(found) if found else ""
+
+
+def _without_its_secrets(pair: ScriptPair, source: str) -> ScriptPair:
+    """A script may hold a constant's value without its name, by which a record would know it."""
+    clean = functools.partial(without_credentials, secrets=secrets_in_code(source), is_code=True)
+    return ScriptPair(pair.broken and clean(pair.broken), clean(pair.fixed))
 
 
 def _setting(trial: Trial, found: list[Span]) -> Setting:
