@@ -43,6 +43,15 @@ RELEASES = (
 )
 
 
+# The last release whose wheel on PyPI has kernels for GPUs under each compute capability.
+_LAST_WITH_KERNELS = {(5, 0): "2.0.1", (7, 0): "2.7.1", (7, 5): "2.10.0"}
+
+
+def last_with_kernels(capability: tuple[int, ...]) -> str | None:
+    """None unless a later release has dropped such GPUs."""
+    return next((last for under, last in _LAST_WITH_KERNELS.items() if capability < under), None)
+
+
 def release_name(text: str) -> str:
     """A channel, or a full version. "2.4" means the table's patch of 2.4, or else 2.4.0."""
     name = text.strip().lower()

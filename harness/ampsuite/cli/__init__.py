@@ -1,6 +1,7 @@
 """The `ampsuite` command. Each module here is one subcommand, and imports its work lazily."""
 
 import importlib
+import io
 import sys
 from typing import Annotated
 
@@ -41,7 +42,15 @@ def build_app() -> typer.Typer:
     return app
 
 
+def print_any_text() -> None:
+    """What the locale cannot encode is printed as an escape, so that no output ends a command."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def main() -> None:
+    print_any_text()
     try:
         build_app()(prog_name="ampsuite")
     except UserError as error:

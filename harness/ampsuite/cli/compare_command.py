@@ -1,6 +1,7 @@
 """`ampsuite compare`."""
 
 import enum
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -36,7 +37,7 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Changes that have been accepted.")
     ] = None,
     write_accepted: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Accept the present findings, in this file.")
+        Path | None, typer.Option(metavar="FILE", help="Add the present findings to this file.")
     ] = None,
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="The reason that --write-accepted gives them.")
@@ -59,15 +60,16 @@ def command(
     columns, unread = compare_sides(*_sides(old, new), reports)
     for problem in unread:
         print(f"ampsuite: {one_line(problem.detail, 900)}", file=sys.stderr)
-    gate = Gate(*accepted.apply_accepted(columns, entries), kinds)
+    gate = Gate.of(columns, entries, kinds)
     if write_accepted:
         if unread:
             raise UserError("nothing was accepted, since a record could not be read")
         earlier = accepted.accepted_by_team(write_accepted, may_be_new=True)
-        entries = gate.accepting(accepted.without_stale(earlier, columns), reason)
+        # In an ASCII locale, the bytes of an argument arrive undecoded.
+        entries = gate.accepting(earlier, os.fsencode(reason).decode(errors="replace"))
         accepted.save_accepted(write_accepted, entries)
         print(f"ampsuite: {write_accepted} accepts {len(entries)} in all", file=sys.stderr)
-        gate = Gate(*accepted.apply_accepted(columns, entries), kinds)
+        gate = Gate.of(columns, entries, kinds)
     forms = {
         Format.text: render.as_text,
         Format.markdown: render.as_markdown,

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ampsuite.compare.change import Change, Kind
-from ampsuite.compare.pairing import Column
+from ampsuite.compare.change import Change, Column, Kind
+from ampsuite.compare.wording import has_grown
 from ampsuite.errors import UserError
 from ampsuite.files import write_atomically
 from ampsuite.records import Environment
@@ -17,6 +17,7 @@ from ampsuite.records.timeline import hardware_of
 from ampsuite.settings import load_settings
 
 VERSION = 1
+_SAME_SLOWDOWN = 1.2  # timing the same pair again can move a ratio by this much
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,30 @@ class Accepted:
     failure: str = ""
     torch: str | None = None  # the new side's release or channel; None: any
     hardware: str | None = None
+    size: list[float] = field(default_factory=list, hash=False)  # as it was reviewed; empty: any
+    old_torch: str | None = None  # the release that it was compared with
 
     def applies_to(self, environment: Environment | None) -> bool:
         return (
             environment is not None
-            and self.torch in (None, environment.channel or environment.release)
+            and self.torch in (None, _name(environment))
             and self.hardware in (None, environment.hardware, hardware_of(environment))
         )
 
     def covers(self, change: Change, environment: Environment | None) -> bool:
         same = (self.id, self.kind, self.failure) == (change.id, _kind(change), change.failure)
-        return same and self.applies_to(environment)
+        return same and self.applies_to(environment) and not self._is_outgrown(change)
+
+    def _is_outgrown(self, change: Change) -> bool:
+        if not (self.size and change.size):
+            return False
+        if change.kind == "slower":
+            return change.size[0] > _SAME_SLOWDOWN * self.size[0]
+        return has_grown(self.size, change.size)
+
+    def is_due_in(self, column: Column) -> bool:
+        """One file serves many pairs of releases, and an entry is stale only in its own."""
+        return self.applies_to(column.new) and self.old_torch in (None, _name(column.old))
 
 
 def reason_for(change: Change, where: Environment | None, accepted: Sequence[Accepted]) -> str:
@@ -47,7 +61,7 @@ def reason_for(change: Change, where: Environment | None, accepted: Sequence[Acc
 def apply_accepted(
     columns: Sequence[Column], accepted: Sequence[Accepted]
 ) -> tuple[list[Column], list[Accepted]]:
-    """The columns with each accepted change marked, and the entries that match no change."""
+    """The columns with each accepted change marked, and the entries that are stale in them."""
     marked = [
         replace(
             column,
@@ -59,14 +73,19 @@ def apply_accepted(
         for column in columns
     ]
     found = [(c, column.new) for column in marked for c in column.changes if c.accepted]
-    return marked, [e for e in accepted if not any(e.covers(*each) for each in found)]
+    due = [entry for entry in accepted if any(map(entry.is_due_in, columns))]
+    return marked, [e for e in due if not any(e.covers(*each) for each in found)]
 
 
-def without_stale(accepted: Sequence[Accepted], columns: Sequence[Column]) -> list[Accepted]:
-    """An entry goes only if a column that it applies to was compared in full."""
-    _, stale = apply_accepted(columns, accepted)
-    in_full = [column.new for column in columns if all(change.id for change in column.changes)]
-    return [e for e in accepted if e not in stale or not any(map(e.applies_to, in_full))]
+def unbounded(columns: Sequence[Column], accepted: Sequence[Accepted]) -> list[Accepted]:
+    """The entries without a size that accept a change with one, however large it has become."""
+    return [entry for entry in accepted if sized(entry, columns) != entry]
+
+
+def sized(entry: Accepted, columns: Sequence[Column]) -> Accepted:
+    """If the entry has no size, it takes that of the change which it accepts now."""
+    sizes = (c.size for column in columns for c in column.changes if entry.covers(c, column.new))
+    return entry if entry.size else replace(entry, size=list(max(sizes, default=())))
 
 
 def accepted_by_team(flag: Path | None, *, may_be_new: bool = False) -> list[Accepted]:
@@ -91,21 +110,33 @@ def read_accepted(path: Path) -> list[Accepted]:
     return entries
 
 
-def entry_for(change: Change, where: Environment, reason: str) -> Accepted:
-    place = where.channel or where.release, hardware_of(where)
-    return Accepted(change.id, _kind(change), reason, change.failure, *place)
+def entry_for(change: Change, column: Column, reason: str) -> Accepted:
+    assert column.new is not None
+    what = change.id, _kind(change), reason, change.failure
+    where = _name(column.new), hardware_of(column.new)
+    return Accepted(*what, *where, list(change.size), _name(column.old))
 
 
 def save_accepted(path: Path, entries: Sequence[Accepted]) -> None:
-    data = {"version": VERSION, "accepted": list(map(dataclasses.asdict, entries))}
+    written = [
+        {key: value for key, value in dataclasses.asdict(entry).items() if value}
+        for entry in entries
+    ]
+    data = {"version": VERSION, "accepted": written}
     try:
         write_atomically(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _name(environment: Environment | None) -> str | None:
+    return (environment.channel or environment.release) if environment else None
+
+
 def _kind(change: Change) -> Kind:
     """A failure that was accepted on its first night is the same one on its second."""
+    if change.new == "unsupported" and change.kind == "unchecked":
+        return "unsupported"
     return (
         change.kind if change.new in (None, "reproduced", "absent", "unsupported") else change.new
     )

@@ -1,11 +1,12 @@
-"""One change, and its kinds."""
+"""One change, its kinds, and the pair of columns that it belongs to."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ampsuite.records import Verdict
-from ampsuite.records.problems import Problem
+from ampsuite.records import ENVIRONMENT, Environment, Verdict
+from ampsuite.records.problems import GPU_UNSUPPORTED, Problem
+from ampsuite.records.timeline import StoredRun
 
 Kind = Literal[
     "regressed",
@@ -25,6 +26,11 @@ Kind = Literal[
     "supported",
     "added",
     "not-compared",
+    "slower",
+    "suspected",
+    "faster",
+    "unchecked",
+    "unusable",
 ]
 
 # In the order in which a reader should meet them.
@@ -34,18 +40,23 @@ _FINDINGS: dict[Kind, str] = {
     "changed": "Changed",
     "fix-broken": "The fix no longer works",
     "error": "Crashed or timed out",
+    "slower": "Slower",
     "moved": "Moved by torch",
     "unsupported": "Newly unsupported",
     "missing": "Missing results",
+    "unchecked": "Not checked",
     "incomplete": "Columns that did not report in full",
     "environment": "Environment errors, which say nothing about torch",
 }
 HEADINGS: dict[Kind, str] = {
     **_FINDINGS,
     "still-failing": "Failing as before",
+    "suspected": "Suspected slowdowns",
+    "unusable": "Releases that cannot use the GPU",
     "unreviewed": "Unreviewed: the sweep has no baseline for these",
     "gone": "Gone from the sweep",
     "recovered": "As expected again",
+    "faster": "Faster",
     "supported": "Newly supported",
     "added": "New results",
     "not-compared": "Not compared",
@@ -66,13 +77,39 @@ class Change:
     failure: str = ""  # how it fails or what moved, free of measurements
     accepted: str = ""  # the reason for which a team has accepted it
     sweep: bool = False  # `id` is a finding of the sweep, and no case's result
+    team: bool = False  # its case is a user's own
+    cause: str | None = None
+    size: tuple[float, ...] = ()  # how large the error or the slowdown is
 
     @property
     def finding(self) -> bool:
-        return self.kind in _FINDINGS
+        """A team's case that fails on both sides cannot vouch for the move."""
+        return self.kind in _FINDINGS or (self.kind == "still-failing" and self.team)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How far the speeds of two columns were compared. What differs is among the changes."""
+
+    timed: int = 0  # workloads, each in one precision, that were timed in pairs
+    why_not: str = ""  # if the two were not timed in pairs at all
+    left_out: tuple[tuple[str, str], ...] = ()  # otherwise: each reason, with its workloads
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    old: Environment | None
+    new: Environment | None
+    changes: list[Change]
+    sources: list[StoredRun] = field(default_factory=list, compare=False, repr=False)
+    speed: Speed | None = None  # None: speed was not asked about
 
 
 def as_change(problem: Problem) -> Change:
+    if problem.kind == "gpu-unsupported":  # an answer, so it has an id by which to accept it
+        cause = GPU_UNSUPPORTED
+        return Change("unsupported", ENVIRONMENT, detail=str(problem), failure=cause, cause=cause)
     if problem.kind == "environment":
         return Change("environment", detail=problem.detail)
     return Change("incomplete", detail=str(problem))

@@ -1,21 +1,23 @@
 """The changes between two records: two nights of one column, or two releases."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ampsuite.compare.change import Change, Kind, as_change, in_order, moved_facts
-from ampsuite.compare.sweeps import sweep_changes, sweep_lapses
-from ampsuite.compare.wording import failure_of
+from ampsuite.compare.sweeps import sweep_changes
+from ampsuite.compare.wording import counted, failure_of, has_grown, size_of
+from ampsuite.gpus import PROFILES
 from ampsuite.records import ENVIRONMENT, OK_VERDICTS, Record, Result, Verdict
 from ampsuite.records.problems import (
     broken_environment,
     is_outlived,
+    is_profile,
+    is_team_case,
     ran_something,
     run_problem,
     sweep_problem,
 )
 from ampsuite.records.swept import swept_of
-from ampsuite.records.timeline import Timeline
 
 
 def changes(old: Record | None, new: Record) -> list[Change]:
@@ -38,31 +40,36 @@ def changes(old: Record | None, new: Record) -> list[Change]:
 def differences(old: Record | None, new: Record) -> list[Change]:
     """The changes to results. What is wrong with `new` as a whole is left to the caller."""
     if old is not None and ran_something(old):
-        return [*_between(old, new), *_lacking(old, new), *_without_a_past(old, new)]
-    return [
-        *unexpected(new),
-        Change("not-compared", detail="there is no earlier run in which a case ran"),
-    ]
+        found = [*between(old, new), *_lacking(old, new), *_without_a_past(old, new)]
+    else:
+        found = [Change("not-compared", detail="there is no earlier run in which a case ran")]
+        found += unexpected(new)
+    told = {change.id for change in found if change.finding}
+    unseen = {change.id: change for change in unchecked(new) if change.id not in told}
+    return [*(change for change in found if change.id not in unseen), *unseen.values()]
 
 
 def unexpected(record: Record) -> list[Change]:
-    return [_change(None, r) for r in record.results if not r.ok and r.id != ENVIRONMENT]
+    return [_change(None, r, record) for r in record.results if not r.ok and r.id != ENVIRONMENT]
 
 
-@functools.lru_cache(maxsize=64)  # the report holds each column to every other
-def lapses(column: Timeline) -> Sequence[Change]:
-    """What a column once showed and no longer does, however long ago that changed."""
-    found = [*_between(column.baseline, column.current), *sweep_lapses(column.swept)]
-    gone = [result for name, result in column.lost.items() if name not in column.results]
-    return [*(c for c in found if c.kind in ("unsupported", "moved")), *map(missing, gone)]
+def unchecked(record: Record) -> list[Change]:
+    """The results of each of a team's cases that was skipped whole. Emulation may skip any."""
+    ran = {result.case for result in record.results if result.verdict != "unsupported"}
+    return [
+        replace(_change(None, result, record), kind="unchecked")
+        for result in ([] if is_profile(record.environment) else record.results)
+        if result.case not in ran and is_team_case(result.case, record)
+    ]
 
 
-def missing(result: Result) -> Change:
+def missing(result: Result, team: bool = False) -> Change:
     emulated = result.evidence == "emulated"
-    return Change("missing", result.id, result.case, result.verdict, emulated=emulated)
+    return Change("missing", result.id, result.case, result.verdict, emulated=emulated, team=team)
 
 
-def _between(old: Record, new: Record) -> Iterator[Change]:
+def between(old: Record, new: Record) -> Iterator[Change]:
+    """The changes to the results that `new` has."""
     before = {result.id: result for result in old.results}
     other_release = old.environment.release != new.environment.release
     for result in new.results:
@@ -70,11 +77,11 @@ def _between(old: Record, new: Record) -> Iterator[Change]:
         if earlier is None:
             # A run that was narrowed or cut short does not show that a result is new.
             if not result.ok or not (old.partial or old.selection != new.selection):
-                yield _change(None, result)
+                yield _change(None, result, new)
             continue
         differs = earlier.verdict != result.verdict or not result.ok
         if differs or (other_release and _breaks_differently(earlier, result)):
-            yield _change(earlier, result)
+            yield _change(earlier, result, new)
         if moved := _moved(earlier, result):
             yield moved
 
@@ -85,18 +92,29 @@ def _lacking(old: Record, new: Record) -> list[Change]:
     if not lacking or new.partial:
         return []
     if new.selection and new.selection != old.selection:
-        detail = f"{len(lacking)} earlier results are outside the selection {new.selection}"
+        detail = (
+            f"the new side ran only `{new.selection}`, which leaves out {len(lacking):,} of the "
+            f"old side's {counted(len(old.results), 'result')}; run the same cases on both"
+        )
+        return [Change("unchecked", detail=detail)]
+    devices = {side.environment.device for side in (old, new)}
+    if len(devices) == 2 and devices <= PROFILES.keys():  # a scenario may be about one GPU
+        detail = f"only for the {old.environment.device}: {', '.join(r.id for r in lacking)}"
         return [Change("not-compared", detail=detail)]
-    return list(map(missing, lacking))
+    return [missing(result, is_team_case(result.case, old)) for result in lacking]
 
 
 def _without_a_past(old: Record, new: Record) -> list[Change]:
-    """A move that was judged on a few results must not read as judged on all."""
-    extra = {result.id for result in new.results} - {result.id for result in old.results}
+    """What works now cannot have regressed. A known failure that the old side never ran can."""
+    before = {result.id for result in old.results}
+    extra = [result for result in new.results if result.id not in before]
     if not extra or old.selection in ("", new.selection):
         return []
-    detail = f"{len(extra)} results are outside the earlier selection {old.selection}"
-    return [Change("not-compared", detail=detail)]
+    detail = f"the old side ran only `{old.selection}`, which leaves out {len(extra):,} of the new"
+    detail += f" side's {counted(len(new.results), 'result')}"
+    if failures := sum(result.verdict == "reproduced" for result in extra):
+        detail += f", with {counted(failures, 'known failure')}; run the same cases on both"
+    return [Change("unchecked" if failures else "not-compared", detail=detail)]
 
 
 def _breaks_differently(old: Result, new: Result) -> bool:
@@ -107,11 +125,15 @@ def _breaks_differently(old: Result, new: Result) -> bool:
     )
 
 
-def _change(old: Result | None, new: Result) -> Change:
+def _change(old: Result | None, new: Result, run: Record) -> Change:
     was = old.verdict if old else None
     kind = _kind(was, new.verdict)
-    if old and kind == "still-failing" and failure_of(old) != failure_of(new):
-        kind = "changed"
+    size = size_of(new) if new.verdict in ("regressed", "changed", "fix-broken") else ()
+    if old and kind == "still-failing":
+        if failure_of(old) != failure_of(new) or (size and has_grown(size_of(old), size)):
+            kind = "changed"
+        elif _was_never_judged(new):
+            kind = "unchecked"
     detail = new.message
     if old and kind == "vanished":
         detail = f"was: {old.message}"
@@ -119,8 +141,14 @@ def _change(old: Result | None, new: Result) -> Change:
         detail = f"{new.message} (was: {old.message})"
     known = new.ok and kind in ("regressed", "vanished", "changed")
     failure = "" if kind in ("vanished", "recovered") else failure_of(new)
-    emulated = _emulated(old, new)
-    return Change(kind, new.id, new.case, was, new.verdict, detail, known, emulated, {}, failure)
+    change = Change(kind, new.id, new.case, was, new.verdict, detail, known, _emulated(old, new))
+    team = is_team_case(new.case, run)
+    return replace(change, failure=failure, team=team, cause=new.cause, size=size)
+
+
+def _was_never_judged(result: Result) -> bool:
+    """It crashed, or had nothing to be held to, so it says nothing about mixed precision."""
+    return result.verdict in ("error", "fix-broken") or "does not learn" in failure_of(result)
 
 
 def _kind(old: Verdict | None, new: Verdict) -> Kind:

@@ -1,21 +1,23 @@
 """JUnit XML, for runs and for comparisons. It holds only what Ant's and Jenkins' schemas share."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
-from ampsuite.compare.change import HEADINGS, Change
+from ampsuite.compare.accepted import Accepted
+from ampsuite.compare.change import HEADINGS, Change, Column
 from ampsuite.compare.gate import Gate
+from ampsuite.compare.outstanding import outstanding_in
 from ampsuite.compare.pairing import column_name
-from ampsuite.compare.render import stale_line, transition
+from ampsuite.compare.render import speed_sentence, stale_line, transition
 from ampsuite.compare.wording import one_line
 from ampsuite.errors import UserError
 from ampsuite.files import write_atomically
-from ampsuite.records import ENVIRONMENT, Record, Result
+from ampsuite.records import ENVIRONMENT, Ratio, Record, Result
 from ampsuite.records.problems import column_problem
 from ampsuite.records.sweep import SweepFinding
 
@@ -32,9 +34,9 @@ class _Test:
     seconds: float = 0.0
 
 
-def write_junit(records: Iterable[Record], path: Path) -> None:
+def write_junit(records: Iterable[Record], path: Path, accepted: Sequence[Accepted] = ()) -> None:
     """A suite for each run and a test for each result. A run with no full answer has an error."""
-    suites = [(column_name(record.environment), list(_of_run(record))) for record in records]
+    suites = [(column_name(run.environment), list(_of_run(run, accepted))) for run in records]
     try:
         write_atomically(path, _document(suites) + "\n")
     except OSError as error:
@@ -43,10 +45,7 @@ def write_junit(records: Iterable[Record], path: Path) -> None:
 
 def as_junit(gate: Gate) -> str:
     """A suite for each column and a test for each change. It fails where the gate does."""
-    suites = [
-        (column.name, [_of_change(gate, each) for each in column.changes] or [_Test("no change")])
-        for column in gate.columns
-    ]
+    suites = [(column.name, _of_column(gate, column)) for column in gate.columns]
     if gate.stale:
         outcome: _Outcome = "failure" if gate.fails_as_stale else "skipped"
         stale = [_Test(each.id, outcome, "stale", stale_line(each)) for each in gate.stale]
@@ -54,10 +53,21 @@ def as_junit(gate: Gate) -> str:
     return _document(suites)
 
 
-def _of_run(record: Record) -> Iterator[_Test]:
+def _of_column(gate: Gate, column: Column) -> list[_Test]:
+    tests = [_of_change(gate, each) for each in column.changes] or [_Test("no change")]
+    speed, old, new = column.speed, column.old, column.new
+    if speed and (speed.left_out or not speed.timed) and old and new and old.torch != new.torch:
+        tests.append(_Test("speed", "skipped", message=speed_sentence(speed)))
+    return tests
+
+
+def _of_run(record: Record, accepted: Sequence[Accepted]) -> Iterator[_Test]:
     if problem := column_problem(record):
         yield _Test(ENVIRONMENT, "error", problem.kind, str(problem))
-    yield from (_of_result(result) for result in record.results if result.id != ENVIRONMENT)
+    if paired := record.comparison:
+        yield from (_of_ratio(ratio, paired.base.torch) for ratio in paired.ratios)
+    failing = {change.id for change in outstanding_in(record, accepted)}
+    yield from (_of_result(r, r.id in failing) for r in record.results if r.id != ENVIRONMENT)
     yield from (_Test(name, "error", "cut-short", "it was never judged") for name in record.not_run)
     if sweep := record.sweep:
         if sweep.ok:
@@ -66,14 +76,21 @@ def _of_run(record: Record) -> Iterator[_Test]:
         yield from (_of_finding(each, "skipped", "unreviewed") for each in sweep.unreviewed)
 
 
+def _of_ratio(ratio: Ratio, base: str) -> _Test:
+    """Whether a slowdown matters depends on the move, so it is for `compare` to fail on one."""
+    name = f"{ratio.workload}: timed against torch {base}"
+    outcome: _Outcome | None = "skipped" if ratio.ratio is None else None
+    return _Test(name, "error" if ratio.verdict == "error" else outcome, "error", ratio.message)
+
+
 def _of_finding(finding: SweepFinding, outcome: _Outcome, status: str) -> _Test:
     return _Test(finding.id, outcome, status, f"{status}: {finding.subject}: {finding.detail}")
 
 
-def _of_result(result: Result) -> _Test:
+def _of_result(result: Result, fails: bool) -> _Test:
     outcome: _Outcome | None = None
-    if not result.ok:
-        outcome = "error" if result.verdict == "error" else "failure"
+    if fails:
+        outcome = "error" if result.verdict in ("error", "unsupported") else "failure"
     elif result.verdict == "unsupported":
         outcome = "skipped"
     name = f"{result.id} (emulated)" if result.evidence == "emulated" else result.id
@@ -83,7 +100,8 @@ def _of_result(result: Result) -> _Test:
 def _of_change(gate: Gate, change: Change) -> _Test:
     outcome: _Outcome | None = None
     if gate.fails(change):
-        outcome = "failure" if change.id else "error"
+        unanswered = not change.id or change.kind == "unchecked"
+        outcome = "error" if unanswered else "failure"
     elif gate.group(change) != "better":
         outcome = "skipped"  # it passes the gate, and is still no success
     accepted = change.accepted and f"accepted: {change.accepted}"

@@ -1,27 +1,25 @@
 """Decides which column of one history is compared with which column of another."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+import functools
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from ampsuite.compare.change import Change, as_change, in_order
-from ampsuite.compare.difference import differences, lapses
+from ampsuite.compare.change import Change, Column, Speed, as_change, in_order
+from ampsuite.compare.difference import differences
+from ampsuite.compare.outstanding import outstanding
+from ampsuite.compare.slowdowns import speed_between
 from ampsuite.compare.sweeps import sweep_changes
-from ampsuite.records import Environment, Record
+from ampsuite.compare.wording import counted
+from ampsuite.gpus import REHEARSAL
+from ampsuite.records import ENVIRONMENT, Environment, Record
 from ampsuite.records.history import History, with_a_card
-from ampsuite.records.problems import Problem
+from ampsuite.records.problems import Problem, is_profile, is_team_case
+from ampsuite.records.ratios import PairedTimings
 from ampsuite.records.timeline import StoredRun, Timeline, hardware_of
-from ampsuite.releases import release_order
+from ampsuite.releases import last_with_kernels, release_order
 
-_BROKEN_OFF = ("environment", "nothing-ran", "cut-short")
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    old: Environment | None
-    new: Environment | None
-    changes: list[Change]
-    sources: list[StoredRun] = field(default_factory=list, compare=False, repr=False)
+_BROKEN_OFF = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
 
 
 def column_name(environment: Environment) -> str:
@@ -35,28 +33,76 @@ def compare_columns(old: Iterable[Record], new: Iterable[Record]) -> list[Column
     paired. On the old side a result's last answer counts, so a run that was broken, cut short or
     narrowed cannot hide a regression.
     """
-    return compare_timelines(History(old).columns(), History(new).columns())
+    before, after = History(old), History(new)
+    pair = functools.partial(compare_pair, timings=PairedTimings(before.entries + after.entries))
+    return compare_timelines(before.columns(), after.columns(), pair)
 
 
 def compare_timelines(
-    old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., Column] | None = None
+    old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., Column]
 ) -> list[Column]:
-    """`pair` stands in for `compare_pair`, for a caller that remembers its answers."""
-    pair = pair or compare_pair
+    """`pair` is `compare_pair` with its timings, or a caller's that remembers its answers."""
     if len(old) == len(new) == 1:
         return [pair(old[0], new[0])]
     releases = [{column.release for column in side} for side in (old, new)]
     is_move = len(releases[0]) == len(releases[1]) == 1 and releases[0] != releases[1]
     pairs = [(closest(column, old, any_release=is_move), column) for column in new]
     matched = {earlier for earlier, _ in pairs}
-    columns = [pair(*each, needs_old=is_move) for each in pairs]
+    really_ran = any(earlier and later.results and not later.is_profile for earlier, later in pairs)
+
+    def is_extra(column: Timeline) -> bool:
+        """It adds to the answer where both sides have it, and no answer depends on it."""
+        unasked = column.is_shipped or column.environment.device == REHEARSAL
+        return is_move and really_ran and unasked
+
+    columns = []
+    for earlier, later in pairs:
+        found = pair(earlier, later, needs_old=is_move and not is_extra(later))
+        columns.append(_excused(found) if is_extra(later) else found)
     for column in old:
         if column in matched or with_a_card(column, new):
             continue
         # A release's builds have other names in the next one, so none of them is expected there.
-        later = closest(column, new, any_release=True) if is_move else None
-        columns.append(pair(column, later) if later else silent(column))
+        if is_move and (same := closest(column, new, any_release=True)):
+            columns.append(pair(column, same))
+        elif is_extra(column) or column.unusable:
+            only_old = Change("not-compared", detail="the new release has no run on this hardware")
+            columns.append(replace(silent(column), changes=[only_old]))
+        else:
+            columns.append(silent(column))
     return sorted(columns, key=_reading_order)
+
+
+def _excused(column: Column) -> Column:
+    """Where one side ran fewer cases than the other, that is told and does not block."""
+    changes = [
+        replace(c, kind="not-compared") if c.kind == "unchecked" and not c.id else c
+        for c in column.changes
+    ]
+    return replace(column, changes=in_order(changes))
+
+
+def expecting(columns: Sequence[Column], cases: Collection[str]) -> list[Column]:
+    """Adds a change for each of a team's cases that a new side on real hardware has not run."""
+
+    def never_run(column: Column) -> list[Change]:
+        new = column.new
+        if not cases or new is None or is_profile(new):
+            return []
+        records = (entry.record for entry in column.sources)
+        runs = [run for run in records if _is_like(run.environment, new)]
+        told = {each.case for run in runs for each in run.results}
+        if told <= {ENVIRONMENT}:  # which is a change already
+            return []
+        told |= {change.case for change in column.changes if change.kind == "missing"}
+        detail = "it is among the project's cases, and the new side has not run it"
+        return [Change("unchecked", c, c, detail=detail, team=True) for c in cases if c not in told]
+
+    return [replace(each, changes=in_order([*each.changes, *never_run(each)])) for each in columns]
+
+
+def _is_like(a: Environment, b: Environment) -> bool:
+    return (a.channel or a.torch, hardware_of(a)) == (b.channel or b.torch, hardware_of(b))
 
 
 def closest(
@@ -81,15 +127,36 @@ def closest(
     return max(candidates, key=likeness, default=None)
 
 
-def compare_pair(old: Timeline | None, new: Timeline, *, needs_old: bool = False) -> Column:
-    """A move between two releases has no answer unless both ran. A column's own night has."""
-    return paired(old, new, _changes(old, new, needs_old))
+def compare_pair(
+    old: Timeline | None,
+    new: Timeline,
+    *,
+    needs_old: bool = False,
+    timings: PairedTimings | None = None,
+) -> Column:
+    """A move between two releases has no answer unless both ran. A column's own night has.
+
+    Without `timings`, speed is left out.
+    """
+    found = _changes(old, new, needs_old)
+    if timings is None:
+        return paired(old, new, in_order(found), None)
+    if not (old and old.results and new.results):
+        return paired(old, new, in_order(found), Speed(why_not="only one side ran"))
+    changes, speed, used = speed_between(old, new, timings)
+    return paired(old, new, in_order(found + changes), speed, used)
 
 
-def paired(old: Timeline | None, new: Timeline, changes: list[Change]) -> Column:
-    sources = [entry for side in (old, new) if side for entry in _used(side)]
+def paired(
+    old: Timeline | None,
+    new: Timeline,
+    changes: list[Change],
+    speed: Speed | None,
+    timings: Sequence[StoredRun] = (),
+) -> Column:
+    sources = [*(entry for side in (old, new) if side for entry in _used(side)), *timings]
     environments = old.environment if old else None, new.environment
-    return Column(_name(old, new), *environments, changes, list(dict.fromkeys(sources)))
+    return Column(_name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed)
 
 
 def substance(column: Timeline) -> Hashable:
@@ -106,18 +173,22 @@ def substance(column: Timeline) -> Hashable:
 
 
 def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Change]:
-    found = [as_change(problem) for problem in new.problems]
+    if new.unusable:
+        return [_unusable(old, new)]
     same_release = old is not None and old.release == new.release
-    found += sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
+    found = sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
     if new.results:
         found += differences(_reference(old, new) if old else None, new.current)
-        told = {change.id for change in found if change.finding}
-        found += [
-            change
-            for change in lapses(new)
-            if change.id not in told
-            and (same_release or change.sweep or not _is_retired(change.id, old, new))
-        ]
+    # What is wrong with the new side is wrong whatever the old side says.
+    told = {(c.id, c.kind == "moved") for c in found if c.finding or c.kind == "still-failing"}
+    found += [
+        change
+        for change in outstanding(new)
+        if not change.id or (change.id, change.kind == "moved") not in told
+        if same_release or not change.case or not _is_retired(change.id, old, new)
+    ]
+    if old and new.results and not new.is_profile:
+        found += _left_out(old, new, {change.id for change in found if change.finding})
     if old and not same_release:
         # Its earlier answers still stand under a later run that broke off.
         answered = bool(old.results) and not old.current.partial
@@ -128,7 +199,36 @@ def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Chang
         ]
     elif needs_old and not old:
         found.append(Change("incomplete", detail="the old release has no run on this hardware"))
-    return in_order(found)
+    return found
+
+
+def _unusable(old: Timeline | None, new: Timeline) -> Change:
+    """A GPU that the old side could use is lost by the move, and that is an answer."""
+    if not (old and old.results):
+        return Change("unusable", detail=new.unusable)
+    gpu, detail = new.environment.gpu, new.unusable.rstrip(".")
+    capability = tuple(map(int, re.findall(r"\d+", gpu.capability))) if gpu else ()
+    if gpu and gpu.kernels is False and capability and (last := last_with_kernels(capability)):
+        detail += f". The last release whose wheel on PyPI has kernels for it is {last}"
+    else:
+        detail += f". Torch {old.environment.torch} could use it"
+    return replace(as_change(Problem("gpu-unsupported")), detail=f"{detail}.")
+
+
+def _left_out(old: Timeline, new: Timeline, told: Collection[str]) -> Iterator[Change]:
+    """What does not block, and yet narrows the answer."""
+    run = new.current
+    for r in run.results:
+        if r.verdict == "unsupported" and r.id not in told and is_team_case(r.case, run):
+            was = old.results[r.id].verdict if r.id in old.results else None
+            yield Change("not-compared", r.id, r.case, was, r.verdict, r.message, team=True)
+    if old.release == new.release:
+        return
+    if run.selection and run.selection == old.current.selection:
+        yield Change("not-compared", detail=f"both sides ran only `{run.selection}`")
+    if slow := old.results.keys() & set(run.too_slow):
+        detail = f"the new side needs --slow for {counted(len(slow), 'result')} of the old side's"
+        yield Change("not-compared", detail=detail)
 
 
 def silent(old: Timeline) -> Column:

@@ -7,17 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ampsuite.compare.accepted import Accepted
-from ampsuite.compare.change import HEADINGS, Change, Kind
+from ampsuite.compare.change import HEADINGS, Change, Column, Kind, Speed
 from ampsuite.compare.gate import Gate, Group
-from ampsuite.compare.pairing import Column
-from ampsuite.compare.slowdowns import Slowdown
+from ampsuite.compare.slowdowns import Slowdown, SpeedFlag
 from ampsuite.compare.wording import counted, one_line
-from ampsuite.records.problems import started
-from ampsuite.records.timeline import StoredRun
+from ampsuite.records.problems import is_profile, started
+from ampsuite.records.timeline import StoredRun, hardware_of
 
 # GitHub drops a job summary that is over 1 MB.
 _MARKDOWN_ROWS = 40
-# These can run to hundreds, and call for no action.
+# These can run to hundreds, and call for no action unless they fail.
 _ONLY_COUNTED: tuple[Kind, ...] = ("supported", "added")
 _GROUPS: dict[Group, str] = {
     "blocks": "What blocks",
@@ -41,12 +40,15 @@ def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
     elif gate.answer == "unknown":
         lines = ["No answer: some of what was expected was not seen."]
     else:
-        in_part = any(change.kind == "not-compared" for change in open_changes)
+        in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in open_changes)
         yes = "Yes, in the part that could be compared" if in_part else "Yes"
         lines = [f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."]
     passing = [change for change in open_changes if gate.group(change) != "blocks"]
     if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
         lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
+    if newly_seen := sum(map(_is_new_failure, passing)):
+        lines.append(f"Known failures that the old side did not run: {newly_seen}, listed below.")
+    lines += speed_lines(gate)
     if unreviewed := [change for change in passing if change.kind == "unreviewed"]:
         arrived = sum(change.old == "absent" for change in unreviewed)
         only_new = f", {arrived} of them only on the new side" * bool(arrived)
@@ -55,7 +57,38 @@ def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
         lines.append("The exit status is 1 for any finding. `--fail-on blocking` passes these.")
     if gate.stale:
         lines.append(f"Stale: {counted(len(gate.stale), 'accepted change')} did not occur.")
+    if gate.unbounded:
+        lines.append(
+            f"Accepted at any size: {counted(len(gate.unbounded), 'change')}. "
+            "`--write-accepted` gives each entry the size that it has now."
+        )
     return lines
+
+
+def speed_lines(gate: Gate) -> list[str]:
+    """Where speed was compared and where it was not. Emulation is named only if all is emulated."""
+    asked = [(column.new, column.speed) for column in gate.columns if column.new and column.speed]
+    real = [(new, speed) for new, speed in asked if not is_profile(new)]
+    places: dict[Speed, list[str]] = defaultdict(list)
+    for new, speed in real or asked[:1]:
+        places[speed].append(code(hardware_of(new)) if real else "")
+    lines = [speed_sentence(s, ", ".join(dict.fromkeys(names))) for s, names in places.items()]
+    if names := [c.id for _, c in gate.entries() if c.kind == "suspected" and not c.accepted]:
+        lines.append(f"Suspected to be slower: {code(', '.join(dict.fromkeys(names)))}.")
+    return lines
+
+
+def speed_sentence(speed: Speed, hardware: str = "") -> str:
+    where = f" on {hardware}" if hardware else ""
+    if not speed.timed and not speed.left_out:
+        return f"Speed was not compared{where}: {speed.why_not}."
+    timed = f"was compared{where} for {counted(speed.timed, 'workload')}"
+    parts = [f"Speed {timed if speed.timed else f'was not compared{where}'}."]
+    return " ".join(parts + [f"{why}: {code(names)}." for why, names in speed.left_out])
+
+
+def _is_new_failure(change: Change) -> bool:
+    return change.kind in _ONLY_COUNTED and change.new == "reproduced"
 
 
 def as_text(gate: Gate) -> str:
@@ -119,6 +152,19 @@ def slowdowns_as_markdown(found: Sequence[Slowdown]) -> str:
     return "\n".join(lines + ["", f"And {more} more, in the report."] * (more > 0))
 
 
+def speed_flags_as_markdown(flags: Sequence[SpeedFlag]) -> str:
+    lines = [f"### Speed and memory ({len(flags)})", ""]
+    lines += ["| Flag | Column | Workload | Run of | Seen | To confirm it |", "| --- " * 6 + "|"]
+    for each in flags[:_MARKDOWN_ROWS]:
+        cells = (
+            *(each.kind.capitalize(), code(each.column.name), code(each.workload)),
+            *(f"{started(each.run):%Y-%m-%d}", code(each.seen), code(each.command)),
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    more = len(flags) - _MARKDOWN_ROWS
+    return "\n".join(lines + ["", f"And {more} more."] * (more > 0))
+
+
 def as_json(gate: Gate) -> str:
     changes = [
         {
@@ -136,6 +182,16 @@ def as_json(gate: Gate) -> str:
         "findings": gate.findings,
         "columns": [column.name for column in gate.columns],
         "changes": changes,
+        "speed": [
+            {
+                "column": column.name,
+                "compared": bool(speed.timed),
+                "workloads": speed.timed,
+                "detail": speed_sentence(speed),
+            }
+            for column in gate.columns
+            if (speed := column.speed)
+        ],
         "stale": list(map(dataclasses.asdict, gate.stale)),
         "records": [str(entry.path) for entry in _sources(gate)],
     }
@@ -167,18 +223,18 @@ def stale_line(entry: Accepted) -> str:
 
 
 def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
-    found = defaultdict(list)
+    found: dict[tuple[Group, Kind], list[tuple[Column, Change]]] = defaultdict(list)
     for column, change in gate.entries():
         found[gate.group(change), change.kind].append((column, change))
     for group, title in _GROUPS.items():
-        sections = [
-            (
-                f"{heading} ({len(found[group, kind])})",
-                [] if kind in _ONLY_COUNTED and group != "blocks" else found[group, kind],
-            )
-            for kind, heading in HEADINGS.items()
-            if (group, kind) in found
-        ]
+        sections: list[_Section] = []
+        for kind, heading in HEADINGS.items():
+            entries = found[group, kind]
+            only_counted = kind in _ONLY_COUNTED and group != "blocks"
+            if failing := [each for each in entries if only_counted and _is_new_failure(each[1])]:
+                sections.append((f"{heading}, with a known failure ({len(failing)})", failing))
+            if count := len(entries) - len(failing):
+                sections.append((f"{heading} ({count})", [] if only_counted else entries))
         if sections:
             yield title, sections
 

@@ -1,28 +1,38 @@
 """Reads the two sides of a comparison: records, folders of them, releases or columns."""
 
+import functools
+import os
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from ampsuite.compare.pairing import Column, compare_timelines, gap
+from ampsuite.compare.change import Column
+from ampsuite.compare.pairing import compare_pair, compare_timelines, expecting, gap
 from ampsuite.errors import UserError
+from ampsuite.locate import case_files, case_id, is_built_in
 from ampsuite.records import Environment
 from ampsuite.records.history import SHIPPED_FOLDER, History, build_columns
 from ampsuite.records.problems import Problem
+from ampsuite.records.ratios import PairedTimings
 from ampsuite.records.timeline import Timeline, hardware_of
 from ampsuite.releases import CHANNELS, release_name, release_order
+from ampsuite.settings import load_settings
 
 
 def compare_sides(old: str, new: str, reports: Path) -> tuple[list[Column], list[Problem]]:
     """The comparison, and the files that it could not read. A release is looked up in `reports`."""
     stored = History()
-    if _is_release(old) or _is_release(new):
-        folders = [reports / name for name in ("runs", SHIPPED_FOLDER) if (reports / name).is_dir()]
+    if not (_is_records(old) and _is_records(new)):
+        folders = [reports / name for name in ("runs", "ab", SHIPPED_FOLDER)]
+        folders = list(filter(os.path.lexists, folders)) if reports.name != SHIPPED_FOLDER else []
         for folder in folders or [reports]:
             stored.read(folder)
-    problems, sides = list(stored.problems), []
+    names = {entry.record.environment.channel for entry in stored.entries}
+    looked_up = [side for side in (old, new) if _is_stored(side, names)]
+    problems, sides, entries = list(stored.problems), [], list(stored.entries)
     for side in (old, new):
-        if _is_release(side):
+        if side in looked_up:
             sides.append(_look_up(side, stored, reports))
             continue
         given = History()
@@ -31,13 +41,21 @@ def compare_sides(old: str, new: str, reports: Path) -> tuple[list[Column], list
             complaints = "\n".join(problem.detail for problem in given.problems)
             raise UserError(complaints or f"{side} holds no run of the cases, only `ab` records")
         problems += given.problems
+        entries += given.entries
         sides.append(columns)
-    if _is_release(old):
+    if old in looked_up:
         sides[0] = asked_for(sides[0], sides[1])
-    if _is_release(new):
+    if new in looked_up:
         sides[1] = asked_for(sides[1], sides[0])
     problems = list(dict.fromkeys(problems))
-    return [*compare_timelines(sides[0], sides[1]), *map(gap, problems)], problems
+    pair = functools.partial(compare_pair, timings=PairedTimings(entries))
+    compared = expecting(compare_timelines(sides[0], sides[1], pair), team_cases())
+    return [*compared, *map(gap, problems)], problems
+
+
+def team_cases() -> list[str]:
+    """The cases in the folders that the project's settings name. A move has to answer for each."""
+    return [case_id(path) for path in case_files(load_settings().cases) if not is_built_in(path)]
 
 
 def hardware_name(column: Timeline) -> str:
@@ -46,15 +64,23 @@ def hardware_name(column: Timeline) -> str:
     return hardware_of(replace(environment, gpu=None) if column.is_profile else environment)
 
 
-def _is_release(side: str) -> bool:
+def _is_records(side: str) -> bool:
+    """A Python environment holds none, and may have given its name to a column."""
+    is_environment = any(os.path.lexists(f"{side}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
+    return os.path.lexists(side) and not is_environment
+
+
+def _is_stored(side: str, names: Collection[str | None]) -> bool:
+    """A release, a channel, or the name of an environment that `matrix --python` ran."""
     name = side.partition("@")[0]
     version = re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+-]*)?", name) and not side.endswith(".json")
-    return bool(name in CHANNELS or version) and not Path(side).exists()
+    return bool(name in CHANNELS or name in names or version) and not _is_records(side)
 
 
 def _look_up(side: str, stored: History, reports: Path) -> list[Timeline]:
     release, on_one, hardware = side.partition("@")
-    name = release_name(release)
+    is_channel = any(entry.record.environment.channel == release for entry in stored.entries)
+    name = release if is_channel else release_name(release)
     found = build_columns(e for e in stored.entries if is_named(e.record.environment, name))
     if not found:
         hint = f"{reports} holds no run of torch {name}; `ampsuite matrix --torch {name}` makes one"
@@ -69,18 +95,14 @@ def _look_up(side: str, stored: History, reports: Path) -> list[Timeline]:
 def is_named(environment: Environment, name: str) -> bool:
     """Versions are compared as versions: `nv24.08` and `nv24.8` are the same build."""
     spellings = environment.channel or environment.release, environment.torch
-    if name in CHANNELS:
+    if name in spellings or not name[:1].isdigit():
         return name in spellings
     return any(release_order(each)[:2] == release_order(name)[:2] for each in spellings)
 
 
 def asked_for(side: list[Timeline], other: list[Timeline]) -> list[Timeline]:
     """Shipped columns answer only for the hardware that the other side ran, if the user ran it."""
-    ran = {column.environment.hardware for column in other if _is_own(column)}
+    ran = {column.environment.hardware for column in other if not column.is_shipped}
     if not ran:
         return side
-    return [c for c in side if _is_own(c) or c.environment.hardware in ran] or side
-
-
-def _is_own(column: Timeline) -> bool:
-    return not column.entries[-1].shipped
+    return [c for c in side if not c.is_shipped or c.environment.hardware in ran] or side

@@ -1,7 +1,9 @@
 """Failure texts, made fit to compare and to print."""
 
 import functools
+import itertools
 import re
+from collections.abc import Sequence
 
 from ampsuite.files import strip_colour
 from ampsuite.records import Result
@@ -9,6 +11,15 @@ from ampsuite.records import Result
 _PATH = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|\.{1,2}|~)?(?:[/\\][^\s/\\'":,()]+)+[/\\]?""")
 # Digits inside a name stay: float16 and float32 are different failures.
 _NUMBER = re.compile(r"(?<!\w)(?:0x[0-9a-fA-F]+|[-+]?\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?(?:\+\w+)?)")
+
+_FIGURE = r"[-+]?(?:\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?|(?:nan|inf)\b)"
+_MEASUREMENT = re.compile(rf"(?<![\w.])({_FIGURE})", re.IGNORECASE)
+_FINAL_LOSS = re.compile(rf"\bloss {_FIGURE} to ({_FIGURE})")
+# These numbers say where something happened, and not how large it was.
+_POSITION = re.compile(r"(?:index|line|pid|port|process) \(?[\d, ]+|<path>:\d+|0x\w+", re.I)
+_COMPARED = re.compile(r"\b(?:against|vs|versus|not|but|expected|got|instead|should)\b|[!=]=")
+_SAME_SIZE = 3  # the factor by which an error may grow
+_LARGEST = 1e300  # JSON has no infinity
 
 
 @functools.lru_cache(maxsize=1024)
@@ -27,6 +38,35 @@ def failure_of(result: Result) -> str:
         return stable_wording(f"{raised.type}: {text} [in {raised.function}()]")
     as_expected = result.expected and result.message.startswith(result.expected)
     return stable_wording(result.symptom or (result.expected if as_expected else result.message))
+
+
+def size_of(result: Result) -> tuple[float, ...]:
+    """How large a failure is, from the measurements that `failure_of` leaves out.
+
+    Of two numbers that the message compares, the gap counts: 1.5 against 1 is far worse than 1.002.
+    """
+    text = strip_colour(result.raised.text if result.raised else result.message)
+    if not result.raised and len(losses := _FINAL_LOSS.findall(text)) == 2:
+        return (_bounded(float(losses[0]) - float(losses[1])),)
+    parts = _MEASUREMENT.split(_POSITION.sub("", _PATH.sub("<path>", text)))
+    numbers = [float(part.replace(",", "")) for part in parts[1::2]]
+    gaps = [
+        a - b
+        for (a, b), between in zip(itertools.pairwise(numbers), parts[2::2], strict=False)
+        if len(numbers) == 2 or _COMPARED.search(between)
+    ]
+    return tuple(map(_bounded, (*numbers, *gaps)))
+
+
+def _bounded(number: float) -> float:
+    return float(f"{abs(number):.3g}") if abs(number) < _LARGEST else _LARGEST
+
+
+def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
+    """Whether an error is no longer of about the size that it had."""
+    if len(was) != len(now):
+        was, now = [max(was, default=0.0)], [max(now, default=0.0)]
+    return any(b > _SAME_SIZE * a for a, b in zip(was, now, strict=True))
 
 
 def one_line(text: str, limit: int = 200) -> str:

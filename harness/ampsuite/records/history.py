@@ -141,6 +141,8 @@ def build_columns(entries: Iterable[StoredRun]) -> list[Timeline]:
     columns = [
         column for (name, _), runs in places.items() for column in _of_place(name, _own_first(runs))
     ]
+    for column in columns:
+        column.has_worked |= any(o.has_worked for o in with_a_card(column, columns))
     return sorted(
         (
             column

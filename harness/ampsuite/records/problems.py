@@ -1,19 +1,24 @@
 """What can be wrong with a run, apart from its verdicts."""
 
+import functools
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal
 
+from ampsuite.causes import FAMILIES
 from ampsuite.gpus import REHEARSAL
+from ampsuite.locate import case_files, case_id
 from ampsuite.records.model import ENVIRONMENT, Environment, Record, Result
 
 UNDATED = datetime.min.replace(tzinfo=timezone.utc)
+GPU_UNSUPPORTED = "gpu-unsupported"  # the cause, where a build cannot use the GPU or its driver
 _TIMING = "throughput"  # the case of the result that says that the timing process died
 
 ProblemKind = Literal[
     "unreadable",
     "silent",
     "environment",
+    "gpu-unsupported",
     "nothing-ran",
     "cut-short",
     "mostly-unsupported",
@@ -24,6 +29,7 @@ ProblemKind = Literal[
 _WORDS: dict[ProblemKind, str] = {
     "silent": "it never reported",
     "environment": "the environment is broken",
+    "gpu-unsupported": "this release cannot use the GPU",
     "nothing-ran": "no case ran",
     "cut-short": "the run was cut short",
     "mostly-unsupported": "most results are unsupported",
@@ -65,7 +71,29 @@ def is_card_profile(environment: Environment) -> bool:
 
 
 def ran_something(record: Record) -> bool:
-    return any(r.id != ENVIRONMENT and r.verdict != "unsupported" for r in record.results)
+    """For a GPU profile, that the wheel has no kernels for it is an answer too."""
+    gpu = record.environment.gpu
+    lacks_kernels = gpu is not None and gpu.emulated and gpu.kernels is False
+    return any(
+        r.id != ENVIRONMENT and (r.verdict != "unsupported" or lacks_kernels)
+        for r in record.results
+    )
+
+
+def is_team_case(case: str, record: Record) -> bool:
+    """Whether a user wrote it. A case that could not be imported has no text in the record."""
+    text = record.cases.get(case)
+    if text and text.folder:
+        return True
+    if not record.cases or case in _built_in_cases() or case in (ENVIRONMENT, _TIMING):
+        return False
+    # One in a family of ours is a built-in case of another release of ampsuite.
+    return text is None or text.family not in FAMILIES
+
+
+@functools.cache
+def _built_in_cases() -> frozenset[str]:
+    return frozenset(map(case_id, case_files()))
 
 
 def is_complete(record: Record) -> bool:
@@ -89,7 +117,8 @@ def is_outlived(result: Result, run: Record) -> bool:
 def run_problem(record: Record) -> Problem | None:
     """Why a run of the cases gives no full answer."""
     if broken := broken_environment(record):
-        return Problem("environment", broken.message)
+        kind: ProblemKind = "gpu-unsupported" if broken.cause == GPU_UNSUPPORTED else "environment"
+        return Problem(kind, broken.message)
     if record.partial:
         return Problem("cut-short", f"{len(record.not_run)} never judged" if record.not_run else "")
     if not ran_something(record):
@@ -106,6 +135,8 @@ def run_problem(record: Record) -> Problem | None:
 
 def column_problem(record: Record) -> Problem | None:
     """The same, for a matrix, in which a profile may answer for the wheel's kernels alone."""
+    if record.comparison:
+        return timing_problem(record)
     problem = run_problem(record)
     no_case_needed = problem and problem.kind == "nothing-ran" and is_profile(record.environment)
     return (None if no_case_needed else problem) or sweep_problem(record)

@@ -13,8 +13,10 @@ from typing import Literal, NamedTuple
 from ampsuite.paired import Interval, judge
 from ampsuite.records.model import Environment, Ratio
 from ampsuite.records.timeline import StoredRun, Timeline, hardware_of, same_machine
+from ampsuite.releases import CHANNELS
 
 _PRECISIONS = ("fp32", "fp16", "bf16")
+_Side = tuple[str, str | None]  # the build of torch; the environment's name, if it has one
 
 
 class Workload(NamedTuple):
@@ -79,10 +81,10 @@ class PairedTimings:
     """Every paired timing of a history, to be asked about any two of its columns."""
 
     def __init__(self, entries: Iterable[StoredRun] = ()) -> None:
-        found: dict[tuple[str, str, str, Workload], list[StepRatio]] = defaultdict(list)
+        found: dict[tuple[str, _Side, _Side, Workload], list[StepRatio]] = defaultdict(list)
         for entry in sorted(entries, key=lambda entry: entry.order):
             for workload, ratio in _ratios(entry):
-                key = hardware_of(ratio.new), ratio.old.torch, ratio.new.torch, workload
+                key = hardware_of(ratio.new), _side(ratio.old), _side(ratio.new), workload
                 _add(found[key], ratio)
         # By hardware and by the release on the new side, with each ratio in both directions.
         self._to: dict[tuple[str, str], list[tuple[Workload, StepRatio]]] = defaultdict(list)
@@ -104,12 +106,12 @@ class PairedTimings:
             return {}
         first_legs = defaultdict(list)
         for workload, ratio in self._ending_at(old, new):
-            first_legs[workload, ratio.old.torch].append(ratio.inverted())
+            first_legs[workload, _side(ratio.old)].append(ratio.inverted())
         paths = defaultdict(list)
         for workload, last in self._ending_at(new.environment, new):
             if _same_build(last.old, old):
                 paths[workload].append(last)
-            for first in first_legs[workload, last.old.torch]:
+            for first in first_legs[workload, _side(last.old)]:
                 if same_machine(first.new, last.new):
                     paths[workload].append(first.then(last))
         return {w: max(paths[w], key=lambda ratio: _merit(ratio, new)) for w in sorted(paths)}
@@ -118,8 +120,8 @@ class PairedTimings:
         """The release that most others were timed against on the column's hardware."""
         ratios = [each for each in self._measured[column.hardware] if _applies(each, column)]
         ratios = [each for each in ratios if not each.runs[0].shipped] or ratios
-        partners = Counter(old for old, _ in {(r.old.torch, r.new.torch) for r in ratios})
-        best = max(ratios, key=lambda r: (partners[r.old.torch], r.runs[0].order), default=None)
+        partners = Counter(old for old, _ in {(_side(r.old), _side(r.new)) for r in ratios})
+        best = max(ratios, key=lambda r: (partners[_side(r.old)], r.runs[0].order), default=None)
         return best.old if best else None
 
     def to_reference(self, column: Timeline) -> dict[Workload, StepRatio]:
@@ -173,14 +175,20 @@ def _add(ratios: list[StepRatio], later: StepRatio) -> None:
     ratios.append(later)
 
 
+def _side(environment: Environment) -> _Side:
+    """`latest` is just a release. Any other channel names one of two environments of one torch."""
+    return environment.torch, None if environment.channel in CHANNELS else environment.channel
+
+
 def _same_build(a: Environment, b: Environment) -> bool:
     """A version without a local part, as from a failed install, stands for any of its builds."""
-    return a.torch == b.torch or (a.release == b.release and a.release in (a.torch, b.torch))
+    alike = a.torch == b.torch or (a.release == b.release and a.release in (a.torch, b.torch))
+    return alike and _side(a)[1] == _side(b)[1]
 
 
 def _applies(ratio: StepRatio, column: Timeline) -> bool:
     """What was shipped with the suite says nothing of a user's other processor."""
-    is_foreign = ratio.runs[0].shipped and not column.entries[-1].shipped
+    is_foreign = ratio.runs[0].shipped and not column.is_shipped
     return not is_foreign or same_machine(ratio.new, column.environment)
 
 

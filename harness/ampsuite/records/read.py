@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,32 @@ MAX_BYTES = 32 * 2**20
 
 
 def find_records(path: Path) -> list[Path]:
-    """The file itself, or every JSON file below a folder, hidden ones aside."""
-    if not path.exists():
+    """The file itself, or every JSON file below a folder, hidden ones aside.
+
+    Links are followed. What might hide a record, as a dangling link does, is listed too, so that
+    reading it fails.
+    """
+    if not os.path.lexists(path):
         raise UserError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    found = sorted(
-        file
-        for file in path.rglob("*.json")
-        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    )
+    found = sorted(_below(path, frozenset()))
     if not found:
         raise UserError(f"{path}: this folder holds no records")
     return found
+
+
+def _below(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if folder.resolve() in above:  # a link to a folder that holds it
+        return
+    try:
+        for path in (path for path in folder.iterdir() if not path.name.startswith(".")):
+            if path.is_dir():
+                yield from _below(path, above | {folder.resolve()})
+            elif not path.exists() or (path.suffix.lower() == ".json" and path.is_file()):
+                yield path
+    except OSError:
+        yield folder
 
 
 def read_record(path: Path) -> Record:
@@ -71,7 +85,9 @@ def read_json(path: Path) -> Any:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
+        dangles = isinstance(error, FileNotFoundError) and path.is_symlink()
+        cause = "this link leads nowhere" if dangles else error.strerror
+        raise UserError(f"{path}: {cause}") from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path}: larger than the {MAX_BYTES // 2**20} MB limit")
     if not raw.strip():

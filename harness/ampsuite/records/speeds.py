@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 from ampsuite.records.model import Environment, Record, Throughput
 from ampsuite.records.problems import is_complete
-from ampsuite.records.timeline import Timeline, hardware_of
+from ampsuite.records.timeline import Timeline, hardware_of, same_machine
 
 Measure = Literal["rate", "paced", "speed_up", "memory"]  # attributes of a `Reading`
 
 _PAST_RUNS = 14  # the last figure is held to the median of these
-_ENOUGH_RUNS = 7  # to know how steady a series is
+ENOUGH_RUNS = 7  # to know how steady a series is
 # The least and the most by which a rate has to fall. Noise must not hide a halving.
 _LEAST_DROP, _MOST_DROP = 1.25, 1.5
 _DROP_BESIDE_FP32 = 1.1  # enough, if the ratio to fp32 has fallen too
@@ -121,7 +121,7 @@ class SpeedSeries:
     def _has_dropped(self, seen: Suspicion) -> bool:
         """By three times the range of its past, in logarithms."""
         past = self._past(seen.measure)
-        noise = (max(past) / min(past)) ** 3 if len(past) >= _ENOUGH_RUNS else _MOST_DROP
+        noise = (max(past) / min(past)) ** 3 if len(past) >= ENOUGH_RUNS else _MOST_DROP
         return seen.usual / seen.now >= min(max(noise, _LEAST_DROP), _MOST_DROP)
 
 
@@ -130,15 +130,20 @@ def machine_of(environment: Environment) -> Machine:
         return Machine(False, hardware_of(environment))
     if environment.device == "cpu":
         name = environment.cpu or "a CPU of unrecorded model"
+        # Virtual machines give different processors one name.
+        about = [f"model {environment.cpu_id}"] if environment.cpu_id else []
+        about += [f"native {' '.join(environment.cpu_native)}"] if environment.cpu_native else []
+        name += f" ({', '.join(about)})" if about else ""
         return Machine(True, f"{name} [{environment.runner}]" if environment.runner else name)
     return Machine(False, environment.device)
 
 
 def speed_series(columns: Iterable[Timeline]) -> list[SpeedSeries]:
-    return [series for column in columns if not column.is_profile for series in _of(column)]
+    return [series for column in columns if not column.is_profile for series in series_of(column)]
 
 
-def _of(column: Timeline) -> list[SpeedSeries]:
+@functools.lru_cache(maxsize=256)  # the report holds each column to every other
+def series_of(column: Timeline) -> list[SpeedSeries]:
     timed = [entry for entry in column.entries if entry.record.throughput]
     # A shipped figure comes from another machine, whatever its processor is called.
     runs = [entry.record for entry in timed if entry.shipped == timed[-1].shipped]
@@ -147,8 +152,11 @@ def _of(column: Timeline) -> list[SpeedSeries]:
     for run in runs:
         if is_complete(run):
             standing.clear()
+        # A record from before processors had an id joins the latest that it may have run on.
+        alike = (r.environment for r in runs[::-1] if same_machine(r.environment, run.environment))
+        machine = machine_of(run.environment if run.environment.cpu_id else next(alike))
         for (setup, precision), reading in _readings(run).items():
-            key = machine_of(run.environment), setup, precision
+            key = machine, setup, precision
             found[key].append(reading)
             standing.add(key)
     return [SpeedSeries(column, *key, found[key], key in standing) for key in sorted(found)]

@@ -85,6 +85,13 @@ class Timeline:
         self.is_profile = is_profile(self.environment)
         self.is_card_profile = is_card_profile(self.environment)
         self.name = f"{label} on {self.hardware}"
+        # Whether a case has ever run here. A run that was shipped with the suite ran elsewhere.
+        self.has_worked = any(entry.shipped == self.is_shipped for entry in self._ran)
+
+    @property
+    def is_shipped(self) -> bool:
+        """The user has not run it."""
+        return self.entries[-1].shipped
 
     def _lay(self, entry: StoredRun) -> None:
         run = entry.record
@@ -169,6 +176,7 @@ class Timeline:
             runs[-1],
             results=list(self.results.values()),
             throughput=next((run.throughput for run in reversed(runs) if run.throughput), []),
+            cases={name: text for run in runs for name, text in run.cases.items()},
             partial=not finished,
             selection="" if "" in finished else "; ".join(dict.fromkeys(finished)),
             too_slow=sorted({name for run in runs for name in run.too_slow} - self.results.keys()),
@@ -191,19 +199,30 @@ class Timeline:
     @functools.cached_property
     def _recent(self) -> list[StoredRun]:
         """The last complete run, and those since."""
+        if self.unusable:
+            return self.entries[-1:]
         complete = [n for n, entry in enumerate(self.entries) if is_complete(entry.record)]
         return self.entries[max(complete, default=0) :]
 
     @functools.cached_property
+    def unusable(self) -> str:
+        """Why this release cannot use this GPU, if it never could. That is no fault of the run."""
+        problem = run_problem(self.latest)
+        is_so = problem and problem.kind == "gpu-unsupported" and not self.has_worked
+        return str(problem) if is_so else ""
+
+    @functools.cached_property
     def problems(self) -> list[Problem]:
         """What no later run has made good."""
+        if self.unusable:
+            return []
         unmended: dict[str | None, Problem] = {}  # by the selection that has to run again
         for run in (entry.record for entry in self._recent):
             if ran_something(run):
                 unmended.pop(None, None)
                 unmended.pop(run.selection, None)
             if problem := run_problem(run):
-                any_run_mends = problem.kind in ("environment", "nothing-ran")
+                any_run_mends = problem.kind in ("environment", "gpu-unsupported", "nothing-ran")
                 unmended[None if any_run_mends else run.selection] = problem
         ranks = [entry.rank for entry in self.entries]
         misdated = [

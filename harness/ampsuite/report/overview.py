@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ampsuite.compare import Change
 from ampsuite.compare.accepted import Accepted, reason_for
-from ampsuite.compare.difference import lapses, missing, unexpected
-from ampsuite.compare.sweeps import sweep_changes
+from ampsuite.compare.difference import missing
+from ampsuite.compare.outstanding import outstanding
 from ampsuite.records import Ratio, Record
 from ampsuite.records.problems import Problem, started
 from ampsuite.records.timeline import Timeline
@@ -55,15 +55,15 @@ def build_overview(
 ) -> Overview:
     results = [result for column in columns for result in column.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
-    found = [(c, change) for c in columns for change in (*unexpected(c.current), *lapses(c))]
-    found += [(c, each) for c in columns for each in sweep_changes(None, c.swept) if each.finding]
+    found = [(c, change) for c in columns for change in outstanding(c) if change.id]
     found += _unseen_on_the_newest(columns)
     groups: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
     for column, change in found:
         if not reason_for(change, column.environment, accepted):
             groups[change.kind, change.case or change.id].append((column, change))
     concerns = [_concern(group, columns) for _, group in sorted(groups.items())]
-    lapsed = [each for each in concerns if each.first.kind in ("missing", "unsupported", "moved")]
+    lapses = ("missing", "unsupported", "unchecked", "moved")
+    lapsed = [each for each in concerns if each.first.kind in lapses]
     surprises = [each for each in concerns if each not in lapsed and not each.first.sweep]
     return Overview(
         ran=len(ran),
@@ -74,7 +74,7 @@ def build_overview(
         new_findings=[each for each in concerns if each not in lapsed and each.first.sweep],
         lapses=lapsed,
         accepted=len(found) - sum(map(len, groups.values())),
-        troubled=[column for column in columns if column.problems],
+        troubled=[column for column in columns if any(not c.id for c in outstanding(column))],
         gaps=list(gaps),
         confirmed=[
             (record, ratio)

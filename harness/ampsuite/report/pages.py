@@ -74,7 +74,7 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
     searched = search_data(columns, cases, sweep.rows, support.cards)
     yield "assets/search-data.js", filters.as_script("SEARCH", searched)
     unread = [problem for problem in gaps if problem.kind == "unreadable"]
-    compared = SideBySide(columns, unread, accepted, address_of).data()
+    compared = SideBySide(columns, unread, accepted, address_of, history.timings()).data()
     yield "assets/compare-data.js", filters.as_script("COMPARE", compared)
     causes = {case: set[str]() for case in cases}
     grids_of = split_by_case(grids)

@@ -8,12 +8,20 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ampsuite.compare import Change, Column, render
-from ampsuite.compare.accepted import Accepted, apply_accepted
+from ampsuite.compare.accepted import Accepted
 from ampsuite.compare.gate import Gate
-from ampsuite.compare.pairing import compare_pair, compare_timelines, gap, paired, substance
-from ampsuite.compare.sides import asked_for, hardware_name, is_named
+from ampsuite.compare.pairing import (
+    compare_pair,
+    compare_timelines,
+    expecting,
+    gap,
+    paired,
+    substance,
+)
+from ampsuite.compare.sides import asked_for, hardware_name, is_named, team_cases
 from ampsuite.compare.wording import one_line
 from ampsuite.records.problems import Problem
+from ampsuite.records.ratios import PairedTimings
 from ampsuite.records.timeline import Timeline
 from ampsuite.releases import release_order
 from ampsuite.report.columns import anchor
@@ -66,12 +74,14 @@ class SideBySide:
         unread: Sequence[Problem],
         accepted: Sequence[Accepted],
         address_of: Callable[[Change], str],
+        timings: PairedTimings,
     ) -> None:
+        self._timings, self._cases = timings, team_cases()
         self._columns, self._accepted, self._address_of = columns, accepted, address_of
         self._gaps = [gap(problem) for problem in dict.fromkeys(unread)]
         kinds: dict[Hashable, int] = {}
         self._kind = {c: kinds.setdefault(self._substance(c), len(kinds)) for c in columns}
-        self._known: dict[Hashable, list[Change]] = {}
+        self._known: dict[Hashable, Column] = {}
         self._views: _Numbered[object] = _Numbered()
         self._rows: _Numbered[object] = _Numbered()
 
@@ -93,15 +103,15 @@ class SideBySide:
 
     def _key(self, old: Timeline, new: Timeline) -> Hashable:
         same = old.release == new.release, old.environment.release == new.environment.release
-        return self._kind[old], self._kind[new], same
+        return self._kind[old], self._kind[new], same, old.hardware == new.hardware
 
     def _pair(self, old: Timeline | None, new: Timeline, *, needs_old: bool = False) -> Column:
         if old is None:
-            return compare_pair(old, new, needs_old=needs_old)
+            return compare_pair(old, new, needs_old=needs_old, timings=self._timings)
         key = self._key(old, new)
         if key not in self._known:
-            self._known[key] = compare_pair(old, new).changes
-        return paired(old, new, self._known[key])
+            self._known[key] = compare_pair(old, new, timings=self._timings)
+        return paired(old, new, self._known[key].changes, self._known[key].speed)
 
     def _of_releases(self, old: Side, new: Side) -> int:
         earlier = asked_for(old.columns, new.columns)
@@ -121,8 +131,7 @@ class SideBySide:
 
     def _view(self, columns: list[Column], shared: bool) -> object:
         """A view that several pairs share names none of them."""
-        compared = [*columns, *self._gaps]
-        gate = Gate(*apply_accepted(compared, self._accepted)) if self._accepted else Gate(compared)
+        gate = Gate.of([*expecting(columns, self._cases), *self._gaps], self._accepted)
 
         def parts(entries: list[tuple[Column, Change]]) -> list[tuple[str, list[int]]]:
             rows: dict[str, list[int]] = {}

@@ -68,7 +68,7 @@ def test_a_column_level_problem_is_told_once(record):
     assert kinds(full, record({})) == [("incomplete", "")]
     assert kinds(full, record({"a": "unsupported"})) == [("incomplete", "")]
     assert kinds(full, record({"a": "absent"}, partial=True)) == [("incomplete", "")]
-    assert kinds(full, record({"a": "absent"}, selection="-k a")) == [("not-compared", "")]
+    assert kinds(full, record({"a": "absent"}, selection="-k a")) == [("unchecked", "")]
     assert kinds(record(BROKEN), full) == [("not-compared", "")]
     assert kinds(record({"a": "absent"}, partial=True), full) == []
 

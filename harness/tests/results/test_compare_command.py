@@ -79,9 +79,20 @@ def test_an_old_release_that_never_ran_in_full_gives_no_answer(
     assert (status, output[:9]) == (1, "No answer")
 
 
-def test_a_narrowed_side_qualifies_the_answer(compare, record, save):
-    save("reports", record({"b": "absent"}, selection="-k b"), record(BREAKS, "2.5.1"))
-    assert compare("2.4.1 2.5.1")[1].startswith("Yes, in the part that could be compared")
+@pytest.mark.parametrize(
+    ("old", "new", "answer"),
+    [
+        (WORKS, None, "No answer"),
+        (None, BREAKS, "No answer"),  # the failure may be new
+        (None, WORKS, "Yes, in the part"),
+        (None, None, "Yes, in the part"),
+    ],
+)
+def test_a_narrowed_side(compare, record, save, old, new, answer):
+    for results, torch in ((old, "2.4.1"), (new, "2.5.1")):
+        save("reports", record(results or {"b": "absent"}, torch, selection="-k b" * (not results)))
+    status, output, _ = compare("2.4.1 2.5.1 --fail-on regressed")
+    assert (status, output[: len(answer)], "`-k b`" in output) == (answer[0] == "N", answer, True)
 
 
 def test_the_users_runs_win_and_are_named(compare, record, save, front_page):
@@ -101,7 +112,7 @@ def test_cpu_builds_are_compared_beside_the_shipped_cuda_ones(compare, record, s
     data = json.loads(compare("2.4.1 2.5.1 --json")[1])
     old = "2.4.1+cpu" if own_old else "2.4.1+cu121"
     assert f"torch {old} -> 2.5.1+cpu on cpu" in data["columns"]
-    assert data["findings"] == (0 if own_old else 1)
+    assert data["findings"] == 0
 
 
 def test_a_case_that_both_releases_have_dropped_does_not_block_the_move(compare, record, save):

@@ -65,9 +65,7 @@ def test_an_entry_accepts_its_own_change_and_no_other(compare, move, record, sav
     assert compare("2.4.1 2.6.0 --accept ok.json")[0] == 1
 
 
-def test_writing_again_keeps_reasons_and_other_releases_and_drops_the_stale(
-    compare, move, record, save
-):
+def test_writing_again_keeps_every_entry_and_its_reason(compare, move, record, save):
     move(failing("lost"))
     save("reports", record({"ours": "error"}, "2.6.0", selection="-k ours"))
     compare(f"{MOVE} --write-accepted ok.json --reason first")
@@ -76,6 +74,7 @@ def test_writing_again_keeps_reasons_and_other_releases_and_drops_the_stale(
     compare(f"{MOVE} --write-accepted ok.json --reason third")
     entries = json.loads(Path("ok.json").read_text())["accepted"]
     assert [(entry["id"], entry["reason"]) for entry in entries] == [
+        ("ours", "first"),
         ("mended", "first"),
         ("worded", "first"),
         ("ours", "second"),
