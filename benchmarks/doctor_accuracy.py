@@ -136,6 +136,13 @@ def part(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def has_a_gpu() -> bool:
+    """Asks in a fork: given a MIG UUID, torch starts CUDA to answer, and no fork could use it."""
+    if (child := os.fork()) == 0:
+        os._exit(0 if torch.cuda.is_available() else 1)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Script]:
     known = [*GROUPS, *SHARDED, *(NEED_AN_ENVIRONMENT if options.python else ())]
     if unknown := set(options.groups) - set(known):
@@ -144,7 +151,7 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
         parser.error("--python goes with none of --device cuda, --large and --plain")
     if not options.python and not at_least("2.4"):
         parser.error(f"the scripts need torch 2.4 or later, and this is {torch.__version__}")
-    if options.device == "cuda" and not torch.cuda.is_available():
+    if options.device == "cuda" and not has_a_gpu():
         parser.error("--device cuda: this torch finds no usable card")
     number, parts = options.part
     named = [script for script in scripts(options.groups) if options.k in script.name]

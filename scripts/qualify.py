@@ -1,10 +1,11 @@
-"""Qualifies a runner: the cases, throughput, the doctor's corpus and the sweep, on its card.
+"""Qualifies a runner: throughput, the cases, the doctor's corpus and the sweep, on its GPU.
 
     python scripts/qualify.py                    # every part
     python scripts/qualify.py cases throughput   # some; `doctor` and `sweep` stand for their parts
     python scripts/qualify.py --device cpu --brief --out /tmp/rehearsal
 
-It runs from a checkout, with ampsuite not installed. Each part is stopped after nine minutes, and
+It runs from a checkout, with ampsuite not installed, and first checks for all that it needs.
+The five scenarios and their throughput come first. Each part is stopped after nine minutes, and
 one that fails does not stop the next. Records go to OUT/runs, and each part's outcome into one
 summary in OUT/qualified, which a later visit adds to. Exits 0 only if every part asked for passed.
 """
@@ -12,6 +13,7 @@ summary in OUT/qualified, which a later visit adds to. Exits 0 only if every par
 import argparse
 import json
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -21,6 +23,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT / "harness"))
 
 from ampsuite.envs.children import Finished, run_child  # noqa: E402
+from ampsuite.errors import UserError  # noqa: E402
 from ampsuite.files import write_atomically  # noqa: E402
 from ampsuite.locate import child_environment  # noqa: E402
 from ampsuite.records import now, read_record  # noqa: E402
@@ -28,15 +31,15 @@ from ampsuite.records.sweep import MODES  # noqa: E402
 from ampsuite.records.write import anonymous  # noqa: E402
 from ampsuite.runner import summary  # noqa: E402
 from ampsuite.runner.environment import installed  # noqa: E402
-from ampsuite.runner.machine import ask_the_driver  # noqa: E402
+from ampsuite.runner.machine import ask_the_driver, place  # noqa: E402
 
 DOCTOR_PARTS = 4
 PYTEST = ["-m", "pytest", "-n", "auto", "-q", "--no-report"]
 ONE_CASE = ["--no-throughput", "--case", "double-step"]
 # Each part's arguments, and those that stand in for them under --brief.
 PARTS = {
-    "cases": (["--no-throughput"], ONE_CASE),
     "throughput": (["cases/threads"], ["--case", "resume-from-checkpoint[correct-resume-sgd]"]),
+    "cases": (["--no-throughput"], ONE_CASE),
     **{
         f"doctor-{n}": (["--part", f"{n}/{DOCTOR_PARTS}"], ["-k", "rebuilt"])
         for n in range(1, DOCTOR_PARTS + 1)
@@ -49,6 +52,31 @@ PARTS = {
         for mode in MODES
     },
 }
+# By the first word of a part's name: what it needs beside torch and this script's imports.
+OF_THE_SUITE = ["torchvision", "torchaudio", "pytest-xdist", "pytest-benchmark", "pytest-timeout"]
+PACKAGES = {
+    "throughput": OF_THE_SUITE,
+    "cases": OF_THE_SUITE,
+    "doctor": [],
+    "sweep": [*OF_THE_SUITE, "expecttest", "pyyaml"],
+}
+
+
+def lacking(options: argparse.Namespace) -> list[str]:
+    """All that would stop a part, found before any of the GPU's time is spent."""
+    wanted = {name for part in options.parts for name in PACKAGES[part.split("-")[0]]}
+    found = [
+        f"{n} is not installed" for n in sorted({"torch", "numpy", *wanted}) if not installed(n)
+    ]
+    if "sweep-compile" in options.parts and not shutil.which("g++"):
+        found.append("sweep-compile needs g++ on the PATH")
+    try:
+        (options.out / "runs").mkdir(parents=True, exist_ok=True)
+        if not found:
+            place(options.device)
+    except (OSError, UserError) as error:
+        found.append(str(error))
+    return found
 
 
 def run_python(arguments: list[str], options: argparse.Namespace) -> Finished:
@@ -63,7 +91,7 @@ def run_the_suite(arguments: list[str], options: argparse.Namespace) -> tuple[Fi
     lines = []
     for path in sorted(set(runs.glob("*.json")) - earlier):
         record = read_record(path)
-        lines += summary.lines(record)
+        lines += [*summary.lines(record), *summary.table([record])]
         lines += [f"{each.id}: {each.message}" for each in record.results if not each.ok]
         lines.append(f"record: runs/{path.name}")
     return finished, lines
@@ -99,13 +127,16 @@ def parse_options() -> argparse.Namespace:
     asked = {word: [p for p in PARTS if word in (p, p.split("-")[0])] for word in options.parts}
     for word in (word for word, parts in asked.items() if not parts):
         parser.error(f"there is no part {word!r}")
-    options.parts = [part for parts in asked.values() for part in parts] or list(PARTS)
+    options.parts = [p for p in PARTS if not asked or any(p in parts for parts in asked.values())]
     options.out = options.out.resolve()
     return options
 
 
 def main() -> int:
     options, failed = parse_options(), []
+    if problems := lacking(options):
+        print("Nothing was run:", *problems, sep="\n  ", file=sys.stderr)
+        return 2
     cards = ask_the_driver("name") if options.device == "cuda" else []
     title = f"torch {installed('torch')} on {' and '.join(sorted(set(cards))) or options.device}"
     path = options.out / "qualified" / (re.sub(r"[^\w.]+", "-", title).lower() + ".md")

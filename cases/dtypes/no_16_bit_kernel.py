@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import mse_loss
 
-from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
+from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, needs
+from ampsuite.compat.api import at_least
 from ampsuite.models.toy import regression, sgd
 
 
@@ -60,6 +61,14 @@ def transforms_fp32(run: Run) -> Steps:
     yield from fit(run, lambda prediction: torch.fft.rfft(prediction.float(), dim=0))
 
 
+def runs_the_devices_own_fft(run: Run) -> str | None:
+    if run.emulated and at_least("2.14"):
+        return "CUDA's FFT takes bf16 from torch 2.14, and the emulation runs the CPU's"
+    return None
+
+
+FFT_REFUSED = Raises(RuntimeError, "Unsupported dtype BFloat16", "<lambda>")
+
 CASE = Case(
     Scenario(
         "distances",
@@ -90,7 +99,9 @@ CASE = Case(
         transforms_bf16,
         transforms_fp32,
         cause="no-16-bit-kernel",
-        expect=Raises(RuntimeError, "Unsupported dtype BFloat16", "<lambda>"),
+        expect=FFT_REFUSED,
+        on_cuda={"1.13": FFT_REFUSED, "2.14": CORRECT},
+        needs=[runs_the_devices_own_fft],
         steps=12,
     ),
     needs=[needs.bf16],

@@ -10,6 +10,7 @@ import torch
 from ampsuite.case.run import Run
 from ampsuite.case.spec import Need
 from ampsuite.compat.api import at_least
+from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.compat.shim import needs_shim
 from ampsuite.gpus import NO_NATIVE_BF16
 
@@ -45,7 +46,12 @@ def only_in_fp16(reason: str) -> Need:
 
 
 def has_bf16(run: Run) -> bool:
-    return run.device != "cuda" or torch.cuda.get_device_capability() >= (8, 0)
+    return not _is_older_than((8, 0), run)
+
+
+def _is_older_than(capability: tuple[int, int], run: Run) -> bool:
+    found = nvidia_capability() if run.device == "cuda" else None
+    return found is not None and found < capability
 
 
 def bf16(run: Run) -> str | None:
@@ -73,7 +79,7 @@ def cuda_policy(run: Run) -> str | None:
 
 
 def compiler(run: Run) -> str | None:
-    if run.device == "cuda" and torch.cuda.get_device_capability() < (7, 0):
+    if _is_older_than((7, 0), run):
         return "inductor needs a card of capability 7.0"
     found = any(map(shutil.which, ("g++", "clang++", "cl")))
     return None if found else "inductor needs a C++ compiler"

@@ -51,6 +51,7 @@ class Run:
     facts: dict[str, str] = field(default_factory=dict)
     seed: int = 0
     precision: str = ""  # set where the scenario lists its `precisions`
+    perturbation: float = 0.0  # the relative noise that `track` adds to the weights
 
     @property
     def timed(self) -> bool:
@@ -87,9 +88,18 @@ class Run:
 
     def track(self, trained: Tracked, *others: Any) -> Tracked:
         """Names the modules or tensors whose training is judged, from their present values."""
+        is_new = [id(each) for each in (trained, *others)] != list(map(id, self.tracked))
         self.tracked = [trained, *others]
+        if self.perturbation and is_new:
+            self._perturb()
         self.last_weights = self.weights()
         return trained
+
+    def _perturb(self) -> None:
+        generator = torch.Generator().manual_seed(self.seed)  # the form's own draws stay the same
+        for weight in filter(torch.is_floating_point, self.tracked_tensors()):
+            noise = torch.randn(weight.shape, generator=generator).to(weight)
+            weight.data.mul_(1 + self.perturbation * noise)
 
     def tracked_tensors(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []

@@ -1,9 +1,13 @@
 """How a case declares its scenarios, and what is expected of each."""
 
+import inspect
 import itertools
 import re
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.trace import Failure, Trace
@@ -165,6 +169,9 @@ class Workload:
 class Case:
     """A case file's CASE. The file's name is its id, and its docstring the title and the text."""
 
+    # By the file whose top level made them, so that a second Case in one does not go unnoticed.
+    declared: ClassVar[dict[str, list["Case"]]] = defaultdict(list)
+
     def __init__(
         self,
         *scenarios: Scenario | Control | Invariant,
@@ -184,3 +191,6 @@ class Case:
             raise ValueError('a case needs a list of sources; ["found here"] will do')
         self.scenarios, self.sources = scenarios, list(sources)
         self.needs, self.workloads = needs, workloads
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        file = next((code.co_filename for code in callers if code.co_name == "<module>"), "")
+        Case.declared[file].append(self)

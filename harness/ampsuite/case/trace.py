@@ -16,6 +16,7 @@ class Failure:
     by_case: bool = False  # a `raise` of ours, not torch's
     fatal: bool = False  # the machine's fault or the case's own, which says nothing about AMP
     poisons: bool = False  # its process can no longer use the card
+    traceback: str = field(default="", compare=False)
 
     @property
     def brief(self) -> str:

@@ -37,11 +37,11 @@ class KnownBug:
 
     @property
     def advice(self) -> str:
-        fate = f"gone in {self.mended_in}" if self.mended_in else "not mended yet"
+        fate = f"gone in {self.mended_in}" if self.mended_in else "not fixed yet"
         parts = [
             f"This matches a fault of torch's own, recorded on the CPU from {self.first_release} "
             f"and {fate}: {self.title}.",
-            f"A way round it: `ampsuite repro {self.way_round} --fixed`."
+            f"Workaround: `ampsuite repro {self.way_round} --fixed`."
             if self.way_round
             else f"See it happen: `ampsuite repro {self.id}`.",
             f"Reported at {self.upstream}" if self.upstream else "",

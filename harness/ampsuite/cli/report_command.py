@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,15 +18,22 @@ def command(
     accept: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Accepted changes, as for compare.")
     ] = None,
+    form: Annotated[
+        Literal["csv", "json", "markdown"] | None,
+        typer.Option("--format", help="Print every result and timing, and build no site."),
+    ] = None,
 ) -> None:
     """Merge records into a static site, at DIR/index.html.
 
     A file that cannot be read is named and left out, and the exit status is then 2.
     """
-    from ampsuite.report import build_report
+    from ampsuite.report.build import build_report, export_table
 
-    complaints = build_report(paths, out, accept)
+    if form:
+        text, complaints = export_table(paths, form)
+    else:
+        text, complaints = f"Report: {out / 'index.html'}\n", build_report(paths, out, accept)
     for complaint in complaints:
         print(f"ampsuite: left out {complaint}", file=sys.stderr)
-    print(f"Report: {out / 'index.html'}")
+    sys.stdout.write(text)
     raise typer.Exit(2 if complaints else 0)

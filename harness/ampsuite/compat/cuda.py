@@ -71,10 +71,15 @@ def has_native_bf16() -> bool:
         return bool(torch.cuda.is_bf16_supported())
 
 
+def nvidia_capability() -> tuple[int, int] | None:
+    """None under ROCm, whose numbers are not NVIDIA's."""
+    return None if torch.version.hip else torch.cuda.get_device_capability()
+
+
 def kernel_switches() -> dict[str, bool]:
     """The settings that decide which kernels the card runs. With TF32, fp32 has 10 bits."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
+    has_tf32 = (nvidia_capability() or (0, 0)) >= (8, 0)
     has_tf32 &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
     if at_least("2.9"):  # where reading the old switches raises once the new ones were set
         allowed = [each.fp32_precision == "tf32" for each in (matmul, cudnn.conv)]

@@ -9,6 +9,8 @@ from ampsuite.compare import Change
 
 CASE_FOLDER = "cases"
 FINDING_FOLDER = "findings"
+TABLE_FOLDER = "tables"
+CSV_ADDRESS = "assets/results.csv"
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[-_.][a-z0-9]+)*")
 _RESERVED_ON_WINDOWS = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)")

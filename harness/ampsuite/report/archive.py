@@ -8,6 +8,7 @@ from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.records import ENVIRONMENT, CaseText, Record
 from ampsuite.records.history import History
 from ampsuite.records.scripts import ScriptPair, scripts_of
+from ampsuite.records.write import publishable_case
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ def known_cases(history: History) -> dict[str, KnownCase]:
     last_runs: dict[str, Record] = {}
     packed: dict[str, dict[str, CaseText]] = defaultdict(dict)  # a narrowed run has only some
     for entry in sorted(history.entries, key=lambda entry: entry.order):
-        texts |= entry.record.cases
-        for case, text in entry.record.cases.items():
+        # An older ampsuite wrote a team's source into its records.
+        cases = {case: publishable_case(text) for case, text in entry.record.cases.items()}
+        texts |= cases
+        for case, text in cases.items():
             packed[case].pop(text.scripts, None)
             packed[case][text.scripts] = text
         last_runs |= {r.case: entry.record for r in entry.record.results if r.id != ENVIRONMENT}

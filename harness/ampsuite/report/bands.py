@@ -7,7 +7,6 @@ from ampsuite.report.archive import KnownCase
 from ampsuite.report.grid import CaseRows, Grid, ResultRow, Section
 from ampsuite.report.states import STATES, is_unexpected
 
-_EXPECTED = ("reproduced", "absent", "unsupported")
 # A step that leaves the verdict as it was -> the glyph and the words of the band that follows.
 _OTHERWISE = {
     "changed": ("\N{NOT EQUAL TO}", "fails another way"),
@@ -40,7 +39,7 @@ class Changing:
 
 
 def what_changes(grids: list[Grid]) -> list[Changing]:
-    """torch's own bugs come first."""
+    """Each grid is of one kind of hardware, or a band would run across two. torch's bugs lead."""
     found = []
     for grid in grids:
         sections = [
@@ -48,25 +47,9 @@ def what_changes(grids: list[Grid]) -> list[Changing]:
             for section in grid.sections
             if (rows := [row for group in section.cases for row in _rows(group)])
         ]
-        sections.sort(key=lambda section: section[1][0].case.family != FAMILY and not grid.profiles)
+        sections.sort(key=lambda section: section[1][0].case.family != FAMILY)
         if sections:
             found.append(Changing(grid, sections))
-    return found
-
-
-def alike_everywhere(grids: list[Grid], changing: list[Changing]) -> dict[str, list[KnownCase]]:
-    """The other cases, by what they do wherever they ran."""
-    told = {row.case.id for each in changing for _, rows in each.sections for row in rows}
-    verdicts: dict[str, set[str]] = {}
-    cases = {}
-    for group in (g for grid in grids for section in grid.sections for g in section.cases):
-        if group.case.id not in told:
-            cases[group.case.id] = group.case
-            seen = {result.verdict for row in group.rows for result in row.across if result}
-            verdicts.setdefault(group.case.id, set()).update(seen)
-    found: dict[str, list[KnownCase]] = {verdict: [] for verdict in _EXPECTED}
-    for name, case in cases.items():
-        found[next(verdict for verdict in _EXPECTED if verdict in verdicts[name])].append(case)
     return found
 
 

@@ -8,6 +8,8 @@ from filelock import FileLock
 from ampsuite.compare.accepted import Accepted, accepted_by_team
 from ampsuite.errors import UserError
 from ampsuite.records.history import History
+from ampsuite.records.table import Table
+from ampsuite.report.export import FORMATS
 from ampsuite.report.pages import render_site
 from ampsuite.report.publish import publish
 
@@ -17,16 +19,36 @@ def build_report(paths: Sequence[Path], out: Path, accept: Path | None = None) -
 
     `accept` is a file of accepted changes, by default the one that the project's settings name.
     """
+    _require_one_of(paths)
+    return write_site(lambda: _read(paths, details=True), out, accepted_by_team(accept))
+
+
+def export_table(paths: Sequence[Path], form: str) -> tuple[str, list[str]]:
+    """The table in one of the export formats, and a line for each unreadable file."""
+    _require_one_of(paths)
+    history = _read(paths, details=False)
+    complaints = _unreadable(history)
+    return FORMATS[form](Table(history)), complaints
+
+
+def _require_one_of(paths: Sequence[Path]) -> None:
     if not any(path.exists() for path in paths):
         raise UserError(f"{', '.join(map(str, paths))}: no such file or folder")
 
-    def read() -> History:
-        history = History(details=True)
-        for path in paths:
-            history.read(path)
-        return history
 
-    return write_site(read, out, accepted_by_team(accept))
+def _read(paths: Sequence[Path], details: bool) -> History:
+    history = History(details=details)
+    for path in paths:
+        history.read(path)
+    return history
+
+
+def _unreadable(history: History) -> list[str]:
+    """Raises if nothing else was there."""
+    complaints = [each.detail for each in history.problems if each.kind == "unreadable"]
+    if not history.entries:
+        raise UserError("\n".join(["no record could be read", *complaints]))
+    return complaints
 
 
 def write_site(read: Callable[[], History], out: Path, accepted: Sequence[Accepted]) -> list[str]:
@@ -37,9 +59,7 @@ def write_site(read: Callable[[], History], out: Path, accepted: Sequence[Accept
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".report.lock"):
             history = read()
-            complaints = [each.detail for each in history.problems if each.kind == "unreadable"]
-            if not history.entries:
-                raise UserError("\n".join(["no record could be read", *complaints]))
+            complaints = _unreadable(history)
             publish(render_site(history, accepted), out)
     except OSError as error:
         raise UserError(f"cannot write the report into {out}: {error.strerror or error}") from None

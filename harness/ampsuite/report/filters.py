@@ -1,14 +1,16 @@
 """The templates' ways of formatting text and numbers."""
 
 import base64
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup, escape
 
 from ampsuite.files import strip_colour
 from ampsuite.records import Record, Result
+from ampsuite.records.credentials import without_credentials
 from ampsuite.records.problems import UNDATED, started
 
 
@@ -29,13 +31,19 @@ def prose(text: str) -> Markup:
     return Markup("".join(blocks))
 
 
+@functools.lru_cache(maxsize=4096)
 def clip(text: str, limit: int) -> str:
-    text = strip_colour(text)
+    """Also without credentials, which an older ampsuite left in its records."""
+    text = without_credentials(strip_colour(text))
     return text if len(text) <= limit else f"{text[:limit]}…"
 
 
 def pairs(values: Mapping[str, object], separator: str = "; ") -> str:
     return separator.join(f"{name}: {value}" for name, value in values.items())
+
+
+def listed(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), *phrases[-1:])))
 
 
 def date(record: Record) -> str:

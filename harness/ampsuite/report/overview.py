@@ -1,5 +1,6 @@
 """The front page's answer: what needs attention, and on what evidence."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,15 @@ from ampsuite.compare import Change
 from ampsuite.compare.accepted import Accepted, reason_for
 from ampsuite.compare.difference import missing
 from ampsuite.compare.outstanding import outstanding
+from ampsuite.compare.slowdowns import SpeedFlag
+from ampsuite.compare.wording import counted
 from ampsuite.records import Ratio, Record
+from ampsuite.records.history import version_order
 from ampsuite.records.problems import Problem, started
-from ampsuite.records.timeline import Timeline
+from ampsuite.records.timeline import Timeline, hardware_of
+from ampsuite.releases import RELEASES, release_order
 from ampsuite.report.columns import by_hardware, describe
+from ampsuite.report.filters import listed
 from ampsuite.report.states import SEVERITY
 
 
@@ -39,12 +45,68 @@ class Overview:
     accepted: int
     troubled: list[Timeline]
     gaps: list[Problem]
-    confirmed: list[tuple[Record, Ratio]]  # slowdowns that `ab` found
+    confirmed: list[tuple[Record, Ratio]]  # slowdowns that `ab` found, and that no flag has
+    flags: list[list[SpeedFlag]]  # each list is of one kind and one column
 
     @property
     def green(self) -> bool:
         wrong = self.surprises, self.new_findings, self.lapses, self.troubled, self.gaps
         return bool(self.ran) and not any(wrong)
+
+    @property
+    def wrong(self) -> list[str]:
+        """What keeps it from being green, as phrases for the front page's sentence."""
+        broken = sum(any(p.kind == "environment" for p in c.problems) for c in self.troubled)
+        counts = (
+            (sum(each.count for each in self.surprises), "unexpected result"),
+            (broken, "broken environment"),
+            (len(self.troubled) - broken, "incomplete run"),
+            (len(self.gaps), "missing or unreadable record"),
+            (sum(each.count for each in self.lapses), "skipped, missing or changed result"),
+            (len(self.new_findings), "new sweep finding"),
+        )
+        nothing = [] if self.ran else ["no case ran"]
+        return nothing + [counted(count, noun) for count, noun in counts if count]
+
+    @property
+    def slow(self) -> list[str]:
+        """The same for speed, which leaves it green."""
+        labels: dict[str, list[str]] = defaultdict(list)
+        for flag, *_ in self.flags:
+            labels[flag.kind].append(flag.column.label)
+        labels["slower"] += [record.environment.release for record, _ in self.confirmed]
+        words = {
+            "slower": "a slowdown",
+            "suspected": "a suspected change in speed or memory",
+            "no longer timed": "a workload that is no longer timed",
+        }
+        found = {kind: list(dict.fromkeys(labels[kind])) for kind in words if labels[kind]}
+        return [
+            f"{words[kind]} in "
+            + (f"torch {' and '.join(names)}" if len(names) < 3 else f"{len(names)} releases")
+            for kind, names in found.items()
+        ]
+
+
+def what_ran(columns: list[Timeline]) -> str:
+    """Such as "torch 2.16.0 on the CPU". Profiles are counted, and never named as GPUs."""
+    labels = list(dict.fromkeys(c.label for c in sorted(columns, key=version_order)))
+    if not labels:
+        return "No run of the cases is among these records"
+    torch = f"torch {' and '.join(labels)}" if len(labels) < 3 else f"{len(labels)} torch releases"
+    real = dict.fromkeys(column.hardware for column in columns if not column.is_profile)
+    places = ["the CPU" if name == "cpu" else name for name in real]
+    if profiles := {column.hardware for column in columns if column.is_profile}:
+        places.append(counted(len(profiles), "emulated GPU"))
+    return f"{torch} on {listed(places)}"
+
+
+def next_command(column: Timeline) -> str:
+    """For a report of one release: the command that compares it with a neighbour."""
+    own = column.environment.release
+    others = [row.torch for row in RELEASES if release_order(row.torch) != release_order(own)]
+    pair = sorted([own if "dev" not in own else "nightly", others[-1]], key=release_order)
+    return shlex.join(["ampsuite", "matrix", "--torch", ",".join(pair)])
 
 
 def build_overview(
@@ -52,6 +114,7 @@ def build_overview(
     comparisons: Sequence[Record] = (),
     gaps: Sequence[Problem] = (),
     accepted: Sequence[Accepted] = (),
+    flags: Sequence[SpeedFlag] = (),
 ) -> Overview:
     results = [result for column in columns for result in column.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
@@ -65,6 +128,9 @@ def build_overview(
     lapses = ("missing", "unsupported", "unchecked", "moved")
     lapsed = [each for each in concerns if each.first.kind in lapses]
     surprises = [each for each in concerns if each not in lapsed and not each.first.sweep]
+    alike: dict[tuple[str, Timeline], list[SpeedFlag]] = defaultdict(list)
+    for flag in flags:
+        alike[flag.kind, flag.column].append(flag)
     return Overview(
         ran=len(ran),
         unsupported=len(results) - len(ran),
@@ -76,14 +142,22 @@ def build_overview(
         accepted=len(found) - sum(map(len, groups.values())),
         troubled=[column for column in columns if any(not c.id for c in outstanding(column))],
         gaps=list(gaps),
-        confirmed=[
-            (record, ratio)
-            for record in comparisons
-            if record.comparison
-            for ratio in record.comparison.ratios
-            if ratio.verdict == "slower"
-        ],
+        confirmed=list(_found_by_ab(comparisons, columns)),
+        flags=sorted(alike.values(), key=lambda group: group[0].kind != "slower"),
     )
+
+
+def _found_by_ab(
+    comparisons: Sequence[Record], columns: list[Timeline]
+) -> Iterator[tuple[Record, Ratio]]:
+    """Where both sides have a column, the flags already hold each release to the one before."""
+    known = {(column.environment.torch, column.hardware) for column in columns}
+    for record in comparisons:
+        paired, new = record.comparison, record.environment
+        assert paired is not None
+        sides = {(side.torch, hardware_of(new)) for side in (paired.base, new)}
+        if len(sides) == 1 or not sides <= known:
+            yield from ((record, ratio) for ratio in paired.ratios if ratio.verdict == "slower")
 
 
 def _unseen_on_the_newest(columns: list[Timeline]) -> Iterator[tuple[Timeline, Change]]:

@@ -12,33 +12,38 @@ from ampsuite import __version__
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.compare.accepted import Accepted
 from ampsuite.compare.sides import hardware_name
-from ampsuite.compare.slowdowns import slowdowns
+from ampsuite.compare.slowdowns import slowdowns, speed_flags
 from ampsuite.compare.sweeps import sweep_lapses
 from ampsuite.compare.wording import counted, memory, rate
+from ampsuite.gpus import PRECISIONS
 from ampsuite.records.history import History
 from ampsuite.records.problems import started
 from ampsuite.records.speeds import machine_of, speed_series
+from ampsuite.records.table import STATUSES, Table
 from ampsuite.records.torch_bugs import torch_bugs
 from ampsuite.records.write import anonymous
 from ampsuite.releases import release_order
 from ampsuite.report import addresses, filters, news, plots, throughput
 from ampsuite.report.archive import known_cases
-from ampsuite.report.bands import alike_everywhere, what_changes
+from ampsuite.report.bands import what_changes
 from ampsuite.report.columns import anchor, by_hardware, spans, trouble
 from ampsuite.report.diff import diff_lines, highlight
+from ampsuite.report.export import as_csv
 from ampsuite.report.gpu_support import build_gpu_support
 from ampsuite.report.grid import build_grids, split_by_case
-from ampsuite.report.overview import build_overview
+from ampsuite.report.overview import build_overview, next_command, what_ran
 from ampsuite.report.scenarios import build_scenarios, export_command
 from ampsuite.report.search import search_data
 from ampsuite.report.side_by_side import SideBySide, release_labels
 from ampsuite.report.states import STATES
 from ampsuite.report.sweep import CELLS, build_sweep
+from ampsuite.report.views import Views
 
 
 def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tuple[str, str]]:
     """(address, text) of each file. The front page is last, so its links are never early."""
-    columns, cases, comparisons = history.columns(), known_cases(history), history.comparisons()
+    table = Table(history)
+    columns, cases, comparisons = table.columns, known_cases(history), history.comparisons()
     along, is_earlier = news.along_releases(columns), history.is_earlier()
     grids, sweep = build_grids(columns, cases, along), build_sweep(columns)
     support, series = build_gpu_support(columns), speed_series(columns)
@@ -48,7 +53,16 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
     address_of = functools.partial(
         addresses.change_address, cases=cases, findings=findings, results=results
     )
+    views, flags = Views(table), speed_flags(history, accepted)
+    filled = {
+        "compare": len(columns) > 1,
+        "sweep": sweep.columns,
+        "throughput": series or comparisons,
+    }
     common = {
+        "overview": build_overview(columns, comparisons, gaps, accepted, flags),
+        "views": views,
+        "empty_pages": {name for name, content in filled.items() if not content},
         "columns": columns,
         "cases": cases,
         "record_count": len(history.entries),
@@ -100,15 +114,17 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
     yield page("runs.html")
     yield page("compare.html")
     yield page("matrix.html", grids=grids, causes=named)
-    changing = what_changes(grids)
+    yield addresses.CSV_ADDRESS, as_csv(table)
+    for view in (*views.of_hardware, *views.of_releases):
+        yield page(view.address, "view.html", view=view)
+    real = [group for group in table.by_hardware.values() if not group[0].is_profile]
+    by_release = [build_grids(group, cases, along)[0] for group in real if len(group) > 1]
     yield page(
         "index.html",
-        overview=build_overview(columns, comparisons, gaps, accepted),
         recent=news.since_last_run(columns),
         behind=news.left_behind(columns, is_earlier),
         steps=news.between_releases(columns, along),
-        changing=changing,
-        alike=alike_everywhere(grids, changing),
+        changing=what_changes(by_release),
     )
 
 
@@ -128,12 +144,15 @@ def _environment() -> jinja2.Environment:
         *(counted, rate, memory, anchor, spans, trouble, by_hardware, hardware_name, machine_of),
         *(addresses.slug, addresses.case_address, addresses.short_name, addresses.result_anchor),
         *(addresses.finding_address, export_command, sweep_lapses, throughput.row_anchor),
-        *(plots.plot_rows, plots.nights_plots),
+        *(plots.plot_rows, plots.nights_plots, filters.listed, what_ran, next_command),
     )
     environment.filters.update({function.__name__: function for function in functions})
     environment.tests["web_address"] = addresses.is_web_address
     environment.globals.update(
         STATES=STATES,
+        STATUSES=STATUSES,
+        PRECISIONS=PRECISIONS,
+        CSV_ADDRESS=addresses.CSV_ADDRESS,
         CELLS=CELLS,
         CAUSES=CAUSES,
         FAMILIES=FAMILIES,

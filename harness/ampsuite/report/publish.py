@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ampsuite.errors import UserError
-from ampsuite.report.addresses import CASE_FOLDER, FINDING_FOLDER
+from ampsuite.report.addresses import CASE_FOLDER, CSV_ADDRESS, FINDING_FOLDER, TABLE_FOLDER
+from ampsuite.report.export import CSV_HEADER
 
 
 def publish(files: Iterable[tuple[str, str]], out: Path) -> None:
@@ -22,19 +23,23 @@ def publish(files: Iterable[tuple[str, str]], out: Path) -> None:
             _refuse_to_overwrite(out, address)
             draft = work / "new" / address
             draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_stamp(address) + b"\n" + text.encode(errors="replace"))
+            stamp = b"" if address == CSV_ADDRESS else _stamp(address) + b"\n"
+            draft.write_bytes(stamp + text.encode(errors="replace"))
             addresses.append(address)
         _swap(addresses, work, out)
     finally:
         shutil.rmtree(work, ignore_errors=True)
     current = set(addresses)
-    for page in (*(out / CASE_FOLDER).glob("*.html"), *(out / FINDING_FOLDER).glob("*.html")):
+    folders = (out / name for name in (CASE_FOLDER, FINDING_FOLDER, TABLE_FOLDER))
+    for page in [page for folder in folders for page in folder.glob("*.html")]:
         address = page.relative_to(out).as_posix()
         if address not in current and _is_ours(out, address):
             page.unlink()
 
 
 def _stamp(address: str) -> bytes:
+    if address == CSV_ADDRESS:  # CSV has no comments, so its first columns stand for one
+        return CSV_HEADER.partition(",samples_per_s")[0].encode()
     form = "<!-- {} -->" if address.endswith(".html") else "/* {} */"
     return form.format(f"Made by ampsuite report: {address}").encode(errors="replace")
 

@@ -10,6 +10,7 @@ from ampsuite.records import CaseText, Result, ScenarioText
 from ampsuite.records.scripts import ScriptPair
 from ampsuite.records.timeline import Timeline
 from ampsuite.records.torch_bugs import occurs
+from ampsuite.records.write import publishable_case
 from ampsuite.report.addresses import short_name
 from ampsuite.report.archive import KnownCase
 from ampsuite.report.columns import describe
@@ -107,7 +108,7 @@ def _symptoms(failing: list[_Cell], columns: list[Timeline]) -> list[tuple[Resul
 def _text_as_run(cell: _Cell) -> ScenarioText | None:
     column, result = cell
     case = column.run_of(result).cases.get(result.case)
-    return case.scenarios.get(result.scenario) if case else None
+    return publishable_case(case).scenarios.get(result.scenario) if case else None
 
 
 def _most_telling(cells: list[_Cell]) -> _Cell:
@@ -208,7 +209,7 @@ def _commands(cell: _Cell, text: ScenarioText) -> list[tuple[str, str]]:
         ),
     ]
     export = functools.partial(_export, result.id, result.case, folder)
-    if text.fixed and text.broken is None:
+    if text.broken is None and not result.cause:
         return [*reruns, ("Export", f"{export()} > repro.py")]
     return [
         *reruns,

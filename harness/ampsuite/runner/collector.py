@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.errors import REFUSAL_FILE
 from ampsuite.locate import cases_root, is_built_in, is_private, own_folder, project_root
 from ampsuite.runner import environment
 from ampsuite.runner.items import (
@@ -112,9 +111,7 @@ class Collector:
             return
         plan = self._plan(ours)
         for word in _idle_words(config.option.keyword, found):
-            plan.remarks.append(f"-k: {word!r} matches no case")
-            if REFUSAL_FILE in os.environ:  # a matrix would repeat the gap on every release
-                usage_error = usage_error or f"no case matches {word!r} of -k"
+            usage_error = usage_error or f"no case matches {word!r} of -k"
         plan.usage_error = None if plan.problem else usage_error
         if plan.problem or plan.usage_error:
             items.clear()

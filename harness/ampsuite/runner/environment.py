@@ -55,8 +55,12 @@ def describe_environment(device: str) -> Environment:
     flags, gpu, cudnn = arch_flags(), None, None
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
+        if torch.version.hip:  # NVIDIA's table says nothing of an AMD GPU
+            gpu = Gpu(card.name, getattr(card, "gcnArchName", "").partition(":")[0])
+        else:
+            gpu = _gpu(card.name, (card.major, card.minor), flags)
         gpu = dataclasses.replace(
-            _gpu(card.name, (card.major, card.minor), flags),
+            gpu,
             memory_mb=card.total_memory // 2**20,
             driver=next(iter(ask_the_driver("driver_version")), None),
         )

@@ -12,9 +12,12 @@ import torch
 from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, needs
 from ampsuite.case.run import DTYPES
 from ampsuite.case.trace import Trace, show
+from ampsuite.causes.recorded import known_bug
+from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.emulation import emulated_cuda
 from ampsuite.errors import NotEmulatedError, UserError
 from ampsuite.gpus import PROFILES, REHEARSAL, Card
+from ampsuite.locate import is_built_in
 from ampsuite.records import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks
 from ampsuite.runner.loading import Trial, in_its_project
@@ -26,6 +29,7 @@ from ampsuite.runner.verdicts import (
     judge_control,
     judge_invariant,
     judge_scenario,
+    judge_tuning,
     raised,
     was_expected,
 )
@@ -50,8 +54,8 @@ def new_run(
         run.emulated = True
         return run
     real = None
-    if device == "cuda":
-        real = Card(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+    if device == "cuda" and (capability := nvidia_capability()):
+        real = Card(torch.cuda.get_device_name(), capability)
     card = PROFILES.get(profile or spec.card or "", real)
     if real is not None and card is not None and real.capability == card.capability:
         card = real
@@ -63,7 +67,7 @@ def new_run(
 
 def why_unsupported(trial: Trial, run: Run) -> str | None:
     if trial.spec.card == ANY_CARD and run.card is None:
-        return "needs a CUDA card, or a profile from --gpu"
+        return "needs an NVIDIA GPU, or a profile from --gpu"
     if trial.spec.ranks and not torch.distributed.is_available():
         return "this build has no torch.distributed"
     return next(filter(None, (need(run) for need in trial.needs)), None)
@@ -83,6 +87,10 @@ def form_of(
     trial: Trial, name: str, device: str, profile: str | None = None, seed: int = 0
 ) -> tuple[Callable[[Run], Any], Run]:
     spec = trial.spec
+    if name == "perturbed":  # the fp32 reference, from weights that are off by a rounding error
+        function, run = form_of(trial, "twin", device, profile, seed)
+        run.perturbation = torch.finfo(torch.bfloat16).eps / 2
+        return function, run
     function = getattr(spec, name, None) or (
         spec.fixed if isinstance(spec, Scenario) else spec.form
     )
@@ -127,6 +135,10 @@ def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0
         made.traces[form] = trace
         if made.lost_the_card:
             break
+    if made.may_be_too_sensitive:
+        made.traces["perturbed"] = observer(
+            trial, "perturbed", device_for(trial, device), profile, seed
+        )
     return made
 
 
@@ -150,10 +162,19 @@ class Attempt:
         assert not isinstance(spec, Invariant)
         return Standard(self.traces["twin"], spec.tolerance, spec.exact, self.run.device == "cpu")
 
+    @property
+    def may_be_too_sensitive(self) -> bool:
+        """A team's case whose loss ends away from its fp32 reference's, and nothing else."""
+        if is_built_in(self.trial.path) or "twin" not in self.traces or self.lost_the_card:
+            return False
+        standard, fixed = self.standard, self.traces["fixed"]
+        trains = standard.learns and not fixed.failure and fixed.finite and fixed.applied
+        return bool(trains) and not standard.exact and not standard.share_used(fixed) <= 1
+
     def result(self) -> Result:
         trial, spec = self.trial, self.trial.spec
         judgement, evidence = self._judge(), self._evidence()
-        shown = {form: self.traces[form] for form in sorted(self.traces) if form != "twin"}
+        shown = {form: self.traces[form] for form in ("broken", "fixed") if form in self.traces}
         expected = spec.expected(self.run) if shown and isinstance(spec, Scenario) else CORRECT
         confirmed = evidence == "gpu" and judgement.verdict in ("reproduced", "absent")
         grounds, facts = judgement.grounds, shown["fixed"].facts if shown else {}
@@ -164,7 +185,7 @@ class Attempt:
             judgement.verdict,
             judgement.verdict in OK_VERDICTS,
             evidence,
-            judgement.message,
+            judgement.message + self._known_bug(judgement),
             scenario=spec.name,
             cause=trial.cause,
             expected=str(expected) if shown else "",
@@ -193,10 +214,22 @@ class Attempt:
                 return Judgement("error", f"the {form} form yields no loss, so it takes no step")
         if isinstance(spec, Invariant):
             return judge_invariant(traces["fixed"])
+        # The built-in cases are known to be tuned, so there any of this is torch's doing.
+        mistuned = judge_tuning(self.standard, traces.get("perturbed"))
+        if mistuned and not is_built_in(self.trial.path):
+            return mistuned
         if isinstance(spec, Control):
             return judge_control(traces["fixed"], self.standard)
         known = spec.symptoms(self.run)
         return judge_scenario(expected, known, traces["broken"], traces["fixed"], self.standard)
+
+    def _known_bug(self, judgement: Judgement) -> str:
+        """A sentence, if a team's case has met a bug of torch's that the suite has recorded."""
+        failure = judgement.grounds.failure if judgement.grounds else None
+        if not failure or judgement.verdict in OK_VERDICTS or is_built_in(self.trial.path):
+            return ""
+        bug = known_bug(failure.traceback, str(torch.__version__))
+        return f" {bug.advice}" if bug else ""
 
     def _evidence(self) -> Evidence:
         traces = self.traces.values()

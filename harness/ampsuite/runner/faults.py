@@ -2,6 +2,7 @@
 
 import dis
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
@@ -54,6 +55,7 @@ def describe_failure(error: BaseException) -> Failure:
         fatal=isinstance(error, SetupError | ImportError | OSError)
         or any((no_error, a_slip, poisons, is_out_of_memory(error))),
         poisons=poisons,
+        traceback="".join(traceback.format_exception(error)),
     )
 
 

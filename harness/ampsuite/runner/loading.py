@@ -15,12 +15,12 @@ from types import ModuleType
 from typing import Any
 
 from ampsuite.case import Case, Control, Invariant, Scenario, needs
+from ampsuite.case.spec import Spec
 from ampsuite.causes import CAUSES
 from ampsuite.compat.state import switches_restored
 from ampsuite.errors import UserError
 from ampsuite.locate import case_files, case_id, is_built_in, own_folder, project_root
 from ampsuite.records import CaseText, ScenarioText
-from ampsuite.records.write import anonymous
 from ampsuite.runner.faults import is_ctrl_c
 
 
@@ -100,10 +100,24 @@ def load(path: Path) -> Case:
     case = getattr(module, "CASE", None)
     if not isinstance(case, Case) or not module.__doc__:
         raise ValueError(f"{path.name} needs a docstring, and CASE = Case(...)")
+    if left_out := _left_out(case, module):
+        raise ValueError(
+            f"{path.name} declares {', '.join(left_out)} outside its CASE, where nothing would "
+            "run it. A file holds one Case: add it to CASE, or move it to a file of its own"
+        )
     for scenario in case.scenarios if is_built_in(path) else ():
         if isinstance(scenario, Scenario) and scenario.cause not in CAUSES:
             raise ValueError(f"{path.name}: {scenario.cause!r} is not in the catalogue of causes")
     return case
+
+
+def _left_out(case: Case, module: ModuleType) -> list[str]:
+    """Scenarios that stand alone, or in another Case of the file, and that CASE does not reuse."""
+    others = Case.declared.pop(module.__file__ or "", [])
+    unused = [o for o in others if not any(each in case.scenarios for each in o.scenarios)]
+    names = {each.name for each in case.scenarios}
+    alone = [v for v in vars(module).values() if isinstance(v, Spec) and v.name not in names]
+    return [repr(each.name) for each in (*alone, *(other.scenarios[0] for other in unused))]
 
 
 def require_case(path: Path) -> None:
@@ -134,23 +148,22 @@ def all_trials() -> Iterator[Trial]:
 
 
 def describe(path: Path) -> CaseText:
-    case, folder = load(path), own_folder(path)
-    publish: Callable[[str], str] = str if is_built_in(path) else anonymous
-    text = publish(inspect.cleandoc(module_of(path).__doc__ or ""))
-    title, _, doc = text.partition("\n")
+    """`folder` marks a team's case, whose source `write_record` then keeps out of the record."""
+    case = load(path)
+    folder = own_folder(path) or (None if is_built_in(path) else path.resolve().parent)
+    title, _, doc = inspect.cleandoc(module_of(path).__doc__ or "").partition("\n")
     scenarios = {}
     for spec in case.scenarios:
-        about = publish(spec.doc)
         if isinstance(spec, Scenario):
-            broken, fixed = publish(_source(spec.broken)), publish(_source(spec.fixed))
-            scenarios[spec.name] = ScenarioText(about, spec.cause, broken, fixed, spec.inferred)
+            forms = _source(spec.broken), _source(spec.fixed)
+            scenarios[spec.name] = ScenarioText(spec.doc, spec.cause, *forms, spec.inferred)
         else:
-            scenarios[spec.name] = ScenarioText(about, fixed=publish(_source(spec.form)))
+            scenarios[spec.name] = ScenarioText(spec.doc, fixed=_source(spec.form))
     return CaseText(
         title.rstrip("."),
         path.parent.name.replace("_", "-"),
         doc.strip(),
-        [publish(source) for source in case.sources],
+        case.sources,
         scenarios,
         folder.relative_to(project_root(folder)).as_posix() if folder else "",
     )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ampsuite.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
 from ampsuite.locate import is_built_in
 from ampsuite.records import Environment, Result
-from ampsuite.records.table import FORUM_FAMILY
+from ampsuite.records.table import FORUM_CASES
 
 if TYPE_CHECKING:
     from ampsuite.runner.loading import Trial
@@ -27,7 +27,7 @@ def runs_for(trial: "Trial", profiles: list[str]) -> dict[str | None, list[str]]
     if trial.spec.card:
         return {name: [name] for name in gpus if trial.spec.card in (ANY_CARD, name)}
     runs: dict[str | None, list[str]] = {REHEARSAL: [REHEARSAL]} if REHEARSAL in profiles else {}
-    if gpus and is_built_in(trial.path) and trial.path.parent.name == FORUM_FAMILY:
+    if gpus and is_built_in(trial.path) and trial.case in FORUM_CASES:
         rules = REHEARSAL if at_least(FIRST_EMULATED_RELEASE) else None
         runs[rules] = [*runs.get(rules, []), *gpus]
     return runs

@@ -12,6 +12,8 @@ from typing import Any
 
 import pytest
 
+from ampsuite.compare.accepted import accepted_by_team
+from ampsuite.compare.outstanding import exit_status, outstanding_in
 from ampsuite.envs.children import kill_tree
 from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.locate import child_environment
@@ -141,6 +143,7 @@ class Recorder:
         """Writes everything, and gives the exit status if pytest's own would be wrong."""
         self.lines += self.placement.remarks
         made = [self._complete(plan, record) for record in self.logbook.records(plan, cut_short)]
+        self.lines += summary.table(made)
         status = 0 if cut_short and not plan.problem else self._status(plan, made)
         if not cut_short:
             status = max([status, *self._run_other_card_types()], key=_severity)
@@ -159,8 +162,11 @@ class Recorder:
         if all(result.verdict == "unsupported" for result in results):
             self.lines.append("No case could run here, which is not a pass.")
             return pytest.ExitCode.NO_TESTS_COLLECTED
-        swept = all(record.sweep.ok for record in made if record.sweep)
-        return int(not (swept and all(result.ok for result in results)))
+        accepted = accepted_by_team(None)
+        for record in made:
+            skipped = [c for c in outstanding_in(record, accepted) if c.kind == "unchecked"]
+            self.lines += [f"not checked: {change.id}: {change.detail}" for change in skipped]
+        return exit_status(made, accepted)
 
     def _complete(self, plan: Plan, record: Record) -> Record:
         """Each stage finds the earlier ones on the disk, marked partial in case it is cut off."""

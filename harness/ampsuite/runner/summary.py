@@ -7,9 +7,12 @@ import pytest
 
 from ampsuite.gpus import PROFILES
 from ampsuite.locate import cases_root
-from ampsuite.records import ENVIRONMENT, Record, Throughput
+from ampsuite.records import ENVIRONMENT, Record
+from ampsuite.records.history import History
 from ampsuite.records.known_findings import known_elsewhere
 from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.records.table import Table
+from ampsuite.report.terminal import table_lines
 from ampsuite.runner.items import NAMED_PATHS
 
 
@@ -44,30 +47,14 @@ def lines(record: Record) -> list[str]:
     shown += [f"  {r.verdict}: {r.id}" for r in results if not r.ok]
     shown += [f"not run: {len(record.not_run)}"] if record.not_run else []
     swept = _sweep(record.sweep, environment.release) if record.sweep else []
-    return [*shown, *_throughput(record), *swept]
+    return [*shown, *swept]
 
 
-def _throughput(record: Record) -> list[str]:
-    by_workload: dict[str, list[str]] = {}
-    for figure in record.throughput:
-        digits = 2 if figure.samples_per_s < 10 else 0
-        rate = f"{figure.precision}{'*' * _uses_tf32(figure)} {figure.samples_per_s:>7,.{digits}f}"
-        by_workload.setdefault(figure.workload, []).append(rate)
-    if not by_workload:
-        return []
-    native, caveat = record.environment.cpu_native, ""
-    if record.environment.device == "cpu":
-        has = f" with {', '.join(native)} in hardware" if native else ""
-        caveat = f" (on a CPU{has}, which says nothing of a GPU)"
-    elif any(map(_uses_tf32, record.throughput)):
-        caveat = " (* with TF32 allowed for convolutions or products)"
-    rows = [f"  {name:24}{'   '.join(rates)}" for name, rates in by_workload.items()]
-    return [f"samples a second{caveat}:", *rows]
-
-
-def _uses_tf32(figure: Throughput) -> bool:
-    allowed = figure.switches.get("tf32_convolution") or figure.switches.get("tf32_matmul")
-    return figure.precision == "fp32" and bool(allowed)
+def table(records: list[Record]) -> list[str]:
+    """The main table, of one run's records."""
+    made = Table(History(records))
+    lines = table_lines(made, made.columns)
+    return ["", *lines] if lines else []
 
 
 def _sweep(sweep: Sweep, release: str) -> list[str]:

@@ -41,6 +41,10 @@ class Standard:
     exact: bool = False  # it has to repeat its twin: the same skips, scales, notes and weights
     equal_bits: bool = True  # a card's atomics sum in no fixed order, so it cannot promise these
 
+    @property
+    def learns(self) -> bool:
+        return not self.twin.failure and self.twin.final_loss < 0.95 * self.twin.first_loss
+
     def share_used(self, trace: Trace) -> float:
         """The gap between the two final losses, as a share of the gap that is allowed."""
         progress = self.twin.first_loss - self.twin.final_loss
@@ -55,7 +59,7 @@ class Standard:
             return Shortfall(str(trace), "its weights or buffers become non-finite")
         if trace.applied < max(1, len(trace.moved) / 2):
             return Shortfall(str(trace), "most of its steps move no weight")
-        if twin.failure or not twin.final_loss < 0.95 * twin.first_loss:
+        if not self.learns:
             symptom = "its twin does not learn"
             return Shortfall(f"{symptom} ({twin})", symptom, twin.failure)
         if not self.share_used(trace) <= 1:
@@ -88,6 +92,28 @@ class Standard:
         if self.equal_bits or not (isinstance(ours, float) and isinstance(twins, float)):
             return bool(ours == twins)
         return math.isclose(ours, twins, rel_tol=self.tolerance)
+
+
+def judge_tuning(standard: Standard, perturbed: Trace | None) -> Judgement | None:
+    """An error if a team's case could not tell a fault of torch's from its own settings."""
+    twin = standard.twin
+    reference = "its reference run" if standard.exact else "its fp32 reference"
+    if twin.failure:
+        advice = f"{reference} fails too, so fix that first: {twin.failure}"
+        return Judgement("error", advice, grounds=raised(twin.failure))
+    if not standard.learns:
+        rises = not twin.final_loss <= twin.first_loss
+        change = "Lower the learning rate" if rises else "Raise the learning rate or `steps`"
+        advice = f"{reference} does not learn ({twin}). {change}, until the loss falls by 5%."
+        return Judgement("error", advice, grounds=Shortfall(advice, "its twin does not learn"))
+    if perturbed and not standard.share_used(perturbed) <= 1:
+        advice = (
+            f"two fp32 runs whose first weights differ by a rounding error end further apart than "
+            f"`tolerance` allows (loss {twin.final_loss:.3g} and {perturbed.final_loss:.3g}). "
+            "Lower the learning rate or `steps`, or raise `tolerance`."
+        )
+        return Judgement("error", advice)
+    return None
 
 
 def judge_invariant(trace: Trace) -> Judgement:
