@@ -6,12 +6,15 @@ which only remembers what was done to it.
 
 import pickle
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 from ampsuite.checkpoints.model import Unreadable
 
 MAX_PICKLE_BYTES = 128 * 2**20  # tensor data lies outside the pickle, and has no limit
 TOO_LARGE = f"its pickle, tensor data aside, is over the limit of {MAX_PICKLE_BYTES // 2**20} MB"
+TOO_DEEP = "its contents are nested too deeply"
+_MAKE_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_DEEPEST_TUPLE = 1000  # pickle itself cannot write a deeper one
 
 
 class StandIn:
@@ -70,8 +73,38 @@ class _Limited:
         return line
 
 
+class _NestedTuple(tuple[Any, ...]):
+    """Hashed by identity. Python hashes a tuple's parts with no limit on depth or repetition."""
+
+    depth = 1
+    __hash__ = object.__hash__
+
+    def __setstate__(self, state: Any) -> None:
+        raise Unreadable("damaged: its pickle tries to alter a tuple")
+
+
+def _guarded(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps the unpickler's method for an opcode that makes a tuple."""
+
+    def load_tuple(unpickler: Any) -> None:
+        load(unpickler)
+        made = unpickler.stack[-1]
+        if depths := [getattr(each, "depth", 1) for each in made if isinstance(each, tuple)]:
+            if max(depths) >= _DEEPEST_TUPLE:
+                raise Unreadable(TOO_DEEP)
+            unpickler.stack[-1] = nested = _NestedTuple(made)
+            nested.depth = 1 + max(depths)
+
+    return load_tuple
+
+
 # The Python unpickler, since the C one allocates by whatever index a damaged file gives it.
 class _Unpickler(pickle._Unpickler):
+    dispatch: ClassVar = {
+        opcode: _guarded(load) if opcode in _MAKE_TUPLES else load
+        for opcode, load in pickle._Unpickler.dispatch.items()
+    }
+
     def find_class(self, module: str, name: str) -> StandIn:
         return StandIn(f"{module}.{name}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ampsuite.checkpoints.inert import StandIn
+from ampsuite.checkpoints.inert import TOO_DEEP, StandIn
 from ampsuite.checkpoints.model import Unreadable
 from ampsuite.checkpoints.tensors import Storage, Tensor
 from ampsuite.compat import saved_names
@@ -62,7 +62,7 @@ def simplify(unpickled: Any) -> Any:
     try:
         return _Simplifier().convert(unpickled)
     except RecursionError:
-        raise Unreadable("its contents are nested too deeply") from None
+        raise Unreadable(TOO_DEEP) from None
     except (TypeError, ValueError, IndexError):
         raise Unreadable("damaged: a tensor is not described as torch describes one") from None
 

@@ -224,3 +224,20 @@ def test_damage_never_gives_a_traceback(any_format):
         any_format.write_bytes(damaged)
         with contextlib.suppress(UserError):
             inspect_checkpoint(any_format)
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        (pickle.EMPTY_TUPLE + pickle.TUPLE1 * 300_000, b"nested too deeply"),
+        (pickle.MARK * 300_000 + pickle.TUPLE * 300_000, b"nested too deeply"),
+        (pickle.EMPTY_TUPLE + (pickle.DUP + pickle.TUPLE2) * 200, b"holds no"),  # 2**200 to hash
+    ],
+    ids=["deep", "deep-with-marks", "doubled"],
+)
+def test_no_key_crashes_or_hangs_the_interpreter(tmp_path, key, said):
+    with zipfile.ZipFile(tmp_path / "keys.pt", "w") as archive:
+        archive.writestr("keys/data.pkl", b"\x80\x02}" + key + b"Ns.")
+    command = [sys.executable, "-m", "ampsuite", "inspect", tmp_path / "keys.pt"]
+    ran = subprocess.run(command, env=child_environment(), capture_output=True, timeout=60)
+    assert ran.returncode == 2 and said in ran.stderr
