@@ -1,9 +1,14 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
+import random
+import struct
 import subprocess
 import sys
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import pytest
@@ -58,8 +63,10 @@ def test_an_unknown_text_is_not_called_healthy():
         LOG.encode("cp1252", "replace"),
         LOG.replace("\n", "\r\n").encode(),
         gzip.compress(LOG.encode(), mtime=0),
+        bz2.compress(LOG.encode(), 1),
+        lzma.compress(LOG.encode()),
     ],
-    ids=["bom", "utf-16", "utf-16-bare", "utf-32", "cp1252", "crlf", "gzip"],
+    ids=["bom", "utf-16", "utf-16-bare", "utf-32", "cp1252", "crlf", "gzip", "bzip2", "xz"],
 )
 def test_a_log_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "log").write_bytes(saved)
@@ -113,6 +120,23 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "train.log").write_bytes(content)
     with pytest.raises(UserError, match=cause):
+        explained(tmp_path / "train.log")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        zlib.compress(LOG.encode()),
+        gzip.compress(bz2.compress(LOG.encode()), mtime=0),
+        random.Random(0).randbytes(1000),
+        struct.pack("999e", *(number / 7 for number in range(999))),
+        struct.pack("<Q", 2**17) + b'{"weight":' + b" " * 2**17,
+    ],
+    ids=["zlib", "packed-twice", "random", "fp16", "safetensors"],
+)
+def test_no_binary_file_passes_for_a_log_without_a_symptom(tmp_path, content):
+    (tmp_path / "train.log").write_bytes(content)
+    with pytest.raises(UserError, match="not text"):
         explained(tmp_path / "train.log")
 
 
