@@ -18,11 +18,11 @@ class Machinery:
     kind: str  # as torch.autocast takes it
     name: str
     native: list[str] | None  # None if it is not known
-    capability: tuple[int, int] | None = None
+    capability: tuple[int, int] | None = None  # of an NVIDIA GPU
 
     @property
     def is_card(self) -> bool:
-        return self.capability is not None
+        return self.kind == "cuda"
 
     def computes_in(self, precision: str) -> bool | None:
         return None if self.native is None else precision in self.native
@@ -44,6 +44,8 @@ class Machinery:
 
 
 def machinery_of(device: torch.device) -> Machinery:
+    if device.type == "cuda" and torch.version.hip:  # whose numbers are not NVIDIA's
+        return Machinery("cuda", torch.cuda.get_device_name(device), None)
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)

@@ -19,6 +19,8 @@ _LIMITS = {
 
 
 def kind_of_hardware(device: str) -> str:
+    if device == "cuda" and torch.version.hip:
+        return f"rocm-{torch.cuda.get_device_properties(0).gcnArchName.partition(':')[0]}"
     if device == "cuda":
         return "cuda-sm{}{}".format(*torch.cuda.get_device_capability())
     listing = Path("/proc/cpuinfo")
