@@ -1,9 +1,10 @@
-"""Runs a child so that neither a time limit nor an interruption leaves anything running."""
+"""Runs a child so that no time limit, interruption or SIGKILL leaves anything running."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,14 @@ import psutil
 from ampsuite.files import strip_colour
 
 _KEPT_BYTES = 2**20  # of the end of each stream
+# Its input ends only when its parent is gone, and it imports nothing until then.
+_WATCHER = """
+import sys
+sys.stdin.read()
+sys.path += sys.argv[2:]
+from ampsuite.envs.children import kill_tree
+kill_tree(int(sys.argv[1]))
+"""
 
 
 def status_name(status: int) -> str:
@@ -81,11 +90,29 @@ def started(
         command, env=variables, cwd=folder, stdin=source, stdout=output, stderr=errors
     )
     try:
-        yield child
+        with dying_with_us(child.pid):
+            yield child
     finally:
         if child.poll() is None:
             kill_tree(child.pid)
             child.wait()
+
+
+@contextlib.contextmanager
+def dying_with_us(pid: int) -> Iterator[None]:
+    """If this process dies in the block, even of SIGKILL, so does that one with all it started."""
+    places = [Path(__file__).parents[2], Path(psutil.__file__).parents[1]]
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _WATCHER, str(pid), *places],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # or a signal to the whole group would end it first
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 @contextlib.contextmanager

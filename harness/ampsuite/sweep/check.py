@@ -31,6 +31,7 @@ class Checked:
     reached: set[str] = field(default_factory=set)  # the dispatcher's ops
     problems: list[str] = field(default_factory=list)
     plan: str = ""
+    subject: str = ""
     ways: set[str] = field(default_factory=set)  # that compared something
     idle: set[str] = field(default_factory=set)  # the subject, if `eager` could compare nothing
 
@@ -61,7 +62,7 @@ class SubjectCheck:
 
     def __call__(self, announce: Announce) -> Checked:
         announce(None, scripts.HANG_SECONDS)
-        checked = Checked(self.stage.mode, plan=self.stage.plan.__name__)
+        checked = Checked(self.stage.mode, plan=self.stage.plan.__name__, subject=self.subject.name)
         checked.passed_over.update([_DIED_ONCE] * self.has_died)
         judge = self._judge(announce)
         results = facts.Results(self.subject, self.known_facts)
@@ -168,9 +169,8 @@ class SubjectCheck:
                 found = Difference("hang" if death.status is None else "crash", death.ending)
                 if death.kernel_failed:
                     found = Difference("crash", "a kernel fails", message=death.error)
-                crashed = Checked(
-                    self.stage.mode, [self._sight(trial, found, "", trial.way.family)], 1
-                )
+                sight = self._sight(trial, found, "", trial.way.family)
+                crashed = Checked(self.stage.mode, [sight], 1, subject=self.subject.name)
                 return (
                     CrashControl(without_amp(trial), crashed) if trial.way.controlled else crashed
                 )

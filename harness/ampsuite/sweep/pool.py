@@ -11,12 +11,13 @@ import signal
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Protocol
 
-from ampsuite.envs.children import ending, kill_tree
+from ampsuite.envs.children import dying_with_us, ending, kill_tree
 
 _NOTE_BYTES = 2**20
 
@@ -61,6 +62,7 @@ class _Fork:
     worker: int
     jobs: deque[Job]
     note: mmap.mmap
+    watcher: ExitStack
 
 
 def _work(
@@ -104,7 +106,9 @@ def results(
                 process = context.Process(target=_work, args=(jobs, workers[worker], note, writer))
                 process.start()
                 writer.close()
-                forks[reader] = _Fork(process, worker, deque(jobs), note)
+                assert process.pid is not None
+                forks[reader] = _Fork(process, worker, deque(jobs), note, ExitStack())
+                forks[reader].watcher.enter_context(dying_with_us(process.pid))
             ready = wait(list(forks))
             for reader in [each for each in forks if each in ready]:
                 fork = forks[reader]
@@ -137,4 +141,5 @@ def _end(fork: _Fork) -> None:
     if fork.process.pid and fork.process.is_alive():
         kill_tree(fork.process.pid)
     fork.process.join()
+    fork.watcher.close()
     fork.note.close()

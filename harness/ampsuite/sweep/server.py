@@ -61,9 +61,14 @@ class _ReadTables:
         return _Tables([], f"their reader {death.ending}")
 
 
+def _patterns(selection: str) -> list[str]:
+    listed = _SAMPLE if selection == SAMPLE else selection or "*"
+    return [each.strip() for each in listed.split(",") if each.strip()]
+
+
 def _matcher(selection: str) -> Callable[[str], bool]:
-    patterns = (_SAMPLE if selection == SAMPLE else selection or "*").split(",")
-    return lambda name: any(fnmatch.fnmatchcase(name, each.strip()) for each in patterns)
+    patterns = _patterns(selection)
+    return lambda name: any(fnmatch.fnmatchcase(name, each) for each in patterns)
 
 
 def _merged(subjects: Iterable[Subject]) -> list[Subject]:
@@ -159,6 +164,23 @@ class _Gathering:
                 merged = _merged([*own.SUBJECTS, *result.subjects, *own.LATER])
                 queue += self.batches([each for each in merged if self.wanted(each.name)])
 
+    def _left_out(self) -> Iterator[str]:
+        """What was asked for, by name or at all, and never compared."""
+        names = {each.name for each in self.subjects}
+        compared = {each.subject for each in self.checks if each.compared}
+        modes = ", ".join(self.request.modes)
+        patterns = (
+            [] if self.request.selection in ("", SAMPLE) else _patterns(self.request.selection)
+        )
+        for pattern in patterns:
+            matches = {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+            if not matches:
+                yield f"no subject matches {pattern!r}; subjects are named as in torch.nn.Linear"
+            elif not matches & compared:
+                yield f"nothing of {pattern!r} could be compared in {modes}"
+        if not (compared or patterns):
+            yield f"nothing could be compared in {modes} on this release"
+
     def sweep(self) -> Sweep:
         checked: Counter[str] = Counter()
         passed_over: Counter[str] = Counter()
@@ -175,8 +197,7 @@ class _Gathering:
         for stage in [stage for stage in self.stages if stage.needs and not self.request.selection]:
             if stage.plan.__name__ not in compared:
                 self.problems.append(f"{stage.plan.__name__} built nothing with {stage.needs}")
-        if not self.subjects:
-            self.problems.append(f"no subject matches {self.request.selection!r}")
+        self.problems += self._left_out()
         whole = "eager" in present and not self.request.selection
         reached = {op for each in self.checks for op in each.reached}
         idle = {name for each in self.checks for name in each.idle}

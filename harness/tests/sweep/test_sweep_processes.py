@@ -7,13 +7,18 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+import psutil
+import pytest
 import torch
 
 from ampsuite import sweep
 from ampsuite.compat.state import switches_restored
-from ampsuite.sweep import pool, source
+from ampsuite.locate import child_environment
+from ampsuite.sweep import pool, server, source
+from ampsuite.sweep.check import Checked
+from ampsuite.sweep.launch import Request
 from ampsuite.sweep.observe import execute
-from ampsuite.sweep.subjects.model import call, x
+from ampsuite.sweep.subjects.model import Subject, SubjectKind, call, x
 from ampsuite.sweep.trial import EAGER, SweepTrial
 
 # The sweep's process imports this before anything else.
@@ -98,6 +103,23 @@ def test_a_failed_kernel_is_a_crash_that_spoils_no_later_job(tmp_path, monkeypat
     assert ran.returncode == 1 and "a kernel fails: CUDA error" in ran.stderr
 
 
+@pytest.mark.parametrize(
+    ("selection", "problems"),
+    [
+        ("torch.einsum, torch.einsumm,", ["no subject matches 'torch.einsumm'"]),
+        ("torch.einsum,torch.sum", ["nothing of 'torch.sum' could be compared in eager"]),
+        (",", ["nothing could be compared in eager on this release"]),
+    ],
+)
+def test_what_was_asked_for_and_not_compared_is_a_problem(selection, problems):
+    gathering = server._Gathering(Request(["eager"], "cpu", [{}], selection, ""), "2.4.1")
+    for name, compared in {"torch.einsum": 1, "torch.sum": 0}.items():
+        if gathering.wanted(name):
+            gathering.subjects.append(Subject(name, SubjectKind.OP, ()))
+            gathering.checks.append(Checked("eager", compared=compared, subject=name))
+    assert [each.partition(";")[0] for each in gathering.sweep().problems] == problems
+
+
 def test_an_error_of_the_sweeps_own_is_named_and_is_no_crash():
     broken, after = pool.results(deque([[Nap(-1), Nap(0)]]), [{"WORKER": "first"}])
     assert "ValueError" in broken.ending and not broken.is_crash and after == "first"
@@ -109,3 +131,39 @@ def test_a_trial_on_a_gpu_turns_tf32_off():
         torch.set_float32_matmul_precision("high")
         execute(source.parts(trial))
         assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+
+
+# A run, its sweep's server, and two forks that each wait for a compiler.
+FAMILY = """
+import collections, os, subprocess, sys
+from ampsuite.envs.children import run_child
+from ampsuite.sweep import pool
+if sys.argv[1:]:
+    job = lambda announce: subprocess.run(["sleep", "600"])
+    list(pool.results(collections.deque([[job], [job]]), [{}, {}]))
+else:
+    run_child([sys.executable, __file__, "server"], os.environ)
+"""
+
+
+@pytest.mark.parametrize("victim", ["run", "server"])
+def test_sigkill_leaves_no_process_behind(tmp_path, victim):
+    def wait_for(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def named(word):
+        return [each for each in run.children(recursive=True) if word in each.cmdline()]
+
+    def is_alive(process):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    (tmp_path / "family.py").write_text(FAMILY)
+    run = psutil.Popen([sys.executable, tmp_path / "family.py"], env=child_environment())
+    wait_for(lambda: len(named("sleep")) == 2 and len(named("-I")) == 3)
+    family = run.children(recursive=True)
+    (run if victim == "run" else named("server")[0]).kill()
+    run.wait()
+    wait_for(lambda: not any(map(is_alive, family)))
