@@ -1,5 +1,6 @@
 """`ampsuite accept-sweep`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,9 @@ def command(
     records: Annotated[list[Path], typer.Argument(help="Records, or folders of them.")],
     into: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The folder of baselines. Default: the package's own."),
+        typer.Option(
+            metavar="DIR", help="The folder of baselines. Default: the one that runs read."
+        ),
     ] = None,
 ) -> None:
     """Make the findings of recorded sweeps the known ones, for their releases and hardware."""
@@ -21,7 +24,8 @@ def command(
     def refuse(problem: str) -> None:
         raise UserError(f"nothing was accepted: {problem}")
 
-    folder = into or known_findings.FOLDER
+    read_by_runs = known_findings.project_baselines()
+    folder = into or read_by_runs
     before = known_findings.baselines(folder)
     after: dict[str, known_findings.Baseline] = {}
     # The newest record of a release has the last word.
@@ -42,3 +46,6 @@ def command(
         added, removed = baseline.findings.keys() - old, old - baseline.findings.keys()
         path = known_findings.write_baseline(baseline, hardware, folder)
         print(f"{path}: {len(baseline.findings)} known, {len(added)} added, {len(removed)} removed")
+    if folder.resolve() not in (read_by_runs.resolve(), known_findings.FOLDER.resolve()):
+        setting = f"sweep-baselines = {json.dumps(str(folder))}"
+        print(f"Runs will read it once [tool.ampsuite] in pyproject.toml has: {setting}")

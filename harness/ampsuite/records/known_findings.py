@@ -1,17 +1,23 @@
-"""The sweep's baselines: a file for each kind of hardware, and the triage of their findings."""
+"""The sweep's baselines: a file for each kind of hardware, and the triage of their findings.
+
+ampsuite ships some, and a team keeps its own in its project.
+"""
 
 import dataclasses
+import functools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from ampsuite.errors import UserError
 from ampsuite.files import write_atomically
 from ampsuite.records.decode import decode
 from ampsuite.records.sweep import Sweep, SweepFinding
 from ampsuite.releases import release_order
+from ampsuite.settings import load_settings, project_folder
 
 T = TypeVar("T")
 FOLDER = Path(__file__).parent / "known"
@@ -49,6 +55,16 @@ class Baseline:
             return release
         return swept[-1] if swept and release_order(release) > release_order(swept[-1]) else None
 
+    def shown_on(self, mode: str, releases: Iterable[str]) -> set[tuple[str, str]]:
+        """Each finding's id with each of its subjects."""
+        wanted = set(releases)
+        return {
+            (name, subject)
+            for name, each in self.findings.items()
+            if each.mode == mode and wanted.intersection(each.releases)
+            for subject in (each.subject, *each.also)
+        }
+
     def facts_on(self, release: str) -> dict[str, str]:
         facts: dict[str, str] = {}
         for each, changes in self.facts.items():
@@ -74,10 +90,22 @@ def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
     return {path.stem: _read(Baseline, path) for path in paths}
 
 
+def project_baselines() -> Path:
+    """The folder that runs read first, and that `accept-sweep` writes to."""
+    settings = load_settings(project_folder())
+    root = settings.file.parent if settings.file else project_folder()
+    is_ampsuites_own = FOLDER.resolve().is_relative_to(root.resolve() / "harness")
+    return settings.sweep_baselines or (FOLDER if is_ampsuites_own else root / "sweep-baselines")
+
+
+def usual_folders() -> list[Path]:
+    return list(dict.fromkeys([project_baselines(), FOLDER]))
+
+
 def triage(folder: Path = FOLDER) -> dict[str, Triage]:
     """By finding. One that is the same as another takes all but its note from that one."""
     path = folder / _TRIAGE
-    entries = _read(dict[str, Triage], path) if path.exists() else {}
+    entries = dict(_read(dict[str, Triage], path)) if path.exists() else {}
     roots = {name: each for name, each in entries.items() if not each.same_as}
     for name, each in entries.items():
         if each.same_as in roots:
@@ -90,38 +118,19 @@ def triage(folder: Path = FOLDER) -> dict[str, Triage]:
 
 def _read(kind: type[T], path: Path) -> T:
     try:
-        return decode(kind, json.loads(path.read_bytes()))
+        decoded: T = _decoded(kind, path.read_bytes())
+        return decoded
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as known findings: {error}") from None
 
 
-def judged(sweep: Sweep, release: str, baseline: Baseline | None) -> Sweep:
-    """Says which findings are known and which are gone. One that has spread is not known."""
-    baseline = baseline or Baseline()
-    held_to = {mode: to for mode in sweep.modes if (to := baseline.release_for(mode, release))}
-    expected = {
-        name: {each.subject, *each.also}
-        for name, each in baseline.findings.items()
-        if held_to.get(each.mode) in each.releases
-    }
-    findings = []
-    for each in sweep.findings:
-        known = {each.subject, *each.also} <= expected.get(each.id, set())
-        findings.append(dataclasses.replace(each, known=known, script="" if known else each.script))
-    complete = not sweep.selection and not sweep.problems
-    gone = sorted(expected.keys() - {each.id for each in findings}) if complete else []
-    return dataclasses.replace(sweep, findings=findings, baselines=held_to, gone=gone)
+@functools.lru_cache(maxsize=32)  # a history asks once for each of its sweeps
+def _decoded(kind: Any, content: bytes) -> Any:
+    return decode(kind, json.loads(content))
 
 
-def known_elsewhere(sweep: Sweep, release: str, folder: Path = FOLDER) -> dict[str, str]:
-    """For each finding that this release also has on other hardware, that hardware."""
-    return {
-        each.id: hardware
-        for hardware, baseline in baselines(folder).items()
-        if hardware != sweep.hardware
-        for each in judged(sweep, release, baseline).findings
-        if each.known
-    }
+def known_elsewhere(sweep: Sweep, release: str) -> dict[str, str]:
+    return {}
 
 
 def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
@@ -143,7 +152,9 @@ def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
 
 
 def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> KnownFinding:
+    # A record leaves out the scripts that ampsuite ships.
     script = found.script.splitlines() or (old.script if old else [])
+    script = script or (known_script(found.id, [FOLDER]) or "").splitlines()
     new = KnownFinding(
         found.subject, found.mode, found.kind, found.detail, [], found.also, found.emulated, script
     )
@@ -173,12 +184,17 @@ def _in_order(releases: Iterable[str]) -> list[str]:
 
 def write_baseline(baseline: Baseline, hardware: str, folder: Path = FOLDER) -> Path:
     path = folder / f"{hardware}.json"
-    write_atomically(path, json.dumps(dataclasses.asdict(baseline), indent=1) + "\n")
+    if not re.fullmatch(r"\w[\w.-]*", hardware) or path.name == _TRIAGE:
+        raise UserError(f"{hardware!r} is no kind of hardware, so it can have no baseline")
+    try:
+        write_atomically(path, json.dumps(dataclasses.asdict(baseline), indent=1) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
     return path
 
 
-def known_script(finding_id: str, folder: Path = FOLDER) -> str | None:
-    for baseline in baselines(folder).values():
-        if finding_id in baseline.findings:
-            return "\n".join(baseline.findings[finding_id].script) + "\n"
+def known_script(finding_id: str, folders: Iterable[Path]) -> str | None:
+    for baseline in (each for folder in folders for each in baselines(folder).values()):
+        if (finding := baseline.findings.get(finding_id)) and finding.script:
+            return "\n".join(finding.script) + "\n"
     return None

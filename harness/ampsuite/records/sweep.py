@@ -21,7 +21,7 @@ class SweepFinding:
     known: bool
     also: list[str] = field(default_factory=list)  # the other subjects with this root
     emulated: bool = False  # seen on fake CUDA tensors, not on a card
-    script: str = ""  # left out once it is known: the known findings hold it
+    script: str = ""  # left out if the shipped baseline of this hardware holds it
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Sweep:
     selection: str = ""  # how the subjects were narrowed; empty if they were not
     seconds: float = 0.0
     ways: list[str] = field(default_factory=list)  # that compared something, as ids begin with them
+    # The modes in which this hardware had no baseline of this very release.
+    borrowed: list[str] = field(default_factory=list)
 
     @property
     def new(self) -> list[SweepFinding]:
@@ -46,8 +48,8 @@ class Sweep:
 
     @property
     def unreviewed(self) -> list[SweepFinding]:
-        """Findings of the modes that have no baseline for this release and hardware."""
-        return [each for each in self.findings if each.mode not in self.baselines]
+        """Unknown findings of the modes that no hardware has a baseline of this release for."""
+        return [f for f in self.findings if not f.known and f.mode not in self.baselines]
 
     def way_of(self, finding: SweepFinding) -> str:
         """Empty if the record names no ways."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ampsuite.records import known_findings
+from ampsuite.records.expected_findings import ExpectedFindings
 from ampsuite.records.model import Record
 from ampsuite.records.problems import Problem, sweep_problem
 from ampsuite.records.sweep import Sweep, SweepFinding, fact_key
@@ -31,6 +32,8 @@ class Swept:
         self.facts: dict[str, str] = {}
         self._records = records
         self._first_facts: dict[str, tuple[dict[str, str], Record]] = {}  # by hardware
+        # By hardware, release and mode: the last full sweep that showed nothing more than before.
+        self._past: dict[tuple[str, str, str], Record] = {}
         self._unfinished: list[tuple[Sweep, Record]] = []
         for record in records:
             self._lay(_reviewed_since(record), record)
@@ -58,6 +61,7 @@ class Swept:
             *(each.source for each in self.findings.values()),
             *(record for _, record in self._unfinished),
             *self.in_force,
+            *self._past.values(),
             *[first] * moved,
         ]
 
@@ -72,6 +76,33 @@ class Swept:
         is_lacking = all(key in sweep.facts and key not in self.facts for key in keys)
         return not (is_lacking and "eager" in self.whole)
 
+    def _arrived(self, sweep: Sweep, record: Record, whole: list[str]) -> list[SweepFinding]:
+        """Without a baseline of its own, a column is also held to what it showed before."""
+        arrived = []
+        for mode in sweep.modes:
+            key = sweep.hardware, record.environment.release, mode
+            if _has_own_baseline(sweep, mode):
+                self._past.pop(key, None)
+                continue
+            past = self._past[key].sweep if key in self._past else None
+            before = _subjects(past or sweep)
+            more = {name for name, _ in _subjects(sweep) - before}
+            found = [each for each in sweep.findings if each.mode == mode and each.id in more]
+            # A newer ampsuite may sweep in more ways, and has the baselines for them.
+            if past and past.ways:
+                found = [f for f in found if not f.known or sweep.way_of(f) in past.ways]
+            if mode in whole and not found:
+                self._past[key] = record
+            arrived += found
+        return arrived
+
+    @staticmethod
+    def _is_unanswered(standing: StandingFinding, sweep: Sweep) -> bool:
+        """Whether it was new on other hardware, and this has no baseline of its own to clear it."""
+        assert standing.source.sweep is not None
+        is_elsewhere = standing.source.sweep.hardware != sweep.hardware
+        return is_elsewhere and not _has_own_baseline(sweep, standing.finding.mode)
+
     def _lay(self, sweep: Sweep, record: Record) -> None:
         whole = [] if sweep.selection or sweep.problems else sweep.modes
         if sweep.hardware != self.hardware:
@@ -82,10 +113,12 @@ class Swept:
             name: each
             for name, each in self.findings.items()
             if each.finding.mode not in whole
-            or (each.status == "new" and each.finding.mode not in sweep.baselines)
+            or (each.status == "new" and self._is_unanswered(each, sweep))
         }
+        arrived = self._arrived(sweep, record, whole)
         for finding in sweep.findings:
-            standing = StandingFinding(finding, _status(finding, sweep), record)
+            status = "new" if finding in arrived else _status(finding, sweep)
+            standing = StandingFinding(finding, status, record)
             if standing.status != "unreviewed" or finding.id not in self.findings:
                 self.findings[finding.id] = standing
         self.whole |= dict.fromkeys(whole, record)
@@ -112,17 +145,23 @@ def _status(finding: SweepFinding, sweep: Sweep) -> Status:
     return "new" if finding.mode in sweep.baselines else "unreviewed"
 
 
+def _has_own_baseline(sweep: Sweep, mode: str) -> bool:
+    return mode in sweep.baselines and mode not in sweep.borrowed
+
+
+def _subjects(sweep: Sweep) -> set[tuple[str, str]]:
+    return {(each.id, name) for each in sweep.findings for name in (each.subject, *each.also)}
+
+
 def _reviewed_since(record: Record) -> Sweep:
-    """A sweep that had no baseline when it ran is held to the one that it has now."""
+    """A sweep that had no baseline when it ran is held to those that there are now."""
     sweep = record.sweep
     assert sweep is not None
     if sweep.baselines:
         return sweep
-    judged = known_findings.judged(
-        sweep, record.environment.release, baselines().get(sweep.hardware)
-    )
-    if not judged.baselines:
-        return sweep
+    judged = ExpectedFindings(sweep.hardware, record.environment.release).judge(sweep)
     # The record's own scripts stay, since they are the ones that ran.
     pairs = zip(sweep.findings, judged.findings, strict=True)
-    return replace(judged, findings=[replace(own, known=now.known) for own, now in pairs])
+    return replace(
+        judged, findings=[replace(own, known=own.known or now.known) for own, now in pairs]
+    )

@@ -14,6 +14,7 @@ from ampsuite.errors import UserError
 from ampsuite.locate import child_environment
 from ampsuite.records import known_findings
 from ampsuite.records.decode import decode
+from ampsuite.records.expected_findings import ExpectedFindings
 from ampsuite.records.sweep import MODES, Sweep
 
 SAMPLE = "sample"  # the selection that CI sweeps
@@ -36,7 +37,7 @@ class Request:
     device: str
     workers: list[dict[str, str]]  # the environment variables of each
     selection: str
-    known: str  # the folder of baselines
+    known: list[str]  # the folders of baselines
 
 
 def parse_modes(text: str) -> list[str]:
@@ -53,21 +54,26 @@ def run(
     workers: int = 1,
     variables_of_worker: Callable[[int], Mapping[str, str]] = lambda worker: {},
     selection: str = "",
-    known: Path = known_findings.FOLDER,
+    known: Path | None = None,
 ) -> Sweep:
-    """`selection` is "sample", or subjects' names with wildcards, separated by commas."""
+    """`selection` is "sample", or subjects' names with wildcards, separated by commas.
+
+    `known` is a folder of baselines, in the place of the project's and the shipped ones.
+    """
     started = time.monotonic()
-    baselines = known_findings.baselines(known)
+    folders = [known] if known else known_findings.usual_folders()
+    for folder in folders:
+        known_findings.baselines(folder)  # a damaged one is named before the work begins
     variables = [dict(variables_of_worker(worker)) for worker in range(max(1, workers))]
     if device == "cpu":
         variables = [each | _NO_GPU for each in variables]
-    request = Request(list(modes), device, variables, selection, str(known))
-    with tempfile.TemporaryDirectory(prefix="ampsuite-sweep-") as folder:
-        answer = Path(folder, "answer.json")
+    request = Request(list(modes), device, variables, selection, list(map(str, folders)))
+    with tempfile.TemporaryDirectory(prefix="ampsuite-sweep-") as scratch:
+        answer = Path(scratch, "answer.json")
         asked = json.dumps(dataclasses.asdict(request))
         command = [sys.executable, "-m", "ampsuite.sweep.server", asked, str(answer)]
         # A fresh cache, or code that another release or fault compiled would be run.
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "inductor"))}
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(scratch, "inductor"))}
         # torch remembers how many GPUs it saw, so the server has to see as many as a worker.
         finished = run_child(
             command, {**child_environment(), **_VARIABLES, **variables[0], **cache}
@@ -77,7 +83,7 @@ def run(
             return Sweep(list(modes), [], problems=[problem], selection=selection)
         release, found = json.loads(answer.read_bytes())
     sweep = dataclasses.replace(decode(Sweep, found), seconds=round(time.monotonic() - started, 1))
-    return known_findings.judged(sweep, release, baselines.get(sweep.hardware))
+    return ExpectedFindings(sweep.hardware, release, folders).judge(sweep)
 
 
 def script(finding_id: str, sweeps: Iterable[Sweep] = ()) -> str | None:
@@ -86,4 +92,4 @@ def script(finding_id: str, sweeps: Iterable[Sweep] = ()) -> str | None:
         for finding in sweep.findings:
             if finding.id == finding_id and finding.script:
                 return finding.script
-    return known_findings.known_script(finding_id)
+    return known_findings.known_script(finding_id, known_findings.usual_folders())

@@ -22,8 +22,8 @@ from pathlib import Path
 import torch
 
 from ampsuite.files import write_atomically
-from ampsuite.records import known_findings
 from ampsuite.records.decode import decode
+from ampsuite.records.expected_findings import ExpectedFindings
 from ampsuite.records.sweep import Sweep
 from ampsuite.records.write import anonymous
 from ampsuite.sweep import coverage, pool, roots
@@ -87,15 +87,6 @@ def _hardware(device: str) -> str:
         return fork.submit(kind_of_hardware, device).result()
 
 
-def _known_facts(request: Request, hardware: str, release: str) -> dict[str, str]:
-    """Result dtypes follow from the device's type, so any baseline of that type will do."""
-    baselines = known_findings.baselines(Path(request.known))
-    for kind in [hardware, *(kind for kind in baselines if kind.startswith(request.device))]:
-        if kind in baselines and (held_to := baselines[kind].release_for("eager", release)):
-            return baselines[kind].facts_on(held_to)
-    return {}
-
-
 def _warm_up(modes: set[str]) -> None:
     """A tracer's first use takes seconds, which every fork would spend again."""
     layer, batch = torch.nn.Linear(2, 2), torch.ones(2, 2)
@@ -119,7 +110,9 @@ class _Gathering:
             self.problems.append(f"{stage.plan.__name__} needs {stage.needs}, which is not on PATH")
             self.stages.remove(stage)
         self.hardware = _hardware(request.device)
-        self.facts = _known_facts(request, self.hardware, release)
+        self.facts = ExpectedFindings(
+            self.hardware, release, list(map(Path, request.known))
+        ).facts()
 
     def libraries(self) -> Iterator[Subject]:
         for name, subjects in _LIBRARIES.items():

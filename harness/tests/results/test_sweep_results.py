@@ -6,11 +6,12 @@ import pytest
 
 from ampsuite.compare import changes
 from ampsuite.matrix.summary import exit_status
-from ampsuite.records import known_findings, swept
+from ampsuite.records import known_findings
 from ampsuite.records.known_findings import Baseline, KnownFinding
 from ampsuite.records.sweep import Sweep, SweepFinding
 
 WORKS = {"a": "absent"}
+UNSWEPT = {"torch": "1.12.1", "baselines": {}}  # no baseline has that release
 SCRIPT = "import torch  # the script"
 
 
@@ -78,8 +79,8 @@ def test_only_facts_that_both_sides_have_can_move(run):
     assert (change.kind, change.facts) == ("moved", {"mm": ("fp16", "fp32")})
 
 
-def test_other_hardware_is_unreviewed_or_not_compared_and_never_regressed(run):
-    assert outline(run(baselines={}), run(NEW, baselines={})) == [("unreviewed", "pinv", False)]
+def test_a_release_with_no_baseline_is_unreviewed_and_other_hardware_is_not_compared(run):
+    assert outline(run(**UNSWEPT), run(NEW, **UNSWEPT)) == [("unreviewed", "pinv", False)]
     other = run(OLD, hardware="cpu-b", facts={"mm": "fp32"})
     assert outline(run(facts={"mm": "fp16"}), other) == [("not-compared", "", False)]
 
@@ -119,11 +120,35 @@ def test_a_night_without_its_sweep_is_red(run, record, night):
     assert night(2, {"job": [record(WORKS, "2.4.1")]}, "--sweep eager").exit_code == 1
 
 
-def test_a_sweep_from_before_its_baseline_is_held_to_it(run, save, compare, monkeypatch):
+@pytest.mark.parametrize(
+    ("arrives", "fields"),
+    [(NEW, UNSWEPT), (OLD, {"borrowed": ["eager"]})],
+    ids=["unreviewed", "known-on-other-hardware"],
+)
+def test_a_column_with_no_baseline_of_its_own_is_held_to_its_past(
+    run, night, arrives, fields, monkeypatch
+):
+    def is_green(number, *findings, **more):
+        always = finding("always", known=arrives.known or bool(more))
+        return night(number, {"job": [run(always, *findings, **fields | more)]}).exit_code == 0
+
+    monkeypatch.setattr("ampsuite.matrix.nights.NIGHTS_KEPT", 1)
+    assert is_green(1) and is_green(2)
+    assert not any(is_green(number, arrives) for number in (3, 4, 5))
+    assert is_green(6)
+    assert not is_green(7, arrives)
+    accepted = {"baselines": {"eager": "2.4.1"}, "borrowed": []}
+    assert is_green(8, replace(arrives, known=True), **accepted)
+
+
+def test_a_sweep_from_before_any_baseline_for_its_hardware_is_held_to_the_others(run, night):
+    assert night(1, {"job": [run(NEW, hardware="cuda-sm80", baselines={})]}).exit_code == 1
+
+
+def test_a_sweep_from_before_its_baseline_is_held_to_it(run, save, compare):
     known = {NEW.id: KnownFinding("pinv", "eager", "raises", "", ["2.4.1"])}
-    monkeypatch.setattr(
-        swept, "baselines", lambda: {"cpu-a": Baseline({"eager": ["2.4.1"]}, known)}
-    )
+    baseline = Baseline({"eager": ["2.4.1"]}, known)
+    known_findings.write_baseline(baseline, "cpu-a", Path("sweep-baselines"))
     save("old", run(NEW, baselines={}))
     save("new", run(NEW, finding("other"), baselines={}))
     (change,) = json.loads(compare("old new --json")[1])["changes"]

@@ -1,5 +1,5 @@
 import dataclasses
-import functools
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +8,9 @@ from ampsuite.cli.accept_sweep_command import command
 from ampsuite.errors import UserError
 from ampsuite.locate import case_files, case_id
 from ampsuite.records import Environment, Record, known_findings, write_record
-from ampsuite.records.known_findings import Baseline, accepted, judged
+from ampsuite.records.expected_findings import ExpectedFindings
+from ampsuite.records.known_findings import Baseline, accepted
 from ampsuite.records.sweep import Sweep, SweepFinding
-from ampsuite.runner import summary
 from ampsuite.sweep.hardware import newest_feature
 
 
@@ -28,34 +28,94 @@ OLD = accepted(Baseline(), swept(finding("a"), finding("b")), "2.4.1")
 BASELINE = accepted(OLD, swept(finding("b"), finding("c")), "2.10.0")
 
 
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/pyproject.toml").touch()
+    monkeypatch.chdir(tmp_path / "project")
+
+
+def keep(baseline, hardware="cpu-avx2"):
+    known_findings.write_baseline(baseline, hardware, Path("known"))
+
+
+def expected(hardware, release):
+    return ExpectedFindings(hardware, release, [Path("known")])
+
+
+def judged(sweep, release, baseline=BASELINE, hardware="cpu-avx2"):
+    keep(baseline)
+    return expected(hardware, release).judge(sweep)
+
+
+def new(hardware, release):
+    result = expected(hardware, release).judge(swept(*map(finding, "abcxz")))
+    return "".join(each.id for each in result.new)
+
+
 def test_a_new_finding_is_red_and_a_gone_one_is_named():
-    result = judged(swept(finding("a"), finding("c")), "2.4.1", BASELINE)
+    result = judged(swept(finding("a"), finding("c")), "2.4.1")
     assert ([each.id for each in result.new], result.gone, result.ok) == (["c"], ["b"], False)
-    assert [bool(each.script) for each in result.findings] == [False, True]
+    assert not result.borrowed
 
 
 def test_a_newer_release_inherits_the_newest_baseline():
-    result = judged(swept(finding("b"), finding("c")), "2.17.0.dev20270101", BASELINE)
+    result = judged(swept(finding("b"), finding("c")), "2.17.0.dev20270101")
     assert result.ok and result.baselines == {"eager": "2.10.0"}
 
 
-@pytest.mark.parametrize(("release", "baseline"), [("2.8.0", BASELINE), ("2.4.1", None)])
-def test_without_a_baseline_findings_are_unreviewed(release, baseline):
-    result = judged(swept(finding("z")), release, baseline)
-    assert result.ok and result.unreviewed and not result.gone
+@pytest.mark.parametrize("hardware", ["cpu-amx_bf16", "cuda-sm90", "rocm-gfx942"])
+def test_hardware_with_no_baseline_is_held_to_the_others(hardware):
+    result = judged(swept(finding("a"), finding("c")), "2.4.1", hardware=hardware)
+    assert [each.id for each in result.new] == ["c"] and not result.ok
+    assert result.borrowed == ["eager"] and not result.gone
+    assert all(each.script for each in result.findings)
 
 
-def test_on_other_hardware_the_summary_ends_with_what_no_baseline_knows(tmp_path, monkeypatch):
-    known_findings.write_baseline(BASELINE, "cpu-avx2", tmp_path)
-    elsewhere = functools.partial(known_findings.known_elsewhere, folder=tmp_path)
-    monkeypatch.setattr(summary, "known_elsewhere", elsewhere)
-    found = swept(finding("c"), finding("a"), finding("b", "torch.bmm"))
-    on_a_card = dataclasses.replace(found, hardware="cuda-sm90")
-    assert summary.lines(Record(Environment("2.4.1", "cpu"), [], sweep=on_a_card))[-4:-1] == [
-        "  unreviewed, known on cpu-avx2: a",
-        "  unreviewed: c: ",
-        "  unreviewed: b: ",
-    ]
+def test_a_baseline_of_other_releases_adds_only_what_its_hardware_alone_shows():
+    keep(BASELINE)
+    keep(accepted(Baseline(), swept(*map(finding, "abx")), "2.4.1"), "cpu-avx512_bf16")
+    keep(accepted(Baseline(), swept(finding("z")), "2.10.0"), "cuda-sm90")
+    assert new("cpu-avx2", "2.4.1") == "cxz"
+    assert new("cpu-amx_bf16", "2.4.1") == "cz"
+    assert new("cpu-avx512_bf16", "2.10.0") == new("cpu-avx512_bf16", "2.17.0") == "az"
+    assert new("cuda-sm80", "2.10.0") == "a"
+
+
+def test_another_patch_is_held_to_its_neighbours_and_an_unswept_release_is_unreviewed():
+    keep(BASELINE)
+    assert (new("cpu-avx2", "2.4.0"), new("cpu-avx2", "2.10.0rc1")) == ("cxz", "xz")
+    result = judged(swept(finding("a"), finding("z")), "2.8.0")
+    assert result.ok and [each.id for each in result.unreviewed] == ["z"] and not result.gone
+
+
+def test_dtypes_on_which_processors_differ_are_not_held_against_a_third():
+    facts = {"mm": "bf16", "lstm": "fp32"}
+    older = accepted(Baseline(), swept(facts=facts), "2.4.1")
+    keep(accepted(older, swept(facts=facts), "2.10.0"))
+    keep(accepted(Baseline(), swept(facts=facts | {"lstm": "bf16"}), "2.4.1"), "cpu-avx512_bf16")
+    assert expected("cpu-avx2", "2.10.0").facts() == facts
+    assert expected("cpu-avx512_bf16", "2.10.0").facts() == {"mm": "bf16"}
+    assert expected("cuda-sm90", "2.10.0").facts() == {}
+
+
+@pytest.mark.parametrize("folder", [None, "ci/known"])
+def test_runs_read_what_a_team_accepts_and_it_has_the_shipped_scripts(folder, monkeypatch, capsys):
+    name, known = next(iter(known_findings.baselines()["cpu-avx2"].findings.items()))
+    familiar = SweepFinding(name, known.subject, known.mode, known.kind, "", True)
+    found = swept(familiar, finding("eager-ours"), modes=dict.fromkeys(["eager", known.mode]))
+    record = write_record(Record(Environment("2.14.1", "cpu"), [], sweep=found), Path("reports"))
+    command([record], folder and Path(folder))
+    if folder:
+        assert ExpectedFindings("cpu-avx2", "2.14.1").judge(found).new
+        setting = capsys.readouterr().out.rpartition("has: ")[2]
+        Path("pyproject.toml").write_text(f"[tool.ampsuite]\n{setting}")
+    monkeypatch.chdir("reports")
+    result = ExpectedFindings("cpu-avx2", "2.14.1").judge(found)
+    assert result.ok and [each.script for each in result.findings] == ["", "# eager-ours\n"]
+    [ours] = known_findings.baselines(known_findings.project_baselines()).values()
+    assert ours.findings[name].script == known.script
+    assert sweep.script("eager-ours") == "# eager-ours\n"
 
 
 def test_a_known_finding_that_spreads_to_another_subject_is_new():
@@ -95,7 +155,7 @@ def test_the_command_accepts_whole_sweeps_only(tmp_path):
     write_record(dataclasses.replace(record, sweep=whole), tmp_path / "records")
     command([tmp_path / "records"], known)
     assert known_findings.baselines(known)["cpu-avx2"].swept == {"eager": ["2.4.1"]}
-    assert known_findings.known_script("a", known) == "# a\n"
+    assert known_findings.known_script("a", [known]) == "# a\n"
 
 
 def test_a_damaged_baseline_is_named(tmp_path):

@@ -112,7 +112,7 @@ def test_a_failed_kernel_is_a_crash_that_spoils_no_later_job(tmp_path, monkeypat
     ],
 )
 def test_what_was_asked_for_and_not_compared_is_a_problem(selection, problems):
-    gathering = server._Gathering(Request(["eager"], "cpu", [{}], selection, ""), "2.4.1")
+    gathering = server._Gathering(Request(["eager"], "cpu", [{}], selection, []), "2.4.1")
     for name, compared in {"torch.einsum": 1, "torch.sum": 0}.items():
         if gathering.wanted(name):
             gathering.subjects.append(Subject(name, SubjectKind.OP, ()))
