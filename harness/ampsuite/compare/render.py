@@ -11,6 +11,7 @@ from ampsuite.compare.change import HEADINGS, Change, Column, Kind, Speed
 from ampsuite.compare.gate import Gate, Group
 from ampsuite.compare.slowdowns import Slowdown, SpeedFlag
 from ampsuite.compare.wording import counted, one_line
+from ampsuite.records.credentials import without_credentials
 from ampsuite.records.problems import is_profile, started
 from ampsuite.records.timeline import StoredRun, hardware_of
 
@@ -170,6 +171,8 @@ def as_json(gate: Gate) -> str:
         {
             "column": column.name,
             **dataclasses.asdict(change),
+            "detail": without_credentials(change.detail),  # an older record may hold one
+            "failure": without_credentials(change.failure),
             "finding": change.finding,
             "group": gate.group(change),
             "fails": gate.fails(change),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ampsuite.files import strip_colour
 from ampsuite.records import Result
+from ampsuite.records.credentials import without_credentials
 
 _PATH = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|\.{1,2}|~)?(?:[/\\][^\s/\\'":,()]+)+[/\\]?""")
 # Digits inside a name stay: float16 and float32 are different failures.
@@ -69,9 +70,10 @@ def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
     return any(b > _SAME_SIZE * a for a, b in zip(was, now, strict=True))
 
 
+@functools.lru_cache(maxsize=4096)
 def one_line(text: str, limit: int = 200) -> str:
-    """The start of a text, with nothing in it that a terminal would obey."""
-    words = " ".join(strip_colour(text).split())
+    """The start of a text, with no credential in it, and nothing that a terminal would obey."""
+    words = " ".join(without_credentials(strip_colour(text)).split())
     shown = words[:limit]
     if not shown.isprintable():
         shown = "".join(letter if letter.isprintable() else "?" for letter in shown)

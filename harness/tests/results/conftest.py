@@ -40,8 +40,9 @@ def record():
         built = []
         for name, given in results.items():
             own = {"verdict": given} if isinstance(given, str) else given
+            case = name.partition("[")[0]
             built.append(
-                Result(name, name, ok=own["verdict"] in OK_VERDICTS, evidence="cpu", **own)
+                Result(name, case, ok=own["verdict"] in OK_VERDICTS, evidence="cpu", **own)
             )
         start = datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(hours=next(hours))
         where = Environment(

@@ -106,3 +106,55 @@ def test_a_bad_file_is_refused_and_left_as_it_is(compare, move, content, cause, 
 def test_a_missing_file_is_an_error(compare, move):
     move("absent")
     assert compare(f"{MOVE} --accept nowhere.json")[0] == 2
+
+
+def away(loss):
+    message = f"loss 2 to {loss}, 8 of 8 steps applied; its twin: loss 2 to 1, 8 of 8 steps applied"
+    return {"verdict": "regressed", "message": message, "symptom": "its loss ends away"}
+
+
+def raising(text):
+    return lambda value: failing("", raised=Raised("AssertionError", text.format(value), "check"))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        away,
+        raising("loss {} against 1"),
+        raising("step 100000: the loss is {}, expected 1.0"),
+        raising("Expected 1.0 but got {}. At index (3, 5)"),
+    ],
+)
+def test_an_entry_covers_an_error_of_about_the_size_that_was_reviewed(compare, move, result):
+    move(result(1.002))
+    compare(f"{MOVE} --write-accepted ok.json")
+    for value, status in ((1.003, 0), (1.0001, 0), (1.5, 1), (0.2, 1), (65000, 1), ("nan", 1)):
+        move(result(value))
+        assert compare(f"{MOVE} --accept ok.json")[0] == status, value
+
+
+def test_an_entry_without_a_size_still_works_and_is_given_one(compare, move):
+    entry = ENTRY | {"failure": "its loss ends away", "torch": None, "hardware": None}
+    Path("ok.json").write_text(json.dumps({"version": 1, "accepted": [entry]}))
+    move(away(1.002))
+    status, output, _ = compare(f"{MOVE} --accept ok.json --fail-on blocking")
+    assert (status, "Accepted at any size: 1 change" in output) == (0, True)
+    assert "any size" not in compare(f"{MOVE} --write-accepted ok.json --fail-on blocking")[1]
+    move(away(65000))
+    assert compare(f"{MOVE} --accept ok.json --fail-on blocking")[0] == 1
+
+
+def test_a_failure_on_both_sides_blocks_once_it_has_grown(compare, record, save):
+    for torch, loss in (("2.4.1", 1.002), ("2.5.1", 1.003), ("2.6.0", 65000)):
+        save("reports", record({"a": away(loss)}, torch))
+    assert [compare(f"2.4.1 {new} --fail-on blocking")[0] for new in ("2.5.1", "2.6.0")] == [0, 1]
+
+
+def test_the_entries_of_another_move_are_kept_and_are_not_stale(compare, record, save):
+    for torch, verdict in (("2.4.1", "absent"), ("2.5.1", "reproduced"), ("2.6.0", "reproduced")):
+        save("reports", record({"a": verdict}, torch))
+    compare("2.4.1 2.6.0 --write-accepted ok.json")
+    reviewed = Path("ok.json").read_text()
+    assert compare("2.5.1 2.6.0 --write-accepted ok.json --fail-on blocking,stale")[0] == 0
+    assert (Path("ok.json").read_text(), '"a"' in reviewed) == (reviewed, True)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
@@ -7,6 +8,9 @@ from random import Random
 import pytest
 
 from ampsuite.compare.gate import Gate
+from ampsuite.compare.junit import as_junit, write_junit
+from ampsuite.compare.outstanding import exit_status
+from ampsuite.compare.render import as_json
 from ampsuite.compare.sides import compare_sides
 from ampsuite.matrix.nights import Nights
 from ampsuite.records import CaseText, Curve, Record, Throughput
@@ -21,7 +25,7 @@ PLACES = {
     "2.4.1-gpu-east": {"card": "A100", "runner": "east"},
     "2.4.1-gpu-west": {"card": "A100", "runner": "west"},
 }
-DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone")
+DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone", "link")
 
 
 def test_older_runs_keep_their_verdicts_and_timings_and_not_their_curves(record):
@@ -128,6 +132,10 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
                 file.write_bytes(file.read_bytes()[: chance.randrange(200)])
             elif each.damage == "reorder":
                 file.rename(file.with_name(f"{chance.random()}.json"))
+            elif each.damage == "link":
+                away = root / f"away-{each.night}-{each.job}"
+                file.parent.rename(away)
+                file.parent.symlink_to(away.absolute())
             elif each.damage == "duplicate":
                 again = root / "all" / str(last) / folder.name
                 again.mkdir(parents=True, exist_ok=True)
@@ -151,3 +159,58 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
             assert nightly == report, (trial, stored)
         outcomes.add((is_unmended(stored), report))
     assert outcomes == {(True, False), (False, False), (False, True)}
+
+
+NO_REFERENCE = {"verdict": "regressed", "symptom": "its twin does not learn"}
+# What may become of a team's case, and whether it has then been seen to be right.
+FATES = [
+    *[({"ours[fp16]": "absent", "ours[bf16]": "absent"}, True)] * 6,
+    ({"ours[fp16]": "absent", "ours[bf16]": "unsupported"}, True),
+    ({"ours[fp16]": "unsupported", "ours[bf16]": "unsupported"}, False),
+    ({"ours[fp16]": NO_REFERENCE, "ours[bf16]": NO_REFERENCE}, False),
+    ({"ours[fp16]": "regressed", "ours[bf16]": "absent"}, False),
+    ({"ours[fp16]": "error", "ours[bf16]": "absent"}, False),
+    ({"ours": "error"}, False),
+    ({"ours": "unsupported"}, False),
+]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_reader_passes_what_was_expected_and_not_seen_to_be_right(record, save, seed):
+    def run(chance, fate, torch):
+        texts = {name: CaseText(family="range") for name in IDS}
+        if "ours" not in fate:  # a case that cannot be imported has no text
+            texts["ours"] = CaseText(family="mine", folder=chance.choice(["", "mine"]))
+        return record(WORKS | fate, torch, cases=texts, partial=chance.random() < 0.1)
+
+    outcomes = set()
+    for trial in range(60):
+        chance, root = Random(f"{seed} {trial}"), Path(str(trial))
+        fate, is_right = chance.choice(FATES)
+        old = run(chance, chance.choice([fate, fate, *(each for each, _ in FATES)]), "2.4.1")
+        new = run(chance, fate, "2.5.1")
+        is_right &= not new.partial
+        save(root, old, new)
+        save(root / "tonight/records-job", new)
+        write_junit([new], root / "run.xml")
+        nights = Nights(root / "history", 1, root / "tonight", ["job"])
+        alone = (
+            exit_status([new]) == 0,
+            not is_red((root / "run.xml").read_text()),
+            build_overview(History([new]).columns()).green,
+            Gate(nights.compare(), fail_on=frozenset({"findings", "still-failing"})).passes,
+        )
+        assert set(alone) == {is_right}, (trial, new)
+
+        gate = Gate(compare_sides("2.4.1", "2.5.1", root)[0], fail_on=frozenset({"blocking"}))
+        data = json.loads(as_json(gate))
+        moved = {gate.passes, not is_red(as_junit(gate)), data["passes"], data["answer"] == "yes"}
+        assert moved in ({False}, {is_right}), (trial, old, new)
+        if old.results == new.results and not old.partial:
+            assert gate.passes == is_right, (trial, old, new)
+        outcomes.add((is_right, gate.passes))
+    assert outcomes == {(False, False), (True, False), (True, True)}
+
+
+def is_red(junit):
+    return "<failure" in junit or "<error" in junit
