@@ -126,6 +126,7 @@ def front_page():
         if folders:
             build_report(list(map(Path, folders)), Path("site"))
         page = Path("site/index.html").read_text(encoding="utf-8")
-        return "<h1>" in page, " ".join(re.sub(r"<[^>]*>", " ", page).split())
+        headline = re.search(r"<h1>.*?</h1>", page, re.DOTALL)[0]
+        return 'class="bad"' not in headline, " ".join(re.sub(r"<[^>]*>", " ", page).split())
 
     return read

@@ -58,8 +58,8 @@ def test_a_bug_that_was_not_seen_is_not_mended(record, save, front_page, later, 
         record(WORKS | lesser, later),
     )
     save("reports", *runs)
-    green, page = front_page("reports")
-    assert "1 of torch's own bugs is alive" in page
+    green, _ = front_page("reports")
+    assert [bug.status for bug in torch_bugs(History(runs).columns())] == ["alive"]
     assert green == ((later, lesser) == ("2.5.1", {"bug": "unsupported"}))
     (bug,) = torch_bugs(History([*runs, record({"bug": "absent"}, "2.6.0")]).columns())
     assert bug.status == "mended"

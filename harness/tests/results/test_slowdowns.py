@@ -94,10 +94,10 @@ def test_the_command_names_builds_that_can_be_installed(timed, channel, before, 
 
 def test_the_nightly_and_the_front_page_say_the_same_and_stay_green(timed, night, front_page):
     assert "Suspected" not in night(1, {"job": [timed({"fp32": 695})]}).stdout
-    assert "Nothing:" in front_page()[1]
+    assert "nothing needs attention" in front_page()[1]
     done = night(2, {"job": [timed({"fp32": 347})]})
     green, page = front_page()
-    assert (done.exit_code, green, "Nothing:" in page) == (0, True, False)
+    assert (done.exit_code, green, "nothing needs attention" in page) == (0, True, False)
     for text in ("347 samples/s, 50% under the run before (695)", "ampsuite ab --", "2026-01-01"):
         assert text in done.stdout
         assert text in page

@@ -159,7 +159,7 @@ def test_the_report_lists_what_is_new_first_and_each_finding_has_its_script(run,
     mended = finding("a-mended", known=True)
     save("reports", run(OLD, mended), run(OLD, NEW, torch="2.5.1"))
     green, page = front_page("reports")
-    assert (green, "The sweep has 1 new finding" in page) == (False, True)
+    assert (green, "1 new sweep finding" in page) == (False, True)
     sweep = Path("site/sweep.html").read_text(encoding="utf-8")
     places = [sweep.index(f"findings/{each.id}.html") for each in (NEW, OLD, mended)]
     assert places == sorted(places)
