@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ampsuite.ab.process import NotTimed, Process, Side, WorkerError
+from ampsuite.ab.process import Process, Side, WorkerError
 from ampsuite.device_lock import alone_on
 from ampsuite.paired import MIN_ROUNDS, Wave, block_steps, estimate, judge, summarize, timed_round
 from ampsuite.records import Ratio
@@ -17,10 +17,13 @@ from ampsuite.records import Ratio
 CONFIDENCE = 0.95  # that every interval in the table, at every look, holds its true ratio
 PROCESSES_PER_LOOK = 3  # on each side
 
-_SECONDS_PER_PROCESS = 0.7
 # Another process has just emptied the caches. Refilling them costs both sides the same, which would
 # pull the ratio towards 1, so steps shorter than this get an untimed lead-in.
-_SHORT_STEP_SECONDS = 0.1
+_SHORT_STEP_SECONDS = 0.03
+
+
+class NotTimed(Exception):
+    """Nothing is broken, but one side cannot time the workload."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class TimingPlan:
     seconds: float = 60.0  # for each workload; the first look is always finished
     timeout: float = 600.0  # for one request
     together: bool = True  # False: the device takes one process at a time
+    process_seconds: float = 0.7  # of timed blocks, for each process and workload
+    widest: float = math.inf  # an interval whose high over low is more than this gets another look
 
     @property
     def width(self) -> int:
@@ -72,7 +77,7 @@ def compare(
     progress: Callable[[str], None] = lambda text: None,
 ) -> list[Ratio]:
     # Bonferroni: every look at every workload is a chance of a false alarm, used or not.
-    error_rate = (1 - CONFIDENCE) / (plan.looks * len(workloads))
+    error_rate = (1 - CONFIDENCE) / (plan.looks * max(len(workloads), 1))
     rows = [_Timings(workload) for workload in workloads]
     undecided = rows
     with alone_on(plan.device):
@@ -82,15 +87,19 @@ def compare(
             progress(f"Look {look} of at most {plan.looks}: {len(undecided)} to time")
             for _ in range(PROCESSES_PER_LOOK // plan.width):
                 _run_wave(base, new, undecided, plan)
-            undecided = [
-                row
-                for row in undecided
-                if not row.failure and _ratio(row, error_rate, plan).verdict == "inconclusive"
-            ]
+            undecided = [row for row in undecided if _needs_another_look(row, error_rate, plan)]
             # The next look may meet more load than this one did.
             if not undecided or time.monotonic() + 1.3 * (time.monotonic() - started) > deadline:
                 break
     return [row.failure or _ratio(row, error_rate, plan) for row in rows]
+
+
+def _needs_another_look(row: _Timings, error_rate: float, plan: TimingPlan) -> bool:
+    if row.failure:
+        return False
+    interval = estimate(row.waves, error_rate)
+    is_wide = interval.high / interval.low > plan.widest
+    return is_wide or judge(interval, plan.margin) == "inconclusive"
 
 
 def _ratio(row: _Timings, error_rate: float, plan: TimingPlan) -> Ratio:
@@ -134,24 +143,28 @@ def _time_group(
             try:
                 while waiting:
                     row = waiting.pop(0)
-                    figures[row.workload] = _measure(processes, row.workload, plan.device)
-            except NotTimed as reason:
-                row.failure = Ratio(row.workload.name, "inconclusive", message=str(reason))
+                    try:
+                        figures[row.workload] = _measure(processes, row.workload, plan)
+                    except NotTimed as why:
+                        row.failure = Ratio(row.workload.name, "inconclusive", message=str(why))
             except WorkerError as error:
                 row.failure = Ratio(row.workload.name, "error", message=str(error))
     return figures
 
 
-def _measure(processes: Sequence[Process], workload: WorkOrder, device: str) -> list[_Figure]:
+def _measure(processes: Sequence[Process], workload: WorkOrder, plan: TimingPlan) -> list[_Figure]:
     """The processes load side by side, and then run one at a time."""
     for process in processes:
         process.send(*workload.request)
     loaded = [process.receive() for process in processes]
+    for process, reply in zip(processes, loaded, strict=True):
+        if "unmeasurable" in reply:
+            raise NotTimed(f"not timed on the {process.side.name} side: {reply['unmeasurable']}")
     step_seconds = statistics.geometric_mean(reply["seconds"] for reply in loaded)
-    steps = block_steps(device, step_seconds)
+    steps = block_steps(plan.device, step_seconds)
     lead_in = math.ceil(steps / 2) if step_seconds < _SHORT_STEP_SECONDS else 0
     block = ("time_block", lead_in, steps, random.randrange(os.cpu_count() or 1))
-    count = max(MIN_ROUNDS, round(_SECONDS_PER_PROCESS / (steps * step_seconds)))
+    count = max(MIN_ROUNDS, round(plan.process_seconds / (steps * step_seconds)))
     rounds = [
         timed_round(processes, lambda each: each.ask(*block)["seconds"]) for _ in range(count)
     ]

@@ -29,10 +29,6 @@ class WorkerError(Exception):
     """A request raised, or its process died or hung."""
 
 
-class NotTimed(WorkerError):
-    """Nothing is broken, but this side cannot time the workload."""
-
-
 class Process:
     def __init__(self, side: Side, device: str, threads: int, timeout: float) -> None:
         self.side = side
@@ -71,8 +67,6 @@ class Process:
         if not line:
             raise self._failure(self._cause_of_death())
         reply: dict[str, Any] = json.loads(line)
-        if "unmeasurable" in reply:
-            raise NotTimed(f"not timed on the {self.side.name} side: {reply['error']}")
         if "error" in reply:
             raise self._failure(reply["error"])
         return reply

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ampsuite.ab.experiment import CONFIDENCE, TimingPlan, WorkOrder, compare
+from ampsuite.ab.process import Side
 from ampsuite.ab.sides import can_share_card, open_side, survey
 from ampsuite.ab.workloads import CaseChoice
 from ampsuite.envs import Environments, Target
@@ -19,21 +20,32 @@ def run_comparison(
     plan: TimingPlan,
     say: Callable[[str], None],
 ) -> Record:
-    started, clock = now(), time.monotonic()
-    environments.check_space(targets)
+    environments.check_space(targets, at_once=2)
     for target in targets:
         environments.identity(target)  # a wrong path is told before the other side is installed
     with (
         open_side(environments, "base", targets[0]) as base,
         open_side(environments, "new", targets[1]) as new,
     ):
-        old = survey(base, plan, cases)
-        workloads = [*(cases.among(old.workloads) if cases else []), *steps]
-        current = survey(new, plan, cases)
-        if plan.device == "cuda" and not can_share_card(base, new, plan):
-            say("The card takes one process at a time, so the sides run one after the other.")
-            plan = dataclasses.replace(plan, together=False)
-        ratios = compare(base, new, workloads, plan, say)
+        return compare_sides(base, new, steps, cases, plan, say)
+
+
+def compare_sides(
+    base: Side,
+    new: Side,
+    orders: Sequence[WorkOrder],
+    cases: CaseChoice | None,
+    plan: TimingPlan,
+    say: Callable[[str], None],
+) -> Record:
+    started, clock = now(), time.monotonic()
+    old = survey(base, plan, cases)
+    workloads = [*(cases.among(old.workloads) if cases else []), *orders]
+    current = survey(new, plan, cases)
+    if plan.device == "cuda" and not can_share_card(base, new, plan):
+        say("The GPU takes one process at a time, so the sides run one after the other.")
+        plan = dataclasses.replace(plan, together=False)
+    ratios = compare(base, new, workloads, plan, say)
     comparison = Comparison(old.environment, ratios, CONFIDENCE, plan.margin)
     return Record(
         current.environment,

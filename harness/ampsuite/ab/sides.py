@@ -24,13 +24,9 @@ class Survey:
 @contextlib.contextmanager
 def open_side(environments: Environments, name: str, target: Target) -> Iterator[Side]:
     with environments.open(target) as prepared:
-        # Dozens of processes will import torch, and compiling it anew triples what each costs.
-        variables = {
-            **prepared.variables,
-            "PYTHONPYCACHEPREFIX": str(environments.home / "bytecode"),
-        }
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)
-        yield Side(name, prepared.python, variables, prepared.packages)
+        yield Side(
+            name, prepared.python, environments.with_bytecode(prepared).variables, prepared.packages
+        )
 
 
 def survey(side: Side, plan: TimingPlan, cases: CaseChoice | None) -> Survey:

@@ -58,12 +58,13 @@ def stream(step: Callable[[], object], count: int) -> None:
         sys.modules["torch"].cuda.synchronize()
 
 
-def case_workloads(own: Sequence[str]) -> dict[str, "Timeable"]:
-    from ampsuite.locate import adopt, case_files, own_folders
+def case_workloads(own: Sequence[str], case: str | None = None) -> dict[str, "Timeable"]:
+    """Of every case, or of one, which then does not depend on the others being importable."""
+    from ampsuite.locate import adopt, case_files, case_id, own_folders
     from ampsuite.runner.workloads import workloads
 
     adopt(map(Path, own))
-    return workloads(case_files(own_folders()))
+    return workloads(file for file in case_files(own_folders()) if case in (None, case_id(file)))
 
 
 class Worker:
@@ -100,13 +101,15 @@ class Worker:
         from ampsuite.runner.workloads import Unmeasurable
 
         self._unload()
-        workload = case_workloads(own)[name]
+        workload = case_workloads(own, name.partition("/")[0])[name]
+        gc.freeze()  # each load collects twice, and walking torch's modules takes 0.2 s a time
         try:
             trainer = self._loaded.enter_context(workload.start(self._device, precision))
         except Unmeasurable as reason:
-            return {"error": str(reason), "unmeasurable": True}
+            return {"unmeasurable": str(reason)}
         self._advance, self._skipped = trainer.advance, trainer.skipped
-        return {**self._warm_up(), "batch": trainer.batch}
+        self._notice_threads()
+        return {"seconds": self._time(1), "batch": trainer.batch}  # `start` has warmed it up
 
     def load_step(self, file: str, function: str) -> dict[str, Any]:
         self._unload()
@@ -150,9 +153,12 @@ class Worker:
         queued = waited() - queued
         return max(time.perf_counter() - started - queued, 1e-9) / steps
 
-    def _warm_up(self) -> dict[str, Any]:
+    def _notice_threads(self) -> None:
         if "torch" in sys.modules and sys.modules["torch"].get_num_threads() > 1:
             self._one_core = False  # the workload has asked for threads of its own
+
+    def _warm_up(self) -> dict[str, Any]:
+        self._notice_threads()
         spent, done, steps = 0.0, 0, 1
         while True:
             seconds = self._time(steps)

@@ -22,6 +22,10 @@ def step_workloads(steps: Sequence[str]) -> list[WorkOrder]:
     return workloads
 
 
+def case_order(name: str, precision: str, own: Sequence[Path]) -> WorkOrder:
+    return WorkOrder(f"{name} {precision}", ("load_case", name, precision, *map(str, own)))
+
+
 @dataclass(frozen=True)
 class CaseChoice:
     own: Sequence[Path]  # a team's folders of cases
@@ -36,7 +40,7 @@ class CaseChoice:
                 raise UserError(f"there is no workload {name!r}; choose from {', '.join(known)}")
             chosen += forms
         return [
-            WorkOrder(f"{name} {precision}", ("load_case", name, precision, *map(str, self.own)))
+            case_order(name, precision, self.own)
             for name in dict.fromkeys(chosen)
             for precision in self.precisions
         ]

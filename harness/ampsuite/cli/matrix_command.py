@@ -47,6 +47,13 @@ def command(
     ] = None,
     slow: Annotated[bool, typer.Option("--slow", help="Include the slow cases.")] = False,
     no_throughput: Annotated[bool, typer.Option("--no-throughput", help="Time nothing.")] = False,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RELEASE|PATH",
+            help="Time each release in pairs against this one. Default: the newest of two or more.",
+        ),
+    ] = None,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write only records.")] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For records and report.")] = Path(
         "reports"
@@ -73,13 +80,16 @@ def command(
     """
     from ampsuite.compare.junit import write_junit
     from ampsuite.envs.children import resumable
-    from ampsuite.envs.environments import Environments, Target, tell
+    from ampsuite.envs.environments import Environments, Target, parse_target, tell
     from ampsuite.envs.fingerprint import circumstances
     from ampsuite.matrix.cells import Cell, case_options, check_device
     from ampsuite.matrix.cluster import Cluster
     from ampsuite.matrix.layout import lay_out, with_sbatch_flags
+    from ampsuite.matrix.pairs import Pairing
     from ampsuite.matrix.run import Matrix, run_here
     from ampsuite.matrix.summary import exit_status, print_summary
+    from ampsuite.records import environment_error
+    from ampsuite.records.problems import timing_problem
     from ampsuite.releases import release_names
     from ampsuite.settings import case_folders, load_settings
 
@@ -92,6 +102,8 @@ def command(
         raise UserError("name what to run on: --torch 2.4.1,2.16.0, --torch all, or --python PATH")
     check_device(device)
     _check_slurm(slurm, discard, sbatch)
+    if reference and no_throughput:
+        raise UserError("--reference is for timing, so it does not go with --no-throughput")
     if junitxml:
         _clear(junitxml)
     own = case_folders(cases, settings)
@@ -100,6 +112,8 @@ def command(
     cards = gpu if gpu is not None else ",".join(settings.cards) or None
     selection = [*_selection(case or [], keyword, own), *sweep]
     cells = lay_out(Cell(device, options=options), selection, cards, cluster, slurm)
+    base = parse_target(reference) if reference else None
+    pairing = None if no_throughput else Pairing(own, base)
 
     with (
         resumable(),
@@ -112,8 +126,19 @@ def command(
             say=lambda text: tell(f"  {text}"),
         ) as environments,
     ):
+        if base:
+            environments.identity(base)  # a wrong path is told before anything is installed
         state = circumstances(own, on_this_machine=not slurm)
-        matrix = Matrix(environments, targets, cells, out, tell, circumstances=state, fresh=fresh)
+        matrix = Matrix(
+            environments,
+            targets,
+            cells,
+            out,
+            tell,
+            circumstances=state,
+            fresh=fresh,
+            pairing=pairing,
+        )
         if slurm:
             Cluster(matrix, cluster).run()
         else:
@@ -121,7 +146,10 @@ def command(
         by_target = matrix.finish()
     print_summary(by_target)
     if junitxml:
-        write_junit(itertools.chain(*by_target.values()), junitxml)
+        records = list(itertools.chain(*by_target.values()))
+        untimed = [(r.environment, timing_problem(r)) for r in records if r.comparison]
+        errors = [environment_error(where, str(why)) for where, why in untimed if why]
+        write_junit([*(record for record in records if not record.comparison), *errors], junitxml)
     if discard:
         print(environments.peak_text)
     print(f"Records: {out / 'runs'}", flush=True)

@@ -29,6 +29,9 @@ from ampsuite.releases import CHANNELS, release_name
 
 Target = str | Path  # a release's name, or the user's interpreter
 
+# All in which the variables of one environment differ from another's, or from the user's.
+OWN_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE")
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -111,6 +114,16 @@ class Environments:
         else:
             yield self._prepared(python_of(self._keep(found)))
 
+    def with_bytecode(self, prepared: Prepared) -> Prepared:
+        """For work that imports torch dozens of times: compiling it anew triples what each costs.
+
+        If the user wants no bytecode beside the sources, it goes into our own folder.
+        """
+        variables = dict(prepared.variables)
+        if variables.pop("PYTHONDONTWRITEBYTECODE", None):
+            variables["PYTHONPYCACHEPREFIX"] = str(self.home / "bytecode")
+        return dataclasses.replace(prepared, variables=variables)
+
     def identity(self, target: Target) -> str:
         """Differs whenever the target stands for other packages. Nothing is installed for it."""
         return digest(self._look_up(target), self._uv.sources, self._extras)
@@ -132,7 +145,7 @@ class Environments:
     def patches_between(self, low: str, high: str) -> list[str]:
         return patches_between(self._uv, self._index, low, high)
 
-    def check_space(self, targets: Sequence[Target]) -> None:
+    def check_space(self, targets: Sequence[Target], at_once: int = 1) -> None:
         """Refuses at once what would fill the disk halfway through."""
         recipes = [self._recipe(target, target) for target in targets if isinstance(target, str)]
         unbuilt = [r for r in recipes if r.version in CHANNELS or not is_built(self._kept(r))]
@@ -140,7 +153,8 @@ class Environments:
         if len(sizes) > 1 and not self._discard:
             needed = sum(min(size, disk.USUAL_INSTALL) for size in sizes)
             disk.require_space(self.home, needed, "--discard needs less, and ")
-        disk.require_space(self.home, max(sizes, default=0))
+        held = sum(min(size, disk.USUAL_INSTALL) for size in sizes[1:at_once])
+        disk.require_space(self.home, held + max(sizes, default=0))
 
     def _look_up(self, target: Target) -> Recipe | Borrowed:
         if target not in self._known:

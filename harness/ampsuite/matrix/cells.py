@@ -27,6 +27,10 @@ class Cell:
     options: tuple[str, ...] = ()  # further words for `ampsuite run`
     card: str | None = None  # the settings' name for the type of card that Slurm is asked for
 
+    @property
+    def subject(self) -> str:
+        return "the GPU profiles" if self.profiles else "the cases"
+
     def run(self, prepared: Prepared, seconds: float | None = None) -> list[Record]:
         with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
             out = Path(name)

@@ -12,6 +12,7 @@ from ampsuite.envs.children import Finished, end_of
 from ampsuite.errors import UserError
 from ampsuite.matrix import slurm
 from ampsuite.matrix.job import NodeWork, reported_failure
+from ampsuite.matrix.pairs import Pair
 from ampsuite.matrix.run import Matrix, Task
 from ampsuite.matrix.slurm import JobState
 from ampsuite.matrix.summary import exit_status, tally
@@ -53,32 +54,35 @@ class Cluster:
         self._matrix, self._settings = matrix, settings
         self._root = matrix.out.absolute() / ".slurm" / matrix.name
         self._jobs: dict[str, _Job] = {}  # by the task's key
+        self._earlier_logs = set(self._root.glob("*"))
 
     def run(self) -> None:
         tasks = list(self._matrix.tasks())  # builds them all here: a node may have no network
         try:
-            unsent = [task for task in tasks if not self._adopt(task)]
-            self._remove_earlier_logs()
-            for task in unsent:
-                self._submit(task, attempt=1)
-            self._wait()
+            self._run_jobs(tasks)
+            # Only now is it known what each release can time, and so which is the reference.
+            self._run_jobs(list(self._matrix.pairs()))
+            for folder in self._earlier_logs:
+                shutil.rmtree(folder, ignore_errors=True)
         except KeyboardInterrupt:
             self._keep_what_is_there()
             raise
         finally:
             self._cancel_all()
 
+    def _run_jobs(self, tasks: list[Task]) -> None:
+        for task in [task for task in tasks if not self._adopt(task)]:
+            self._submit(task, attempt=1)
+        self._wait()
+
     def _adopt(self, task: Task) -> bool:
         """A controller that was killed, or lost its terminal, leaves its jobs running."""
         if entry := self._matrix.journal.recall(_entry(task)):
             job_id, folder, attempt = entry
             self._jobs[task.key] = _Job(task, job_id, self._root / folder, attempt, time.time())
+            self._earlier_logs.discard(self._root / folder)
             self._say(task, f"job {job_id} was sent before the interruption")
         return bool(entry)
-
-    def _remove_earlier_logs(self) -> None:
-        for folder in {*self._root.glob("*")} - {job.folder for job in self._jobs.values()}:
-            shutil.rmtree(folder, ignore_errors=True)
 
     def _submit(self, task: Task, attempt: int) -> None:
         folder = self._root / uuid.uuid4().hex[:12]
@@ -167,7 +171,11 @@ class Cluster:
             self._root.parent.rmdir()
 
     def _say(self, task: Task, text: str) -> None:
-        where = ", GPU profiles" if task.cell.profiles else f" on {task.cell.card or 'Slurm'}"
+        where = f" on {task.cell.card or 'Slurm'}"
+        if isinstance(task.cell, Pair):
+            where += f", against {task.cell.reference.target}"
+        elif task.cell.profiles:
+            where = ", GPU profiles"
         self._matrix.say(f"{task.target}{where}: {text}")
 
 

@@ -1,10 +1,11 @@
-"""The cells of a matrix: which are still to run, and the records of those that have."""
+"""The cells and paired timings of a matrix: which are still to run, and the others' records."""
 
 import contextlib
 import dataclasses
+import itertools
 import tempfile
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,17 +14,18 @@ from ampsuite.envs.fingerprint import digest
 from ampsuite.envs.journal import Journal
 from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell, execute, failure_of
+from ampsuite.matrix.pairs import Pair, Pairing, Reference, timed_in
 from ampsuite.matrix.summary import exit_status, tally
-from ampsuite.records import Record, read_record, write_record
-from ampsuite.releases import CHANNELS
+from ampsuite.records import Environment, Record, read_record, write_record
+from ampsuite.releases import CHANNELS, release_order
 
 
 @dataclass(frozen=True)
 class Task:
-    """A cell that is ready to run."""
+    """A cell or a pair that is ready to run."""
 
     target: Target
-    cell: Cell
+    cell: Cell | Pair
     prepared: Prepared
     key: str  # the same after an interruption, unless the result could differ
 
@@ -41,29 +43,48 @@ class Matrix:
         *,
         circumstances: str,
         fresh: bool = False,
+        pairing: Pairing | None = None,
     ) -> None:
         self._environments, self._circumstances = environments, circumstances
         self._cells = {target: _on_channel(cells, target) for target in targets}
+        self._pairing = pairing if pairing and (pairing.reference or len(targets) > 1) else None
+        self._order = list(targets)
+        if self._pairing:  # the reference goes first, so that it is installed only once
+            self._order.sort(key=self._merit, reverse=True)
         self._done: dict[tuple[Target, Cell], list[Record]] = {}
+        self._paired: dict[Target, dict[str, list[Record]]] = {target: {} for target in targets}
+        self._open: dict[Target, tuple[Prepared | Unavailable, contextlib.ExitStack]] = {}
         self.out, self.say = out, say
         self.journal = Journal(out / ".matrix", fresh=fresh)
         self.name = f"ampsuite-{digest(out.resolve(), circumstances, targets, cells)}"
 
-    def tasks(self) -> Generator[Task, None, None]:
-        """Each unfinished cell. A throw-away environment lasts until the next one is asked for."""
-        self._environments.check_space([t for t in self._cells if not self._is_finished(t)])
-        for number, (target, cells) in enumerate(self._cells.items(), 1):
-            self.say(f"[{number}/{len(self._cells)}] {'torch ' * isinstance(target, str)}{target}")
-            try:
-                if pending := [cell for cell in cells if not self._resume(target, cell)]:
-                    with self._environments.open(target) as prepared:
-                        for cell in pending:
-                            yield Task(target, cell, prepared, self._key(target, cell))
-            except Unavailable as error:
-                self.say(f"  error: {error}")
-                for cell in (cell for cell in cells if (target, cell) not in self._done):
-                    self._done[target, cell] = self._errors(target, cell, error)
-                    self._save(self._done[target, cell])
+    def tasks(self, with_pairs: bool = False) -> Generator[Task, None, None]:
+        """Each unfinished cell, and if asked each target's pairs, once its cells are settled.
+
+        A throw-away environment lasts until the next one is asked for, unless it is a reference.
+        """
+        unfinished = [target for target in self._order if not self._is_finished(target)]
+        self._environments.check_space(unfinished, at_once=2 if self._pairing else 1)
+        try:
+            for number, target in enumerate(self._order, 1):
+                self.say(
+                    f"[{number}/{len(self._order)}] {'torch ' * isinstance(target, str)}{target}"
+                )
+                yield from self._cell_tasks(target)
+                if with_pairs:
+                    yield from self._pair_tasks(target)
+                if not self._is_reference(target):
+                    self._close(target)
+        finally:
+            self._close(*self._open)
+
+    def pairs(self) -> Iterator[Task]:
+        """The unfinished pairs of all targets, for a caller that has settled every cell."""
+        try:
+            for target in self._order:
+                yield from self._pair_tasks(target)
+        finally:
+            self._close(*self._open)
 
     def settle(self, task: Task, folder: Path, failure: str) -> list[Record]:
         """Takes what the task left in `folder` as its result. `failure` is how it ended badly."""
@@ -74,7 +95,10 @@ class Matrix:
         names = self._save(records)
         if exit_status(records) != 2:  # a broken environment is worth another try
             self.journal.remember(task.key, names)
-        self._done[task.target, task.cell] = records
+        if isinstance(task.cell, Pair):
+            self._paired[task.target][task.key] = records
+        else:
+            self._done[task.target, task.cell] = records
         return records
 
     def rescue(self, task: Task, folder: Path) -> None:
@@ -82,13 +106,103 @@ class Matrix:
         self._save(task.cell.written(task.prepared, folder))
 
     def finish(self) -> dict[Target, list[Record]]:
+        """Each target's runs, and then its comparisons with the reference."""
         self.journal.finish()
         return {
-            target: [record for cell in cells for record in self._done[target, cell]]
+            target: [
+                *(record for cell in cells for record in self._done[target, cell]),
+                *itertools.chain(*self._paired[target].values()),
+            ]
             for target, cells in self._cells.items()
         }
 
-    def _errors(self, target: Target, cell: Cell, error: Unavailable) -> list[Record]:
+    def _cell_tasks(self, target: Target) -> Iterator[Task]:
+        cells = self._cells[target]
+        try:
+            for cell in cells:
+                if records := self._resume(self._key(target, cell), cell):
+                    self._done[target, cell] = records
+            for cell in (cell for cell in cells if (target, cell) not in self._done):
+                yield Task(target, cell, self._prepare(target), self._key(target, cell))
+        except Unavailable as error:
+            self.say(f"  error: {error}")
+            for cell in (cell for cell in cells if (target, cell) not in self._done):
+                self._done[target, cell] = self._errors(target, cell, error)
+                self._save(self._done[target, cell])
+
+    def _pair_tasks(self, target: Target) -> Iterator[Task]:
+        for cell, run in self._timed_runs(target):
+            assert self._pairing is not None
+            reference = self._reference(cell, run)
+            if reference.target == target:
+                continue
+            pair = Pair(cell, run, reference, self._pairing.cases)
+            key = digest(self._key(target, cell), run.environment.hardware, pair.workloads)
+            try:
+                key = digest(key, self._environments.identity(reference.target))
+                if records := self._resume(key, pair):
+                    self._paired[target][key] = records
+                    continue
+                base, new = map(self._prepare, (reference.target, target))
+            except Unavailable as error:
+                self.say(f"  error: {error}")
+                self._paired[target][key] = self._errors(target, pair, error)
+                self._save(self._paired[target][key])
+            else:
+                base, new = map(self._environments.with_bytecode, (base, new))
+                yield Task(target, dataclasses.replace(pair, base=base), new, key)
+
+    def _timed_runs(self, target: Target) -> Iterator[tuple[Cell, Record]]:
+        for cell in self._cells[target] if self._pairing else ():
+            yield from ((cell, run) for run in self._done.get((target, cell), []) if run.throughput)
+
+    def _reference(self, cell: Cell, run: Record) -> Reference:
+        """The one asked for, or else the newest target that was timed on this run's hardware.
+
+        The newest release may not install, or may have dropped the GPU.
+        """
+        asked = self._pairing.reference if self._pairing else None
+        hardware = cell.card, run.environment.hardware
+        for target in (each for each in self._order if asked in (None, each)):
+            for its_cell, its_run in self._timed_runs(target):
+                if (its_cell.card, its_run.environment.hardware) == hardware:
+                    return Reference(target, its_run.environment, frozenset(timed_in(its_run)))
+        assert asked
+        version, device = self._environments.version(asked), run.environment.device
+        return Reference(asked, Environment(version, device, channel=_channel(asked)))
+
+    def _is_reference(self, target: Target) -> bool:
+        if self._pairing and self._pairing.reference:
+            return target == self._pairing.reference
+        return any(self._reference(*run).target == target for run in self._timed_runs(target))
+
+    def _merit(self, target: Target) -> tuple[object, ...]:
+        """As a reference: the one asked for, then the newest, then a numbered release."""
+        is_asked = self._pairing is not None and target == self._pairing.reference
+        with contextlib.suppress(Unavailable):  # it is told in its turn
+            self._environments.identity(target)  # asks what a channel or an interpreter stands for
+        version = self._environments.version(target).partition("+")[0]
+        is_numbered = isinstance(target, str) and target not in CHANNELS
+        return is_asked, version[0].isdigit(), release_order(version), is_numbered
+
+    def _prepare(self, target: Target) -> Prepared:
+        """Opens the target's environment once. A reference that failed is not installed again."""
+        if target not in self._open:
+            stack = contextlib.ExitStack()
+            try:
+                self._open[target] = stack.enter_context(self._environments.open(target)), stack
+            except Unavailable as error:
+                self._open[target] = error, stack
+        prepared, _ = self._open[target]
+        if isinstance(prepared, Unavailable):
+            raise prepared
+        return prepared
+
+    def _close(self, *targets: Target) -> None:
+        for target in self._open.keys() & targets:
+            self._open.pop(target)[1].close()
+
+    def _errors(self, target: Target, cell: Cell | Pair, error: Unavailable) -> list[Record]:
         return cell.errors(self._environments.version(target), str(error))
 
     def _save(self, records: list[Record]) -> list[str]:
@@ -97,14 +211,13 @@ class Matrix:
     def _key(self, target: Target, cell: Cell) -> str:
         return digest(self._circumstances, self._environments.identity(target), cell)
 
-    def _resume(self, target: Target, cell: Cell) -> bool:
-        if records := self._recall(target, cell):
-            self._done[target, cell] = records
-            self.say(f"  finished before the interruption: {tally(records)}")
-        return bool(records)
+    def _resume(self, key: str, cell: Cell | Pair) -> list[Record]:
+        if records := self._recall(key):
+            self.say(f"  {cell.subject} finished before the interruption: {tally(records)}")
+        return records
 
-    def _recall(self, target: Target, cell: Cell) -> list[Record]:
-        names = self.journal.recall(self._key(target, cell)) or []
+    def _recall(self, key: str) -> list[Record]:
+        names = self.journal.recall(key) or []
         try:
             return [read_record(self.out / "runs" / name) for name in names]
         except UserError:  # deleted or damaged since
@@ -113,14 +226,14 @@ class Matrix:
     def _is_finished(self, target: Target) -> bool:
         if isinstance(target, Path) or target in CHANNELS:
             return False  # finding out takes a process or a request, and may fail
-        return all(self._recall(target, cell) for cell in self._cells[target])
+        return all(self._recall(self._key(target, cell)) for cell in self._cells[target])
 
 
 def run_here(matrix: Matrix) -> None:
-    """One cell after another, with one environment at a time."""
-    with contextlib.closing(matrix.tasks()) as tasks:
+    """One cell after another, with one environment at a time beside the reference."""
+    with contextlib.closing(matrix.tasks(with_pairs=True)) as tasks:
         for task in tasks:
-            matrix.say(f"  running the {'GPU profiles' if task.cell.profiles else 'cases'}")
+            matrix.say(f"  running {task.cell.subject}")
             started = time.monotonic()
             with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
                 folder = Path(name)
@@ -134,6 +247,9 @@ def run_here(matrix: Matrix) -> None:
             matrix.say(f"  {tally(records)} ({time.monotonic() - started:.0f} s)")
 
 
+def _channel(target: Target) -> str | None:
+    return str(target) if target in CHANNELS else None
+
+
 def _on_channel(cells: Sequence[Cell], target: Target) -> list[Cell]:
-    channel = str(target) if target in CHANNELS else None
-    return [dataclasses.replace(cell, channel=channel) for cell in cells]
+    return [dataclasses.replace(cell, channel=_channel(target)) for cell in cells]

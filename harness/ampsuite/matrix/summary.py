@@ -17,6 +17,7 @@ from ampsuite.records.problems import (
     column_problem,
     is_card_profile,
     ran_something,
+    timing_problem,
 )
 from ampsuite.records.sweep import Sweep
 from ampsuite.records.timeline import hardware_of
@@ -36,7 +37,8 @@ def exit_status(records: Sequence[Record]) -> int:
 def tally(records: Sequence[Record]) -> str:
     if trouble := next(filter(None, map(_trouble, records)), None):
         return f"error: {trouble}"
-    counts = Counter(result.verdict for record in records for result in record.results)
+    counts = Counter[str](result.verdict for record in records for result in record.results)
+    counts.update(each.verdict for r in records if r.comparison for each in r.comparison.ratios)
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     return "; ".join([verdicts, *(_sweep_tally(r.sweep) for r in records if r.sweep)])
 
@@ -46,7 +48,9 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
     rows = [
         (_label(target, record), record) for target in by_target for record in by_target[target]
     ]
-    ordinary = [row for row in rows if not is_card_profile(row[1].environment)]
+    ordinary = [
+        (label, r) for label, r in rows if not (r.comparison or is_card_profile(r.environment))
+    ]
     console.print(_columns_table(ordinary))
     if profiles := [row for row in rows if is_card_profile(row[1].environment)]:
         console.print("Kernels in the wheel, by GPU profile (emulated: no card ran anything)")
@@ -61,7 +65,7 @@ def _sweep_tally(sweep: Sweep) -> str:
 
 
 def _trouble(record: Record) -> str | None:
-    problem = column_problem(record)
+    problem = timing_problem(record) if record.comparison else column_problem(record)
     if problem is None:
         return None
     return one_line(problem.detail if problem.kind == "environment" else str(problem), 900)
@@ -146,7 +150,11 @@ def _problems(rows: Sequence[_Row]) -> Iterator[str]:
         trouble = _trouble(record)
         if trouble and (label, trouble) not in told:  # and not again for each profile
             told.add((label, trouble))
-            answer = "no full answer" if ran_something(record) else "no verdict on torch"
+            answer = (
+                "no full answer"
+                if ran_something(record) or record.comparison
+                else "no verdict on torch"
+            )
             yield f"{name}: error, and {answer}: {trouble}"
         if record.sweep:
             yield f"{name}: {_sweep_tally(record.sweep)}"

@@ -1,5 +1,6 @@
 """`matrix --slurm` on the real Slurm that `.ci/with-slurm` starts, and never on any other."""
 
+import json
 import os
 import shutil
 import signal
@@ -129,4 +130,18 @@ def test_ctrl_c_cancels_the_jobs_and_the_same_command_resumes(start, machine):
     assert controller.returncode == 0, output
     assert sorted(run["torch"] for run in machine.runs()) == ["2.4.1", "2.5.1", "2.5.1"]
     assert {run["SLURM_JOB_PARTITION"] for run in machine.runs()} == {"spot"}
+    assert not Path("reports/.slurm").exists()
+
+
+def test_each_pair_is_a_job_on_its_gpus_nodes(start, machine, monkeypatch):
+    seconds = {"2.4.1": {"fused-adam fp32": 2}, "2.5.1": {"fused-adam fp32": 1}}
+    monkeypatch.setenv("STAND_IN_TIMES", json.dumps(seconds))
+    settings = 'cards.cheap = { partition = "spot" }'
+    controller = start(settings, "--torch", "2.4.1,2.5.1", "--no-report")
+    output, _ = controller.communicate(timeout=100)
+    assert controller.returncode == 0, output
+    *_, job = machine.runs()
+    assert (job["torch"], job["against"], job["SLURM_JOB_PARTITION"]) == ("2.4.1", "2.5.1", "spot")
+    (paired,) = (r for r in map(read_record, find_records(Path("reports/runs"))) if r.comparison)
+    assert (paired.environment.runner, paired.comparison.base.runner) == ("cheap", "cheap")
     assert not Path("reports/.slurm").exists()
