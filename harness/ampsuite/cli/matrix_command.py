@@ -8,6 +8,7 @@ import typer
 
 from ampsuite.cli import environment_options as shared
 from ampsuite.cli.case_options import Cases
+from ampsuite.cli.output_files import JUNIT, claim_output
 from ampsuite.errors import UserError
 
 # For --sweep[=MODE,...], since typer has no option whose value may be left out.
@@ -78,7 +79,9 @@ def command(
 
     --sweep also sweeps each release for torch's own bugs; --sweep=MODE,... chooses the modes.
     """
+    from ampsuite.compare.accepted import accepted_by_team
     from ampsuite.compare.junit import write_junit
+    from ampsuite.compare.outstanding import exit_status
     from ampsuite.envs.children import resumable
     from ampsuite.envs.environments import Environments, Target, parse_target, tell
     from ampsuite.envs.fingerprint import circumstances
@@ -87,12 +90,11 @@ def command(
     from ampsuite.matrix.layout import lay_out, with_sbatch_flags
     from ampsuite.matrix.pairs import Pairing
     from ampsuite.matrix.run import Matrix, run_here
-    from ampsuite.matrix.summary import exit_status, print_summary
-    from ampsuite.records import environment_error
-    from ampsuite.records.problems import timing_problem
+    from ampsuite.matrix.summary import print_summary
     from ampsuite.releases import release_names
     from ampsuite.settings import case_folders, load_settings
 
+    junitxml = claim_output("--junitxml", junitxml, JUNIT)
     sweep = _sweep(context.args, subjects)
     settings = load_settings()
     releases = torch or ([] if python else settings.releases)
@@ -104,8 +106,7 @@ def command(
     _check_slurm(slurm, discard, sbatch)
     if reference and no_throughput:
         raise UserError("--reference is for timing, so it does not go with --no-throughput")
-    if junitxml:
-        _clear(junitxml)
+    accepted = accepted_by_team(None)
     own = case_folders(cases, settings)
     options = (*case_options(own), *["--slow"] * slow, *["--no-throughput"] * no_throughput)
     cluster = with_sbatch_flags(settings.slurm, sbatch or [])
@@ -145,16 +146,14 @@ def command(
             run_here(matrix)
         by_target = matrix.finish()
     print_summary(by_target)
+    records = list(itertools.chain(*by_target.values()))
     if junitxml:
-        records = list(itertools.chain(*by_target.values()))
-        untimed = [(r.environment, timing_problem(r)) for r in records if r.comparison]
-        errors = [environment_error(where, str(why)) for where, why in untimed if why]
-        write_junit([*(record for record in records if not record.comparison), *errors], junitxml)
+        write_junit(records, junitxml, accepted)
     if discard:
         print(environments.peak_text)
     print(f"Records: {out / 'runs'}", flush=True)
     is_whole = no_report or shared.rebuild_report(out)
-    raise typer.Exit(max(map(exit_status, by_target.values())) if is_whole else 2)
+    raise typer.Exit(exit_status(records, accepted) if is_whole else 2)
 
 
 def _sweep(words: list[str], subjects: str | None) -> list[str]:
@@ -180,15 +179,6 @@ def _selection(cases: list[str], keyword: str | None, own: tuple[Path, ...]) -> 
         check_case(wanted, own)
         words += ["--case", wanted]
     return words
-
-
-def _clear(file: Path) -> None:
-    """So that a bad path is told first, and an earlier run's file never speaks for this one."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write {file}: {error.strerror}") from None
 
 
 def _check_slurm(slurm: bool, discard: bool, sbatch: list[str] | None) -> None:

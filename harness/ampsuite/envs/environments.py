@@ -26,6 +26,7 @@ from ampsuite.envs.requirements import HARNESS, requirement_sets
 from ampsuite.envs.uv import Unavailable, Uv, listed
 from ampsuite.errors import UserError
 from ampsuite.releases import CHANNELS, release_name
+from ampsuite.settings import PROJECT, project_folder
 
 Target = str | Path  # a release's name, or the user's interpreter
 
@@ -261,6 +262,7 @@ class Environments:
         variables = {name: value for name, value in os.environ.items() if name not in foreign}
         variables["PYTHONPATH"] = os.pathsep.join([str(self._package), *paths])
         variables["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+        variables[PROJECT] = str(project_folder())
         names = [requirement.name for requirement in map(named, self._extras) if requirement]
         installed = inspect_interpreter(python, variables).packages if names else {}
         return Prepared(python, variables, {n: installed[n] for n in names if n in installed})

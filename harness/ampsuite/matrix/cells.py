@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.compare.outstanding import exit_status
 from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
 from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.gpus import ANY_PROFILE
 from ampsuite.locate import case_files, case_id
-from ampsuite.matrix.summary import exit_status
 from ampsuite.records import Environment, Gpu, Record, environment_error, read_record
 
 _REFUSAL = "refusal.txt"

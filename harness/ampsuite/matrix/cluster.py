@@ -7,6 +7,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.compare.outstanding import exit_status
 from ampsuite.envs import Unavailable
 from ampsuite.envs.children import Finished, end_of
 from ampsuite.errors import UserError
@@ -15,7 +16,7 @@ from ampsuite.matrix.job import NodeWork, reported_failure
 from ampsuite.matrix.pairs import Pair
 from ampsuite.matrix.run import Matrix, Task
 from ampsuite.matrix.slurm import JobState
-from ampsuite.matrix.summary import exit_status, tally
+from ampsuite.matrix.summary import tally
 from ampsuite.settings import SlurmSettings
 
 _FORGOTTEN = JobState("FORGOTTEN")  # by Slurm, which no longer lists the job

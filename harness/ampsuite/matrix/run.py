@@ -9,13 +9,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.compare.outstanding import exit_status
 from ampsuite.envs import Environments, Prepared, Target, Unavailable
 from ampsuite.envs.fingerprint import digest
 from ampsuite.envs.journal import Journal
 from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell, execute, failure_of
 from ampsuite.matrix.pairs import Pair, Pairing, Reference, timed_in
-from ampsuite.matrix.summary import exit_status, tally
+from ampsuite.matrix.summary import tally
 from ampsuite.records import Environment, Record, read_record, write_record
 from ampsuite.releases import CHANNELS, release_order
 
