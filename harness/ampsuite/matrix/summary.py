@@ -9,29 +9,27 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ampsuite.compare import changes
+from ampsuite.compare import Change, changes
+from ampsuite.compare.accepted import accepted_by_team
+from ampsuite.compare.outstanding import outstanding_in
 from ampsuite.compare.wording import counted, one_line
-from ampsuite.records import ENVIRONMENT, Record
+from ampsuite.records import Record
+from ampsuite.records.history import History
 from ampsuite.records.problems import (
     broken_environment,
     column_problem,
     is_card_profile,
     ran_something,
-    timing_problem,
 )
 from ampsuite.records.sweep import Sweep
+from ampsuite.records.table import Table as MainTable
 from ampsuite.records.timeline import hardware_of
 from ampsuite.releases import release_order
+from ampsuite.report.terminal import table_lines
 
 _Row = tuple[str, Record]  # with its label
 _COUNTED = ("reproduced", "absent", "unsupported")
 _LISTED = 10  # unexpected results of one column
-
-
-def exit_status(records: Sequence[Record]) -> int:
-    if any(_trouble(record) for record in records):
-        return 2
-    return int(any(map(_unexpected, records)))
 
 
 def tally(records: Sequence[Record]) -> str:
@@ -51,9 +49,14 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
     ordinary = [
         (label, r) for label, r in rows if not (r.comparison or is_card_profile(r.environment))
     ]
+    table = MainTable(History(record for _, record in rows))
+    for hardware, columns in table.by_hardware.items():
+        if not columns[0].is_profile and (lines := table_lines(table, columns)):
+            on = f"torch {columns[0].label} on" if len(columns) == 1 else "By torch release, on"
+            console.print("", one_line(f"{on} {hardware}"), *lines, sep="\n", soft_wrap=True)
     console.print(_columns_table(ordinary))
     if profiles := [row for row in rows if is_card_profile(row[1].environment)]:
-        console.print("Kernels in the wheel, by GPU profile (emulated: no card ran anything)")
+        console.print("Kernels in the wheel, by GPU profile (emulated: no GPU ran anything)")
         console.print(_profiles_table(profiles))
     for line in (*_between_releases([record for _, record in ordinary]), *_problems(rows)):
         console.print(line, soft_wrap=True)
@@ -65,21 +68,20 @@ def _sweep_tally(sweep: Sweep) -> str:
 
 
 def _trouble(record: Record) -> str | None:
-    problem = timing_problem(record) if record.comparison else column_problem(record)
+    problem = column_problem(record)
     if problem is None:
         return None
     return one_line(problem.detail if problem.kind == "environment" else str(problem), 900)
 
 
 def _unexpected(record: Record) -> list[str]:
-    results = [r for r in record.results if not r.ok and r.id != ENVIRONMENT]
-    return [
-        *(f"{result.id} {result.verdict}: {result.message}" for result in results),
-        *(
-            f"{each.id} is new: {each.detail}"
-            for each in (record.sweep.new if record.sweep else [])
-        ),
-    ]
+    def words(change: Change) -> str:
+        if change.kind == "unchecked":
+            return "was not checked"
+        return "is new" if change.sweep else change.new or change.kind
+
+    found = [] if record.comparison else outstanding_in(record, accepted_by_team(None))
+    return [f"{change.id} {words(change)}: {change.detail}" for change in found]
 
 
 def _label(target: str | Path, record: Record) -> str:
@@ -136,11 +138,14 @@ def _between_releases(records: Sequence[Record]) -> Iterator[str]:
             by_hardware[hardware_of(record.environment)].append(record)
     for old, new in itertools.chain(*map(itertools.pairwise, by_hardware.values())):
         known = [change for change in changes(old, new) if change.known and not change.sweep]
-        for kind, words in (("regressed", "arrive"), ("vanished", "leave")):
+        for kind, words in (
+            ("regressed", "known failures begin"),
+            ("vanished", "known failures are fixed"),
+        ):
             if cases := sorted({change.case for change in known if change.kind == kind}):
                 step = f"{old.environment.release} -> {new.environment.release}"
                 where = f" on {hardware_of(new.environment)}" * (len(by_hardware) > 1)
-                yield one_line(f"{step}{where}, known failures {words}: {', '.join(cases)}", 900)
+                yield one_line(f"{step}{where}, {words}: {', '.join(cases)}", 900)
 
 
 def _problems(rows: Sequence[_Row]) -> Iterator[str]:

@@ -129,10 +129,6 @@ def _decoded(kind: Any, content: bytes) -> Any:
     return decode(kind, json.loads(content))
 
 
-def known_elsewhere(sweep: Sweep, release: str) -> dict[str, str]:
-    return {}
-
-
 def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
     """The baseline with this sweep in the place of what it said of the release and its modes."""
     swept = baseline.swept | {

@@ -90,6 +90,7 @@ class Overview:
 
 def what_ran(columns: list[Timeline]) -> str:
     """Such as "torch 2.16.0 on the CPU". Profiles are counted, and never named as GPUs."""
+    columns = [column for column in columns if not column.unusable] or columns
     labels = list(dict.fromkeys(c.label for c in sorted(columns, key=version_order)))
     if not labels:
         return "No run of the cases is among these records"

@@ -7,7 +7,8 @@ from ampsuite.gpus import PRECISIONS
 from ampsuite.records.table import Cell, Table
 from ampsuite.records.timeline import Timeline
 
-_WIDTH = 100
+_WIDTH = 120
+_FAILS = {"reproduced": "fails, fix works", "silent": "silent, fix works"}
 _Lines = list[list[str]]  # of a heading and the rows below it; the first entry names the row
 
 
@@ -34,11 +35,11 @@ def table_lines(table: Table, columns: Sequence[Timeline]) -> list[str]:
 
 def _text(cell: Cell) -> str:
     status = cell.status
-    words = status.short.upper() if status.unexpected else status.short
-    words += " (silent)" * (status.id == "silent")
+    words = status.short.upper() if status.unexpected else _FAILS.get(status.id, status.short)
     words += "*" * (cell.emulated and not cell.column.is_profile)
     speed = f"\t{rate(cell.speed.rate)}/s" if cell.speed else ""
-    return words + speed + " SLOWER" * bool(cell.slower)
+    step = cell.slower.interval if cell.slower else None
+    return words + (f", {step.ratio:.2f}x SLOWER" if step else "") + speed
 
 
 def _aligned(lines: _Lines) -> Iterator[str]:
@@ -61,9 +62,9 @@ def _padded(texts: Sequence[str]) -> list[str]:
 
 def _legend(cells: Sequence[Cell]) -> Iterator[str]:
     shown = {cell.status.id for cell in cells}
-    if shown & {"reproduced", "silent"}:
-        silent = " Silent: nothing raises." * ("silent" in shown)
-        yield f"needs fix: it fails, as expected, and the fix works.{silent}"
+    if shown & _FAILS.keys():
+        silent = " Silent: it fails, and nothing raises." * ("silent" in shown)
+        yield f"fix works: a known failure shows as expected, and its fix trains.{silent}"
     if any(cell.emulated and not cell.column.is_profile for cell in cells):
         yield "*: emulated, and so not evidence about hardware."
     for reason in dict.fromkeys(cell.reason for cell in cells if cell.status.id == "unsupported"):

@@ -96,7 +96,7 @@ class Views:
         columns = {
             column
             for group in table.by_hardware.values()
-            if any(c.by_case.keys() & table.cases or c.problems for c in group) and table.cases
+            if any(c.by_case.keys() & table.cases or not c.results for c in group) and table.cases
             for column in group
         }
         self.of_hardware = [

@@ -19,6 +19,7 @@ from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.locate import child_environment
 from ampsuite.records import Gpu, Record, Result
 from ampsuite.records.decode import decode
+from ampsuite.records.problems import column_problem, ran_something
 from ampsuite.runner import environment, summary
 from ampsuite.runner.collector import among_cases
 from ampsuite.runner.items import as_json, failure_text
@@ -156,17 +157,18 @@ class Recorder:
         return status
 
     def _status(self, plan: Plan, made: list[Record]) -> int:
-        results = [result for record in made for result in record.results]
         if plan.problem:
             return BROKEN_ENVIRONMENT
-        if all(result.verdict == "unsupported" for result in results):
+        if not any(map(ran_something, made)):
             self.lines.append("No case could run here, which is not a pass.")
             return pytest.ExitCode.NO_TESTS_COLLECTED
         accepted = accepted_by_team(None)
         for record in made:
             skipped = [c for c in outstanding_in(record, accepted) if c.kind == "unchecked"]
             self.lines += [f"not checked: {change.id}: {change.detail}" for change in skipped]
-        return exit_status(made, accepted)
+            if problem := column_problem(record):
+                self.lines.append(f"not a pass, since {problem}")
+        return int(exit_status(made, accepted) != 0)  # pytest's 2 would mean an interruption
 
     def _complete(self, plan: Plan, record: Record) -> Record:
         """Each stage finds the earlier ones on the disk, marked partial in case it is cut off."""

@@ -9,7 +9,6 @@ from ampsuite.gpus import PROFILES
 from ampsuite.locate import cases_root
 from ampsuite.records import ENVIRONMENT, Record
 from ampsuite.records.history import History
-from ampsuite.records.known_findings import known_elsewhere
 from ampsuite.records.sweep import Sweep, SweepFinding
 from ampsuite.records.table import Table
 from ampsuite.report.terminal import table_lines
@@ -46,7 +45,7 @@ def lines(record: Record) -> list[str]:
         )
     shown += [f"  {r.verdict}: {r.id}" for r in results if not r.ok]
     shown += [f"not run: {len(record.not_run)}"] if record.not_run else []
-    swept = _sweep(record.sweep, environment.release) if record.sweep else []
+    swept = _sweep(record.sweep) if record.sweep else []
     return [*shown, *swept]
 
 
@@ -57,24 +56,20 @@ def table(records: list[Record]) -> list[str]:
     return ["", *lines] if lines else []
 
 
-def _sweep(sweep: Sweep, release: str) -> list[str]:
+def _sweep(sweep: Sweep) -> list[str]:
     known = sum(finding.known for finding in sweep.findings)
     shown = [
         f"sweep ({', '.join(sweep.modes)}): {sum(sweep.checked.values()):,} checked, "
-        f"{sum(sweep.passed_over.values()):,} passed over; {len(sweep.new)} new, {known} known, "
+        f"{sum(sweep.passed_over.values()):,} skipped; {len(sweep.new)} new, {known} known, "
         f"{len(sweep.unreviewed)} unreviewed, {len(sweep.gone)} gone"
     ]
-    elsewhere = known_elsewhere(sweep, release) if sweep.unreviewed else {}
-    familiar = [each for each in sweep.unreviewed if each.id in elsewhere]
-    unfamiliar = [each for each in sweep.unreviewed if each.id not in elsewhere]
-    # What is worth reading comes last, where a terminal shows it.
-    shown += [f"  unreviewed, known on {elsewhere[f.id]}: {_name(f)}" for f in familiar]
-    shown += [f"  unreviewed: {_name(f)}: {f.detail}" for f in unfamiliar]
+    shown += [f"  unreviewed: {_name(f)}: {f.detail}" for f in sweep.unreviewed]
     shown += [f"  new: {_name(f)}: {f.detail}" for f in sweep.new]
     shown += [f"  gone: {name}" for name in sweep.gone]
     shown += [f"  incomplete: {problem}" for problem in sweep.problems]
     if sweep.new or sweep.unreviewed:
         shown.append("`ampsuite repro ID` prints a finding's script.")
+        shown.append("`ampsuite accept-sweep RECORD` makes the findings known.")
     return shown
 
 

@@ -25,7 +25,7 @@ def test_each_release_gets_its_column_and_its_profiles(command, machine):
     assert recorded()[NEWEST, "cpu"].environment.channel == "latest"
     assert {"--slow", "-k", "a or b"} <= set(machine.runs()[0]["words"])
     assert ["2.4.1", "NO", "yes"] in [line.split() for line in ran.output.splitlines()]
-    assert f"2.4.1 -> {NEWEST}, known failures leave: fused-adam" in ran.output
+    assert f"2.4.1 -> {NEWEST}, known failures are fixed: fused-adam" in ran.output
     assert NEWEST in Path("reports/index.html").read_text()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ampsuite.compare import changes
-from ampsuite.matrix.summary import exit_status
+from ampsuite.compare.outstanding import exit_status
 from ampsuite.records import known_findings
 from ampsuite.records.known_findings import Baseline, KnownFinding
 from ampsuite.records.sweep import Sweep, SweepFinding
