@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import getpass
 import json
+import linecache
 import os
 import re
 import socket
@@ -19,7 +20,7 @@ from typing import Any
 from ampsuite import __version__
 from ampsuite.errors import UserError
 from ampsuite.files import strip_colour, write_atomically
-from ampsuite.locate import own_folders
+from ampsuite.locate import is_built_in, own_folders
 from ampsuite.records.credentials import (
     MASK,
     is_secret,
@@ -27,13 +28,16 @@ from ampsuite.records.credentials import (
     secrets_in_environment,
     without_credentials,
 )
-from ampsuite.records.model import CaseText, Record
+from ampsuite.records.model import CaseText, Record, Result
 from ampsuite.records.scripts import ScriptPair, pack_scripts, scripts_of
 from ampsuite.settings import load_settings, project_folder
 
 _FOLDERS = re.compile(
     r"""(?:(?<![\w./:>)\]-])/|(?<=file:)/+|\b[A-Za-z]:\\)(?:[^\s/\\'":]+[/\\])+"""
 )
+_FRAME = re.compile(r'File "(?P<file>[^"\0]{1,500}\.py)", line (?P<line>\d{1,9})(, in \S+)?')
+_QUOTED_LINES = 3  # on each side of the one that failed
+_START_OF_A_LINE = 12  # characters
 _FREE_TEXT = {"message", "text", "notes", "facts", "expected", "symptom", "selection", "problems"}
 _CODE = {"script", "broken", "fixed", "scripts"}  # ampsuite's own, or left by `publishable_case`
 _SHORTEST_SECRET_IN_A_NAME = 12  # a password such as "scaler" must not change an id
@@ -62,6 +66,24 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
 def anonymous(text: str) -> str:
     """The text without colour codes, folders, credentials, or this host's and this user's names."""
     return _Anonymiser.here().text(text)
+
+
+def publishable_result(result: Result, case_file: Path) -> Result:
+    """For pytest's own reports, which are made before any record. Folders stay, for debugging.
+
+    Only here is a case's file known if it was named by its path.
+    """
+    secrets = _Anonymiser.here().secrets | _secrets_in(case_file)
+
+    def clean(text: str) -> str:
+        return without_credentials(_without_quoted_source(text), secrets)
+
+    return dataclasses.replace(
+        result,
+        message=clean(result.message),
+        notes={name: clean(text) for name, text in result.notes.items()},
+        raised=result.raised and dataclasses.replace(result.raised, text=clean(result.raised.text)),
+    )
 
 
 def publishes_source() -> bool:
@@ -111,13 +133,15 @@ class _Anonymiser:
 
     @staticmethod
     def here() -> "_Anonymiser":
-        secrets = secrets_in_environment().union(*map(_secrets_below, own_folders()))
+        secrets = secrets_in_environment().union(*map(_secrets_in, own_folders()))
         home = os.path.expanduser("~")  # noqa: PTH111
         return _Anonymiser(socket.gethostname(), _user(), home, secrets)
 
     @functools.lru_cache(maxsize=8192)  # noqa: B019 - a run writes its record after each result
     def text(self, text: str, is_code: bool = False) -> str:
-        text = without_credentials(strip_colour(text), self.secrets, is_code=is_code)
+        text = without_credentials(
+            _without_quoted_source(strip_colour(text)), self.secrets, is_code=is_code
+        )
         if len(self.home) > 1:
             text = re.sub(rf"(?<![\w/]){re.escape(self.home)}(?![\w-])", "/home", text)
         text = _FOLDERS.sub("", text)
@@ -157,13 +181,31 @@ class _Anonymiser:
 
 
 @functools.cache
-def _secrets_below(folder: Path) -> frozenset[str]:
-    """A case may quote its own token in an error."""
+def _secrets_in(place: Path) -> frozenset[str]:
+    """Of a case file, or a folder of them. A case may quote its own token in an error."""
     found: set[str] = set()
-    for file in folder.rglob("*.py"):
+    for file in [] if is_built_in(place) else [place, *place.rglob("*.py")]:
         with contextlib.suppress(OSError):
             found |= secrets_in_code(file.read_text(encoding="utf-8", errors="replace"))
     return frozenset(found)
+
+
+def _without_quoted_source(text: str) -> str:
+    """TorchScript's and dynamo's errors quote the lines around a place in the team's code."""
+    for frame in reversed(list(_FRAME.finditer(text))):
+        file, number = Path(frame["file"]), int(frame["line"])
+        is_a_librarys = {"site-packages", "dist-packages"} & set(file.parts)
+        if is_a_librarys or not file.is_absolute() or is_built_in(file) or publishes_source():
+            continue
+        rest = text[frame.end() :]
+        for at in range(number - _QUOTED_LINES, number + _QUOTED_LINES + 1):
+            line = " ".join(linecache.getline(str(file), at).split())
+            if len(line) > 3 and (start := rest.find(line[:_START_OF_A_LINE])) >= 0:
+                # The message may end in the middle of the line.
+                quoted = os.path.commonprefix([line, rest[start:]])  # noqa: RUF071
+                rest = f"{rest[:start]}...{rest[start + len(quoted) :]}"
+        text = text[: frame.end()] + rest
+    return text
 
 
 def _user() -> str:

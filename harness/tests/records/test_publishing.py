@@ -11,6 +11,7 @@ from ampsuite.records import CaseText, Raised, Result, ScenarioText, read_record
 from ampsuite.records.credentials import without_credentials, without_index_paths
 from ampsuite.records.model import Environment, Record
 from ampsuite.records.scripts import ScriptPair, pack_scripts, scripts_of
+from ampsuite.records.write import publishable_result
 
 ROOT = Path(__file__).parents[3]
 RANDOM = "Zq7Lm2Xw9Rt4Vb6Nc8Kd1Hs5"  # so that no scanner takes this file for a leak
@@ -121,6 +122,19 @@ def test_a_value_from_the_environment_or_a_case_file_goes_even_if_cut_short(tmp_
     [result] = record.results
     assert result.message == result.raised.text == "refused <secret>, <secret>, <secret>"
     assert result.id == "scaler[a]" and RANDOM not in repr(record)
+
+
+def test_a_message_loses_the_source_that_it_quotes_even_in_pytests_reports(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        'PASSWORD = "correct horse"\n\n\n\ndef f(a):\n    return our_trick(a,  a) + 1\n'
+    )
+    said = f'correct horse: File "{file}", line 6, in f def f(a): return our_trick(a, a [in f()]'
+    result = Result("mine[a]", "mine", "error", False, "cpu", said, raised=Raised("E", said))
+    shown = publishable_result(result, file)
+    assert shown.message == shown.raised.text
+    assert shown.message == f'<secret>: File "{file}", line 6, in f ... ... [in f()]'
+    assert "our_trick" not in repr(written(tmp_path, said))
 
 
 SOURCE = f'TOKEN = "{RANDOM}"\nour_model(token=TOKEN)\n'
