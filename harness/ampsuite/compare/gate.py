@@ -1,5 +1,6 @@
 """Turns a comparison into an answer: what blocks, what got better, and whether it fails."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -109,7 +110,7 @@ class Gate:
     def passes(self) -> bool:
         return not self.fails_as_stale and not any(self.fails(c) for _, c in self.entries())
 
-    @property
+    @functools.cached_property
     def answer(self) -> Literal["yes", "no", "unknown"]:
         blocking = [change for _, change in self.entries() if self.group(change) == "blocks"]
         if not all(map(self._is_unanswered, blocking)):

@@ -73,7 +73,9 @@ def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def one_line(text: str, limit: int = 200) -> str:
     """The start of a text, with no credential in it, and nothing that a terminal would obey."""
-    words = " ".join(without_credentials(strip_colour(text)).split())
+    words = " ".join(strip_colour(text).split())
+    # Searching is slow, so it stops well past the last credential that could be shown.
+    words = without_credentials(words[: limit + 1000]) + "..." * (len(words) > limit + 1000)
     shown = words[:limit]
     if not shown.isprintable():
         shown = "".join(letter if letter.isprintable() else "?" for letter in shown)
