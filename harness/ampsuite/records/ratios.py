@@ -153,7 +153,8 @@ def _ratios(entry: StoredRun) -> Iterator[tuple[Workload, StepRatio]]:
     old = replace(paired.base, runner=new.runner)
     for each in paired.ratios:
         interval = _interval(each)
-        ratio = StepRatio(old, new, each.verdict, interval, each.message, paired.margin, (entry,))
+        verdict = each.verdict if interval or each.verdict == "inconclusive" else "error"
+        ratio = StepRatio(old, new, verdict, interval, each.message, paired.margin, (entry,))
         yield Workload.of(each), ratio
 
 

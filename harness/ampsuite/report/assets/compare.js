@@ -66,7 +66,7 @@
     }
     const view = COMPARE.views[table.views[places[0]][places[1]]];
     if (view) return present(view, places.map((place) => table.sides[place]));
-    const why = "A card's profile runs only a few cases, so choose one on both sides or on neither. CUDA's " +
+    const why = "A GPU profile runs only a few cases, so choose one on both sides or on neither. CUDA's " +
       `rules are set beside real hardware only within one release. \`${command(names)}\` compares any two.`;
     return [element("p", { className: "note" }, ...inline(why)), []];
   }
