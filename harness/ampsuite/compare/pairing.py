@@ -14,7 +14,13 @@ from ampsuite.compare.wording import counted
 from ampsuite.gpus import REHEARSAL
 from ampsuite.records import ENVIRONMENT, Environment, Record
 from ampsuite.records.history import History, with_a_card
-from ampsuite.records.problems import Problem, is_profile, is_team_case
+from ampsuite.records.problems import (
+    GPU_UNSUPPORTED,
+    Problem,
+    is_profile,
+    is_team_case,
+    lacks_kernels,
+)
 from ampsuite.records.ratios import PairedTimings
 from ampsuite.records.timeline import StoredRun, Timeline, hardware_of
 from ampsuite.releases import last_with_kernels, release_order
@@ -174,7 +180,8 @@ def substance(column: Timeline) -> Hashable:
 
 def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Change]:
     if new.unusable:
-        return [_unusable(old, new)]
+        reason = Change("unusable", detail=new.unusable)
+        return [_gpu_lost(new, new.unusable) if old and old.results else reason]
     same_release = old is not None and old.release == new.release
     found = sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
     if new.results:
@@ -190,6 +197,7 @@ def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Chang
     if old and new.results and not new.is_profile:
         found += _left_out(old, new, {change.id for change in found if change.finding})
     if old and not same_release:
+        found = _kernels_told_once(found, old, new)
         # Its earlier answers still stand under a later run that broke off.
         answered = bool(old.results) and not old.current.partial
         found += [
@@ -202,16 +210,26 @@ def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Chang
     return found
 
 
-def _unusable(old: Timeline | None, new: Timeline) -> Change:
-    """A GPU that the old side could use is lost by the move, and that is an answer."""
-    if not (old and old.results):
-        return Change("unusable", detail=new.unusable)
-    gpu, detail = new.environment.gpu, new.unusable.rstrip(".")
+def _kernels_told_once(found: list[Change], old: Timeline, new: Timeline) -> list[Change]:
+    """A profile skips every scenario if the wheel has no kernels for it. That is one change."""
+    if lacks_kernels(old.environment):
+        rest = [c for c in found if c.kind != "supported"]
+        return rest + [Change("supported", detail="the wheel has kernels for it")] * (rest != found)
+    skipped = [c for c in found if (c.kind, c.cause) == ("unsupported", GPU_UNSUPPORTED)]
+    if not (skipped and lacks_kernels(new.environment)):
+        return found
+    lost = replace(_gpu_lost(new, skipped[0].detail), emulated=True)
+    return [lost, *(change for change in found if change not in skipped)]
+
+
+def _gpu_lost(new: Timeline, reason: str) -> Change:
+    """The old side could use the GPU and the new one cannot, which is an answer."""
+    gpu, detail = new.environment.gpu, reason.rstrip(".")
     capability = tuple(map(int, re.findall(r"\d+", gpu.capability))) if gpu else ()
     if gpu and gpu.kernels is False and capability and (last := last_with_kernels(capability)):
         detail += f". The last release whose wheel on PyPI has kernels for it is {last}"
     else:
-        detail += f". Torch {old.environment.torch} could use it"
+        detail += ". The old side could use it"
     return replace(as_change(Problem("gpu-unsupported")), detail=f"{detail}.")
 
 

@@ -70,13 +70,17 @@ def is_card_profile(environment: Environment) -> bool:
     return is_profile(environment) and environment.device != REHEARSAL
 
 
+def lacks_kernels(environment: Environment) -> bool:
+    """Whether it is a profile of a GPU that the wheel has no kernels for."""
+    gpu = environment.gpu
+    return gpu is not None and gpu.emulated and gpu.kernels is False
+
+
 def ran_something(record: Record) -> bool:
     """For a GPU profile, that the wheel has no kernels for it is an answer too."""
-    gpu = record.environment.gpu
-    lacks_kernels = gpu is not None and gpu.emulated and gpu.kernels is False
+    is_answer = lacks_kernels(record.environment)
     return any(
-        r.id != ENVIRONMENT and (r.verdict != "unsupported" or lacks_kernels)
-        for r in record.results
+        r.id != ENVIRONMENT and (r.verdict != "unsupported" or is_answer) for r in record.results
     )
 
 

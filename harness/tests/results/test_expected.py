@@ -148,10 +148,11 @@ def test_a_newly_supported_result_that_fails_is_listed(compare, both):
 
 
 def test_a_profile_without_kernels_is_an_answer(compare, record, save):
-    dropped = {"a": SKIPPED | {"cause": "gpu-unsupported"}}
-    old, new = record({"a": "reproduced"}), record(dropped, "2.5.1")
+    dropped = dict.fromkeys("ab", SKIPPED | {"cause": "gpu-unsupported"})
+    old, new = record(dict.fromkeys("ab", "reproduced")), record(dropped, "2.5.1")
     save("reports", emulated(old, "v100", True), emulated(new, "v100", False))
     assert compare(GATE)[1].startswith("No: 1 change")
+    assert "Newly supported (1)" in compare("2.5.1 2.4.1")[1]
     assert compare("2.5.1 2.5.1")[0] == 0
 
 
@@ -170,7 +171,7 @@ def refused(record):
     ("gpu", "advice"),
     [
         (Gpu("V100", "7.0", kernels=False), "has kernels for it is 2.10.0"),
-        (Gpu("V100", driver="535"), "Torch 2.4.1+cu121 could use it"),
+        (Gpu("V100", driver="535"), "The old side could use it"),
     ],
 )
 def test_a_move_that_loses_the_gpu_is_refused(compare, record, save, refused, gpu, advice):
