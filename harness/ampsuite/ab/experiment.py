@@ -42,7 +42,8 @@ class TimingPlan:
     timeout: float = 600.0  # for one request
     together: bool = True  # False: the device takes one process at a time
     process_seconds: float = 0.7  # of timed blocks, for each process and workload
-    widest: float = math.inf  # an interval whose high over low is more than this gets another look
+    # Stop at an interval whose high over low is at most this, and not at a clear verdict.
+    widest: float | None = None
 
     @property
     def width(self) -> int:
@@ -98,8 +99,9 @@ def _needs_another_look(row: _Timings, error_rate: float, plan: TimingPlan) -> b
     if row.failure:
         return False
     interval = estimate(row.waves, error_rate)
-    is_wide = interval.high / interval.low > plan.widest
-    return is_wide or judge(interval, plan.margin) == "inconclusive"
+    if plan.widest:
+        return interval.high / interval.low > plan.widest
+    return judge(interval, plan.margin) == "inconclusive"
 
 
 def _ratio(row: _Timings, error_rate: float, plan: TimingPlan) -> Ratio:

@@ -1,15 +1,19 @@
+import dataclasses
 import itertools
+import json
 import time
 
 import psutil
 import pytest
 from filelock import FileLock, Timeout
 
+from ampsuite.ab import pair
 from ampsuite.ab.experiment import TimingPlan, compare
 from ampsuite.ab.sides import can_share_card
 from ampsuite.ab.worker import Worker
 from ampsuite.ab.workloads import step_workloads
 from ampsuite.device_lock import alone_on, lock_path
+from ampsuite.runner.machine import FoundCard, Placement
 
 # With more than one thread the worker goes by the clock alone, which these tests control.
 PLAN = TimingPlan(threads=2)
@@ -44,6 +48,40 @@ def test_slower_faster_and_same(sides, step_file):
     assert [row.verdict for row in rows] == ["slower", "faster", "same"]
     assert [row.ratio for row in rows] == pytest.approx([1.1, 0.5, 1.0])
     assert rows[0].new_seconds == pytest.approx([0.11] * 3)
+
+
+def test_a_clear_verdict_with_a_wide_interval_gets_another_look_in_a_matrix(
+    sides, step_file, tmp_path
+):
+    file = step_file(f"""
+        with open({str(tmp_path / "started")!r} + SIDE, "ab", buffering=0) as started:
+            started.write(b".")
+            drift = 1.1 ** (started.tell() % 3)
+        def steady(): spend(0.3 if SIDE == "new" else 0.1)
+        def noisy(): spend(drift * (0.3 if SIDE == "new" else 0.1))
+    """)
+    plan = dataclasses.replace(pair.matrix_plan("cpu"), threads=2)
+    rows = compare(*sides, step_workloads([f"{file}:steady", f"{file}:noisy"]), plan)
+    assert [(row.verdict, len(row.new_seconds)) for row in rows] == [("slower", 3), ("slower", 6)]
+
+
+def test_a_matrixs_pair_gets_its_type_of_gpu_and_each_sides_variables(monkeypatch, tmp_path):
+    cards = [FoundCard("0", "A100", 1)], [[FoundCard("3", "T4", 1)]]
+    monkeypatch.setattr(pair, "place", lambda device: Placement(device, *cards))
+    monkeypatch.setattr(pair, "compare_sides", lambda *arguments: arguments)
+    monkeypatch.setattr(pair, "write_record", lambda made, out: calls.append(made))
+    monkeypatch.setenv("PYTHONPATH", "of-new")
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", "of-new")
+    variables, calls = {"PYTHONPATH": "of-base", "PYTHONPYCACHEPREFIX": None}, []
+    request = {"python": "old", "variables": variables, "gpu": "T4", "out": str(tmp_path)}
+    request |= {"workloads": ["my net/wide bf16"], "cases": ["ours"]}
+    monkeypatch.setattr("sys.argv", ["pair", json.dumps(request)])
+    pair.main()
+    ((base, new, (order,), _, plan, _),) = calls
+    names = ("CUDA_VISIBLE_DEVICES", *variables)
+    assert [base.variables.get(name) for name in names] == ["3", "of-base", None]
+    assert [new.variables.get(name) for name in names] == ["3", "of-new", "of-new"]
+    assert (plan.device, order.request) == ("cuda", ("load_case", "my net/wide", "bf16", "ours"))
 
 
 def test_fresh_processes_take_turns_in_random_order_under_the_lock(sides, step_file, tmp_path):
