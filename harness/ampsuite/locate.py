@@ -1,5 +1,6 @@
 """Where the cases and the package are, in a checkout and in a wheel alike."""
 
+import ast
 import os
 import re
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent
 _OWN_FOLDERS = "AMPSUITE_CASES"  # a variable, so that ranks and the timing process inherit it
 _PROJECT_MARKERS = ("pyproject.toml", "setup.py", ".git")
+_SCENARIOS = ("Scenario", "Control", "Invariant")
 
 
 def cases_root() -> Path:
@@ -31,18 +33,41 @@ def is_helper(path: Path) -> bool:
     """Code that lies among cases and declares none. At cases/FAMILY/NAME.py, that is a mistake."""
     if path.parent.parent.name == "cases" or not os.access(path, os.R_OK):
         return False
-    return not re.search(rb"CASE\b|Case\(|case\(", path.read_bytes().replace(b"\0", b""))
+    source = path.read_bytes().replace(b"\0", b"")
+    if re.search(rb"\bCASE\b|\b(Case|model_case)\(", source):
+        return False
+    try:
+        return not _builds_scenarios(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):  # a case that imports it will say so
+        return not re.search(rf"\b({'|'.join(_SCENARIOS)})\(".encode(), source)
+
+
+def _builds_scenarios(node: ast.AST) -> bool:
+    """As the module is imported. A function that builds them may be there for cases to call."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return False
+    called = node.func if isinstance(node, ast.Call) else None
+    name = getattr(called, "id", None) or getattr(called, "attr", None)
+    return name in _SCENARIOS or any(map(_builds_scenarios, ast.iter_child_nodes(node)))
+
+
+def python_files(place: Path) -> list[Path]:
+    """A file, or those below a folder that are not private. A link to nothing is among them."""
+    if not place.is_dir():
+        return [place]
+    return [
+        path
+        for path in sorted(place.rglob("*.py"))
+        if not path.is_dir()
+        and not any(is_private(Path(part)) for part in path.relative_to(place).parts)
+    ]
 
 
 def case_files(own: Iterable[Path] = ()) -> list[Path]:
-    """The built-in cases, then those below a team's own folders."""
-    found = [
-        path
-        for folder in map(Path.resolve, (cases_root(), *own))
-        for path in sorted(folder.rglob("*.py"))
-        if not any(is_private(Path(part)) for part in path.relative_to(folder).parts)
-    ]
-    return [path for path in dict.fromkeys(found) if not is_helper(path)]
+    """The built-in cases, then those in a team's own folders and files."""
+    places = (cases_root(), *(each.resolve() if each.is_dir() else each for each in own))
+    found = dict.fromkeys(path for place in places for path in python_files(place))
+    return [path for path in found if not is_helper(path)]
 
 
 def case_id(path: Path) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from ampsuite.errors import UserError
 from ampsuite.files import read_text
+from ampsuite.locate import python_files
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -43,6 +44,8 @@ class Settings:
     slurm: SlurmSettings = SlurmSettings()
     publish_source: bool = False
     sweep_baselines: Path | None = None
+    dependencies: tuple[str, ...] = ()  # of `[project]`, unless `dependencies = false`
+    uv_sources: tuple[str, ...] = ()  # the packages that `[tool.uv.sources]` takes from elsewhere
 
 
 def load_settings(start: Path | None = None) -> Settings:
@@ -53,8 +56,7 @@ def load_settings(start: Path | None = None) -> Settings:
     if file is None:
         return Settings()
     try:
-        tools = _table("tool", tomllib.loads(read_text(file)).get("tool", {}))
-        return _settings(file, _Section("tool.ampsuite", tools.get("ampsuite", {})))
+        return _settings(file, tomllib.loads(read_text(file)))
     except ValueError as error:
         raise UserError(f"{file}: {error}") from None
 
@@ -70,7 +72,15 @@ def case_folders(flags: list[Path] | None, settings: Settings) -> tuple[Path, ..
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder}: no such folder of cases")
+        refuse_broken_links(folder)
     return tuple(dict.fromkeys(folder.resolve() for folder in folders))
+
+
+def refuse_broken_links(place: Path) -> None:
+    """pytest would skip such a file without a word, and it may have been a case."""
+    for file in python_files(place):
+        if file.is_symlink() and not os.path.exists(file):  # noqa: PTH110, as a loop must not raise
+            raise UserError(f"{file} is a link to {file.readlink()}, which does not exist")
 
 
 class _Section:
@@ -91,7 +101,7 @@ class _Section:
             raise ValueError(f"unknown key {key!r} in [{self._name}]; {hint}")
 
 
-def _settings(file: Path, section: _Section) -> Settings:
+def _settings(file: Path, document: Mapping[str, object]) -> Settings:
     def path(name: str, value: object) -> Path:
         if not isinstance(value, str) or not value:
             raise ValueError(f"{name} takes a path in quotes")
@@ -103,7 +113,12 @@ def _settings(file: Path, section: _Section) -> Settings:
     def requirements(name: str, value: object) -> tuple[str, ...] | Path:
         return path(name, value) if isinstance(value, str) else _texts(name, value)
 
-    usual = Settings()
+    tools = _table("tool", document.get("tool", {}))
+    section, usual = _Section("tool.ampsuite", tools.get("ampsuite", {})), Settings()
+    project = _table("project", document.get("project", {}))
+    # In a checkout of ampsuite they are the harness's, which every environment gets anyway.
+    wanted = section.get("dependencies", _switch, project.get("name") != "ampsuite")
+    sources = _table("tool.uv.sources", _table("tool.uv", tools.get("uv", {})).get("sources", {}))
     settings = Settings(
         file,
         section.get("cases", paths, usual.cases),
@@ -114,6 +129,8 @@ def _settings(file: Path, section: _Section) -> Settings:
         section.get("slurm", _slurm, usual.slurm),
         section.get("publish-source", _switch, usual.publish_source),
         section.get("sweep-baselines", path, usual.sweep_baselines),
+        _texts("project.dependencies", project.get("dependencies", [])) if wanted else (),
+        tuple(sources),
     )
     section.refuse_the_rest()
     return settings

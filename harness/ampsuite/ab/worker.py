@@ -60,11 +60,12 @@ def stream(step: Callable[[], object], count: int) -> None:
 
 def case_workloads(own: Sequence[str], case: str | None = None) -> dict[str, "Timeable"]:
     """Of every case, or of one, which then does not depend on the others being importable."""
-    from ampsuite.locate import adopt, case_files, case_id, own_folders
+    from ampsuite.locate import adopt, case_files, case_id
     from ampsuite.runner.workloads import workloads
 
-    adopt(map(Path, own))
-    return workloads(file for file in case_files(own_folders()) if case in (None, case_id(file)))
+    places = [Path(each) for each in own]
+    adopt(filter(Path.is_dir, places))
+    return workloads(file for file in case_files(places) if case in (None, case_id(file)))
 
 
 class Worker:

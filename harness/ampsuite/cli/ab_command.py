@@ -89,7 +89,7 @@ def command(
     device = place(device).device if device == "auto" else device
     plan = TimingPlan(device, threads, margin / 100, looks, time_limit, timeout)
     _prepare(out)
-    extras = shared.further_requirements(packages, requirements, settings)
+    extras = shared.further_requirements(packages, requirements, settings, choice.own)
     with Environments(
         envs, index=index, nightly_index=nightly_index, discard=discard, extras=extras
     ) as environments:

@@ -88,15 +88,16 @@ def command(
             index=index,
             nightly_index=nightly_index,
             discard=discard,
-            extras=shared.further_requirements(packages, requirements, settings),
+            extras=shared.further_requirements(packages, requirements, settings, own),
             say=lambda text: tell(f"  {text}"),
         ) as environments,
     ):
         points = (
             existing(environments, python) if python else releases_between(environments, *releases)
         )
+        state = circumstances([*own, *filter(None, [script])], [environments.home])
         answer = Bisection(
-            subject, points, environments, tell, circumstances=circumstances(own), fresh=fresh
+            subject, points, environments, tell, circumstances=state, fresh=fresh
         ).run(every=every, patch=patch)
     tell(f"{environments.peak_text}\n" if discard and not python else "")
     typed = shlex.join(["ampsuite", *sys.argv[1:]])

@@ -1,6 +1,7 @@
 """What the commands that build torch environments share."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -71,17 +72,25 @@ Fresh = Annotated[
 
 
 def further_requirements(
-    packages: list[str] | None, files: list[Path] | None, settings: "Settings"
+    packages: list[str] | None,
+    files: list[Path] | None,
+    settings: "Settings",
+    cases: Sequence[Path] = (),
 ) -> list[str]:
-    """Those of the flags, or else those of the settings."""
-    from ampsuite.envs.extras import anchored, read_requirements
+    """The flags' or else the settings', and the dependencies of this project and the cases'."""
+    from ampsuite.envs.environments import tell
+    from ampsuite.envs.extras import anchored, project_dependencies, read_requirements
+    from ampsuite.settings import load_settings
 
     if packages or files:
         listed = [line for file in files or [] for line in read_requirements(file)]
-        return [*anchored(packages or [], Path.cwd()), *listed]
-    if isinstance(settings.requirements, Path):
-        return read_requirements(settings.requirements)
-    return list(anchored(settings.requirements, settings.file.parent)) if settings.file else []
+        asked = [*anchored(packages or [], Path.cwd()), *listed]
+    elif isinstance(settings.requirements, Path):
+        asked = read_requirements(settings.requirements)
+    else:
+        asked = list(anchored(settings.requirements, settings.file.parent)) if settings.file else []
+    projects = {each.file: each for each in (settings, *map(load_settings, cases))}.values()
+    return asked + [line for each in projects for line in project_dependencies(each, asked, tell)]
 
 
 def release_pair(old: str | None, new: str | None, settings: "Settings") -> tuple[str, str] | None:

@@ -11,7 +11,7 @@ from ampsuite.cli.case_options import Cases
 from ampsuite.cli.output_files import JUNIT, claim_output
 from ampsuite.errors import UserError
 
-# For --sweep[=MODE,...], since typer has no option whose value may be left out.
+# For paths and --sweep[=MODE,...], since typer has no option whose value may be left out.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -77,6 +77,8 @@ def command(
 ) -> None:
     """Run the cases on several torch releases, and end with one summary and one report.
 
+    Paths, of case files or of folders, run those cases alone.
+
     --sweep also sweeps each release for torch's own bugs; --sweep=MODE,... chooses the modes.
     """
     from ampsuite.compare.accepted import accepted_by_team
@@ -85,7 +87,7 @@ def command(
     from ampsuite.envs.children import resumable
     from ampsuite.envs.environments import Environments, Target, parse_target, tell
     from ampsuite.envs.fingerprint import circumstances
-    from ampsuite.matrix.cells import Cell, case_options, check_device
+    from ampsuite.matrix.cells import Cell, case_options, cases_at, check_device
     from ampsuite.matrix.cluster import Cluster
     from ampsuite.matrix.layout import lay_out, with_sbatch_flags
     from ampsuite.matrix.pairs import Pairing
@@ -95,7 +97,7 @@ def command(
     from ampsuite.settings import case_folders, load_settings
 
     junitxml = claim_output("--junitxml", junitxml, JUNIT)
-    sweep = _sweep(context.args, subjects)
+    paths, sweep = _paths_and_sweep(context.args, subjects)
     settings = load_settings()
     releases = torch or ([] if python else settings.releases)
     targets: list[Target] = [*(release_names(",".join(releases)) if releases else [])]
@@ -107,14 +109,15 @@ def command(
     if reference and no_throughput:
         raise UserError("--reference is for timing, so it does not go with --no-throughput")
     accepted = accepted_by_team(None)
-    own = case_folders(cases, settings)
+    own = case_folders(cases, settings) if cases or not paths else ()  # as for `run`
+    places = [*own, *(file for path in paths for file in cases_at(path))]
     options = (*case_options(own), *["--slow"] * slow, *["--no-throughput"] * no_throughput)
     cluster = with_sbatch_flags(settings.slurm, sbatch or [])
     cards = gpu if gpu is not None else ",".join(settings.cards) or None
-    selection = [*_selection(case or [], keyword, own), *sweep]
+    selection = [*map(str, paths), *_selection(case or [], keyword, places), *sweep]
     cells = lay_out(Cell(device, options=options), selection, cards, cluster, slurm)
     base = parse_target(reference) if reference else None
-    pairing = None if no_throughput else Pairing(own, base)
+    pairing = None if no_throughput else Pairing(places, base)
 
     with (
         resumable(),
@@ -123,13 +126,13 @@ def command(
             index=index,
             nightly_index=nightly_index,
             discard=discard,
-            extras=shared.further_requirements(packages, requirements, settings),
+            extras=shared.further_requirements(packages, requirements, settings, places),
             say=lambda text: tell(f"  {text}"),
         ) as environments,
     ):
         if base:
             environments.identity(base)  # a wrong path is told before anything is installed
-        state = circumstances(own, on_this_machine=not slurm)
+        state = circumstances(places, [out / "runs", environments.home], on_this_machine=not slurm)
         matrix = Matrix(
             environments,
             targets,
@@ -156,22 +159,32 @@ def command(
     raise typer.Exit(exit_status(records, accepted) if is_whole else 2)
 
 
-def _sweep(words: list[str], subjects: str | None) -> list[str]:
-    """From the words that typer did not know, those for `ampsuite run`."""
+def _paths_and_sweep(words: list[str], subjects: str | None) -> tuple[list[Path], list[str]]:
+    """From the words that typer did not know: the paths, and the sweep's words for `run`."""
+    from ampsuite.records.sweep import MODES
     from ampsuite.sweep import parse_modes
 
-    if subjects and not words:
-        raise UserError("--subjects narrows the sweep, so it needs --sweep")
-    if not words:
-        return []
-    name, _, modes = "=".join(words).partition("=")
-    for word in [name, *(word for word in words[1:] if word.startswith("-"))]:
-        if word != "--sweep":
-            raise UserError(f"no such option: {word}; `ampsuite matrix --help` lists them")
-    return [f"--sweep={','.join(parse_modes(modes))}", *[f"--subjects={subjects}"] * bool(subjects)]
+    paths, modes = [], None
+    for before, word in itertools.pairwise(["", *words]):
+        if word.partition("=")[0] == "--sweep":
+            modes = word.partition("=")[2]
+        elif word.startswith("-"):
+            raise UserError(
+                f"no such option: {word.partition('=')[0]}; `ampsuite matrix --help` lists them"
+            )
+        elif before == "--sweep" and (word in MODES or not Path(word).exists()):
+            modes = word
+        else:
+            paths.append(Path(word).expanduser().absolute())
+    if modes is None:
+        if subjects:
+            raise UserError("--subjects narrows the sweep, so it needs --sweep")
+        return paths, []
+    sweep = f"--sweep={','.join(parse_modes(modes))}"
+    return paths, [sweep, *[f"--subjects={subjects}"] * bool(subjects)]
 
 
-def _selection(cases: list[str], keyword: str | None, own: tuple[Path, ...]) -> list[str]:
+def _selection(cases: list[str], keyword: str | None, own: list[Path]) -> list[str]:
     from ampsuite.matrix.cells import check_case
 
     words = ["-k", keyword] if keyword else []

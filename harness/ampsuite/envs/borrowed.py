@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +19,15 @@ from ampsuite.envs.uv import OLDEST_PYTHON, Unavailable
 # Any Python can run this, so that an old one is told apart from a broken one.
 _PROBE = """
 import json, platform, sys, sysconfig
-packages = []
+packages, origins = [], []
 if sys.version_info >= (3, 10):
     from importlib.metadata import distributions
     sys.path = [folder for folder in sys.path if folder]
     packages = [(each.metadata["Name"], each.metadata["Version"]) for each in distributions()]
-print("\\n" + json.dumps([platform.python_version(), sysconfig.get_config_var("SOABI"), packages]))
+    origins = [json.loads(each.read_text("direct_url.json") or "{}") for each in distributions()]
+editable = [each["url"] for each in origins if each.get("dir_info", {}).get("editable")]
+abi = sysconfig.get_config_var("SOABI")
+print("\\n" + json.dumps([platform.python_version(), abi, packages] + editable))
 """
 
 
@@ -33,6 +36,7 @@ class Borrowed:
     python: Path
     abi: str
     packages: dict[str, str]  # name to version
+    editable: Sequence[str] = ()  # the addresses of the folders that some are imported from
 
     def lacking(self) -> list[str]:
         """What to install elsewhere: missing or outdated packages, fitted to the user's pytest."""
@@ -61,7 +65,7 @@ def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) 
     except OSError as error:
         raise Unavailable(f"{given} cannot be run: {error.strerror}") from None
     try:
-        version, abi, packages = json.loads(finished.output.splitlines()[-1])
+        version, abi, packages, *editable = json.loads(finished.output.splitlines()[-1])
     except (ValueError, TypeError, IndexError):
         raise Unavailable(
             f"{given} is not a working Python: it {finished.ending}. {finished.last_words}".strip()
@@ -70,7 +74,7 @@ def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) 
         raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
     # Reversed, so that the copy that Python would import wins.
     versions = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
-    return Borrowed(python, str(abi), versions)
+    return Borrowed(python, str(abi), versions, editable)
 
 
 def _locate(given: Path) -> Path:

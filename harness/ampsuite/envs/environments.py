@@ -12,19 +12,22 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
 from ampsuite.envs import disk
 from ampsuite.envs.borrowed import Borrowed, inspect_interpreter
 from ampsuite.envs.build import Recipe, build, is_built, python_of
-from ampsuite.envs.extras import is_source, is_torchs_own, named
-from ampsuite.envs.fingerprint import digest
+from ampsuite.envs.extras import editable_addresses, is_source, is_torchs_own, named
+from ampsuite.envs.fingerprint import contents, digest
 from ampsuite.envs.index import channel_version, patches_between
 from ampsuite.envs.package_copy import copy_package
 from ampsuite.envs.requirements import HARNESS, requirement_sets
 from ampsuite.envs.uv import Unavailable, Uv, listed
 from ampsuite.errors import UserError
+from ampsuite.records.credentials import without_index_paths
 from ampsuite.releases import CHANNELS, release_name
 from ampsuite.settings import PROJECT, project_folder
 
@@ -77,11 +80,13 @@ class Environments:
         self.home = (home or _default_home()).expanduser().absolute()
         self._index = index or os.environ.get("AMPSUITE_INDEX") or None
         self._nightly_index = nightly_index or os.environ.get("AMPSUITE_NIGHTLY_INDEX") or None
-        self._say, self._discard = say, discard
+        self._say, self.discard = say, discard
         self._extras = tuple(line for line in extras if not is_torchs_own(line))
-        if passed_over := [line.split()[0] for line in extras if is_torchs_own(line)]:
-            say(f"each environment keeps its own torch, so not installed: {', '.join(passed_over)}")
+        if skipped := [line.split()[0] for line in extras if is_torchs_own(line)]:
+            names = without_index_paths(", ".join(skipped))
+            say(f"each environment keeps its own torch, so not installed: {names}")
         self._known: dict[Target, Recipe | Borrowed] = {}
+        self._identities: dict[Target, str] = {}
         self._uv = Uv.configured(self.home)
         try:
             self.home.mkdir(parents=True, exist_ok=True)
@@ -109,7 +114,7 @@ class Environments:
         found = self._look_up(target)
         if isinstance(found, Borrowed):
             yield self._lend(found)
-        elif self._discard and not is_built(self._kept(found)):
+        elif self.discard and not is_built(self._kept(found)):
             with self._throw_away(found) as folder:
                 yield self._prepared(python_of(folder))
         else:
@@ -127,7 +132,13 @@ class Environments:
 
     def identity(self, target: Target) -> str:
         """Differs whenever the target stands for other packages. Nothing is installed for it."""
-        return digest(self._look_up(target), self._uv.sources, self._extras)
+        if target not in self._identities:
+            found = self._look_up(target)
+            editable = [*editable_addresses(self._extras), *getattr(found, "editable", ())]
+            folders = (Path(url2pathname(urlsplit(address).path)) for address in editable)
+            code = contents(*folders, skipping=[self.home])
+            self._identities[target] = digest(found, self._uv.sources, self._extras, code)
+        return self._identities[target]
 
     def resolve(self, name: str) -> str:
         """A release's version. For a channel the index is asked, once."""
@@ -151,7 +162,7 @@ class Environments:
         recipes = [self._recipe(target, target) for target in targets if isinstance(target, str)]
         unbuilt = [r for r in recipes if r.version in CHANNELS or not is_built(self._kept(r))]
         sizes = [_install_size(recipe) for recipe in unbuilt]
-        if len(sizes) > 1 and not self._discard:
+        if len(sizes) > 1 and not self.discard:
             needed = sum(min(size, disk.USUAL_INSTALL) for size in sizes)
             disk.require_space(self.home, needed, "--discard needs less, and ")
         held = sum(min(size, disk.USUAL_INSTALL) for size in sizes[1:at_once])
@@ -173,8 +184,8 @@ class Environments:
         return Recipe(version, index or self._index, self._extras)
 
     def _kept(self, recipe: Recipe) -> Path:
-        contents = digest(recipe, self._uv.sources, requirement_sets(recipe.version), HARNESS)
-        return self.home / "envs" / f"torch-{recipe.version}-{contents}"
+        packages = digest(recipe, self._uv.sources, requirement_sets(recipe.version), HARNESS)
+        return self.home / "envs" / f"torch-{recipe.version}-{packages}"
 
     def _keep(self, recipe: Recipe) -> Path:
         folder = self._kept(recipe)

@@ -1,7 +1,7 @@
 """A team's further requirements, as the lines of one requirements file that works from anywhere."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -9,6 +9,8 @@ from packaging.utils import canonicalize_name
 
 from ampsuite.errors import UserError
 from ampsuite.files import read_text, strip_colour
+from ampsuite.records.credentials import without_index_paths
+from ampsuite.settings import Settings
 
 # What a release brings with it. `pip freeze` pins all of these, to one release's versions.
 _TORCHS_OWN = re.compile(
@@ -44,6 +46,29 @@ def anchored(lines: Iterable[str], folder: Path, including: tuple[Path, ...] = (
             yield line if line.startswith("-") else _address(line, folder)
 
 
+def project_dependencies(
+    project: Settings, asked: Iterable[str], say: Callable[[str], None]
+) -> Iterator[str]:
+    """Its `[project].dependencies`. A package that is among the `asked` lines is left to those."""
+    settled = {"ampsuite", *(each.name for each in map(named, asked) if each)}
+    for line in project.dependencies:
+        requirement = named(line)
+        if requirement is None:
+            shown = without_index_paths(line)[:200]
+            raise UserError(f"{project.file}: {shown!r} in project.dependencies is no requirement")
+        if requirement.name in settled:
+            continue
+        is_elsewhere = requirement.name in map(canonicalize_name, project.uv_sources)
+        if is_elsewhere and not is_torchs_own(line):
+            # The index's package of that name may be a stranger's.
+            say(
+                f"{requirement.name} is in [tool.uv.sources], so it is installed only if --with "
+                "or `requirements` gives its path or address"
+            )
+        else:
+            yield line
+
+
 def named(line: str) -> Requirement | None:
     """The line as a package's requirement, unless it is an option or a path."""
     try:
@@ -57,6 +82,12 @@ def named(line: str) -> Requirement | None:
 def is_torchs_own(line: str) -> bool:
     requirement = named(line)
     return bool(requirement and _TORCHS_OWN.fullmatch(requirement.name))
+
+
+def editable_addresses(lines: Iterable[str]) -> list[str]:
+    """Of the folders that these lines import from, and do not copy."""
+    found = (re.match(r"(?:-e|--editable)[\s=]*(file:[^\s\[]+)", line) for line in lines)
+    return [each[1] for each in found if each]
 
 
 def is_source(line: str) -> bool:

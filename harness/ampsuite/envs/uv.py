@@ -18,10 +18,15 @@ from ampsuite.envs.children import Finished, run_child
 from ampsuite.envs.extras import named
 from ampsuite.envs.pip_settings import with_pip_settings
 from ampsuite.errors import UserError
+from ampsuite.records.credentials import without_index_paths
 
 OLDEST_PYTHON = Version("3.10")
 TORCH_LIBRARIES = ("torch", "torchaudio", "torchvision")
 _OTHER_SOURCES = ("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
+_REFUSAL = re.compile(
+    r"hint: An index[^(]*\((?P<index>[^)]*)\).*?(?P<status>401 Unauthorized|403 Forbidden)",
+    re.DOTALL,
+)
 
 
 class Unavailable(UserError):
@@ -128,7 +133,15 @@ class Uv:
         finished = run_child([_program(), *options, *arguments], self.variables)
         if finished.status == 0:
             return finished
-        cause = _cause(finished.errors) or f"uv {finished.ending}"
+        # Any part of a private index's address may be its token.
+        errors = without_index_paths(finished.errors)
+        # uv goes on as if an index that refused it were empty, and tells so only in a hint.
+        if refusal := _REFUSAL.search(errors):
+            raise Unavailable(
+                f"the index {refusal['index']} answered HTTP {refusal['status']}; "
+                "check its address and your credentials"
+            )
+        cause = _cause(errors) or f"uv {finished.ending}"
         raise NoSolution(cause) if "No solution found" in cause else Unavailable(cause)
 
 

@@ -13,8 +13,10 @@ from ampsuite.envs import Prepared, Unavailable
 from ampsuite.envs.children import Finished, run_child
 from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.gpus import ANY_PROFILE
-from ampsuite.locate import case_files, case_id
+from ampsuite.locate import case_files, case_id, is_helper, python_files
 from ampsuite.records import Environment, Gpu, Record, environment_error, read_record
+from ampsuite.releases import CHANNELS
+from ampsuite.settings import refuse_broken_links
 
 _REFUSAL = "refusal.txt"
 
@@ -23,7 +25,7 @@ _REFUSAL = "refusal.txt"
 class Cell:
     device: str | None = None  # None: a card if there is one
     profiles: tuple[str, ...] = ()
-    channel: str | None = None
+    channel: str | None = None  # "latest", "nightly", or the name of a user's environment
     options: tuple[str, ...] = ()  # further words for `ampsuite run`
     card: str | None = None  # the settings' name for the type of card that Slurm is asked for
 
@@ -43,7 +45,7 @@ class Cell:
             arguments += ["--gpu", ",".join(self.profiles)]
         elif self.device:
             arguments += ["--device", self.device]
-        if self.channel:
+        if self.channel in CHANNELS:
             arguments += ["--channel", self.channel]
         return prepared.command(*arguments, f"--out={out}")
 
@@ -66,7 +68,9 @@ class Cell:
         for record in map(read_record, sorted(out.glob("runs/*.json"))):
             seen = record.environment
             packages, runner = seen.packages | prepared.packages, self.card or seen.runner
-            known = dataclasses.replace(seen, packages=packages, runner=runner)
+            known = dataclasses.replace(
+                seen, packages=packages, runner=runner, channel=self.channel
+            )
             records.append(dataclasses.replace(record, environment=known))
         return records
 
@@ -114,6 +118,17 @@ def failure_of(finished: Finished) -> str:
 def case_options(own: Sequence[Path]) -> tuple[str, ...]:
     """The words that add a team's folders of cases to a run."""
     return tuple(f"--cases={folder}" for folder in own)
+
+
+def cases_at(path: Path) -> list[Path]:
+    """The case files that a path on the command line stands for."""
+    refuse_broken_links(path)
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder of cases")
+    files = [file for file in python_files(path) if file.suffix == ".py" and not is_helper(file)]
+    if not files:
+        raise UserError(f"{path} holds no case: no Python file there declares a CASE")
+    return files
 
 
 def check_case(wanted: str, own: Sequence[Path]) -> None:

@@ -1,12 +1,17 @@
 """Which cells each release gets: here or on each type of card, and for emulated profiles."""
 
+import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
+from ampsuite.envs import Environments, Target, Unavailable
 from ampsuite.errors import UserError
 from ampsuite.gpus import ANY_PROFILE, parse_profiles
 from ampsuite.matrix.cells import Cell
 from ampsuite.matrix.slurm import asks_for_gpu
+from ampsuite.releases import CHANNELS
 from ampsuite.settings import SbatchOptions, SlurmSettings
 
 
@@ -29,6 +34,32 @@ def lay_out(
         profiles = tuple(parse_profiles(",".join(emulated)))
         cells.append(Cell(profiles=profiles, options=cell.options))
     return cells
+
+
+def channels(environments: Environments, targets: Sequence[Target]) -> dict[Target, str | None]:
+    """The name that each target's records go by, where its torch version is not enough.
+
+    So it is with `latest` and `nightly`, and with an interpreter whose torch another target has.
+    """
+    for path in (target for target in targets if isinstance(target, Path)):
+        with contextlib.suppress(Unavailable):  # it is told in its turn
+            environments.identity(path)
+    releases = {target: environments.version(target).partition("+")[0] for target in targets}
+    counts = Counter(releases.values())
+    paths = [each for each in targets if isinstance(each, Path) and counts[releases[each]] > 1]
+    found = {target: str(target) if target in CHANNELS else None for target in targets}
+    return found | dict(zip(paths, _short_names(paths), strict=True))
+
+
+def _short_names(interpreters: Sequence[Path]) -> list[str]:
+    """Records are published, so a name holds no more of the path than tells it apart."""
+    paths = [path.expanduser().absolute() for path in interpreters]
+    folders = [path.parents[1] if path.parent.name == "bin" else path for path in paths]
+    for depth in (1, 2):
+        names = ["/".join(folder.parts[-depth:]) for folder in folders]
+        if len(set(names) - set(CHANNELS)) == len(names):
+            return names
+    return [f"{folder.name}-{number}" for number, folder in enumerate(folders, 1)]
 
 
 def with_sbatch_flags(cluster: SlurmSettings, flags: Sequence[str]) -> SlurmSettings:

@@ -20,7 +20,7 @@ from ampsuite.records import Comparison, Environment, Ratio, Record, now, read_r
 class Pairing:
     """What the command asks for."""
 
-    cases: Sequence[Path] = ()  # a team's folders of cases
+    cases: Sequence[Path] = ()  # a team's folders of cases, and single files
     reference: Target | None = None  # None: the newest target that was timed on that hardware
 
 
@@ -47,7 +47,8 @@ class Pair:
 
     @property
     def subject(self) -> str:
-        return f"the paired timing against {self.reference.target}"
+        own = self.cell.channel or self.run.environment.release
+        return f"the paired timing of {own} against {self.reference.target}"
 
     @property
     def workloads(self) -> list[str]:

@@ -15,6 +15,7 @@ from ampsuite.envs.fingerprint import digest
 from ampsuite.envs.journal import Journal
 from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell, execute, failure_of
+from ampsuite.matrix.layout import channels
 from ampsuite.matrix.pairs import Pair, Pairing, Reference, timed_in
 from ampsuite.matrix.summary import tally
 from ampsuite.records import Environment, Record, read_record, write_record
@@ -47,11 +48,17 @@ class Matrix:
         pairing: Pairing | None = None,
     ) -> None:
         self._environments, self._circumstances = environments, circumstances
-        self._cells = {target: _on_channel(cells, target) for target in targets}
+        asked = [pairing.reference] if pairing and pairing.reference else []
+        self._channels = channels(environments, list(dict.fromkeys([*targets, *asked])))
+        self._cells = {
+            target: [dataclasses.replace(cell, channel=self._channels[target]) for cell in cells]
+            for target in targets
+        }
         self._pairing = pairing if pairing and (pairing.reference or len(targets) > 1) else None
-        self._order = list(targets)
-        if self._pairing:  # the reference goes first, so that it is installed only once
-            self._order.sort(key=self._merit, reverse=True)
+        self._candidates = sorted(targets, key=self._merit, reverse=True) if self._pairing else []
+        # Where environments are discarded the reference goes first, to be installed only once.
+        self._pairs_at_once = bool(self._pairing and environments.discard)
+        self._order = self._candidates if self._pairs_at_once else targets
         self._done: dict[tuple[Target, Cell], list[Record]] = {}
         self._paired: dict[Target, dict[str, list[Record]]] = {target: {} for target in targets}
         self._open: dict[Target, tuple[Prepared | Unavailable, contextlib.ExitStack]] = {}
@@ -59,10 +66,11 @@ class Matrix:
         self.journal = Journal(out / ".matrix", fresh=fresh)
         self.name = f"ampsuite-{digest(out.resolve(), circumstances, targets, cells)}"
 
-    def tasks(self, with_pairs: bool = False) -> Generator[Task, None, None]:
-        """Each unfinished cell, and if asked each target's pairs, once its cells are settled.
+    def tasks(self) -> Generator[Task, None, None]:
+        """Each unfinished cell.
 
         A throw-away environment lasts until the next one is asked for, unless it is a reference.
+        So its pairs follow its cells at once, and each task must be settled before the next.
         """
         unfinished = [target for target in self._order if not self._is_finished(target)]
         self._environments.check_space(unfinished, at_once=2 if self._pairing else 1)
@@ -72,17 +80,17 @@ class Matrix:
                     f"[{number}/{len(self._order)}] {'torch ' * isinstance(target, str)}{target}"
                 )
                 yield from self._cell_tasks(target)
-                if with_pairs:
+                if self._pairs_at_once:
                     yield from self._pair_tasks(target)
-                if not self._is_reference(target):
+                if not (self._pairs_at_once and self._is_reference(target)):
                     self._close(target)
         finally:
             self._close(*self._open)
 
-    def pairs(self) -> Iterator[Task]:
-        """The unfinished pairs of all targets, for a caller that has settled every cell."""
+    def pairs(self) -> Generator[Task, None, None]:
+        """The pairs that `tasks` left, for a caller that has settled all of those."""
         try:
-            for target in self._order:
+            for target in [] if self._pairs_at_once else self._order:
                 yield from self._pair_tasks(target)
         finally:
             self._close(*self._open)
@@ -164,13 +172,13 @@ class Matrix:
         """
         asked = self._pairing.reference if self._pairing else None
         hardware = cell.card, run.environment.hardware
-        for target in (each for each in self._order if asked in (None, each)):
+        for target in (each for each in self._candidates if asked in (None, each)):
             for its_cell, its_run in self._timed_runs(target):
                 if (its_cell.card, its_run.environment.hardware) == hardware:
                     return Reference(target, its_run.environment, frozenset(timed_in(its_run)))
         assert asked
         version, device = self._environments.version(asked), run.environment.device
-        return Reference(asked, Environment(version, device, channel=_channel(asked)))
+        return Reference(asked, Environment(version, device, channel=self._channels[asked]))
 
     def _is_reference(self, target: Target) -> bool:
         if self._pairing and self._pairing.reference:
@@ -232,8 +240,8 @@ class Matrix:
 
 def run_here(matrix: Matrix) -> None:
     """One cell after another, with one environment at a time beside the reference."""
-    with contextlib.closing(matrix.tasks(with_pairs=True)) as tasks:
-        for task in tasks:
+    with contextlib.closing(matrix.tasks()) as cells, contextlib.closing(matrix.pairs()) as pairs:
+        for task in itertools.chain(cells, pairs):
             matrix.say(f"  running {task.cell.subject}")
             started = time.monotonic()
             with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
@@ -246,11 +254,3 @@ def run_here(matrix: Matrix) -> None:
                     raise
                 records = matrix.settle(task, folder, failure_of(finished))
             matrix.say(f"  {tally(records)} ({time.monotonic() - started:.0f} s)")
-
-
-def _channel(target: Target) -> str | None:
-    return str(target) if target in CHANNELS else None
-
-
-def _on_channel(cells: Sequence[Cell], target: Target) -> list[Cell]:
-    return [dataclasses.replace(cell, channel=_channel(target)) for cell in cells]

@@ -22,6 +22,7 @@ from ampsuite.errors import UserError
 from ampsuite.locate import case_files, case_id, is_built_in, own_folder, project_root
 from ampsuite.records import CaseText, ScenarioText
 from ampsuite.runner.faults import is_ctrl_c
+from ampsuite.settings import project_folder
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def in_its_project(path: Path) -> Iterator[None]:
     if not is_built_in(path):
         places = import_places(path)
         sys.path[:0] = [str(place) for place in places if str(place) not in sys.path]
-        os.chdir(places[0] if own_folder(path) else here)
+        os.chdir(places[0] if own_folder(path) else project_folder())
     try:
         yield
     finally:

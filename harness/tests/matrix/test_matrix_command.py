@@ -6,6 +6,7 @@ import pytest
 
 from ampsuite.envs import disk
 from ampsuite.records import find_records, read_record
+from ampsuite.records.history import History
 from ampsuite.records.sweep import MODES
 from ampsuite.releases import RELEASES
 
@@ -115,6 +116,7 @@ def test_the_settings_make_a_bare_command_and_flags_win(command, machine, monkey
 def interrupted(command, machine):
     """The words of a matrix that was cancelled during its second release."""
     Path("ours").mkdir()
+    Path("pyproject.toml").touch()
     words = ["matrix", "--torch", "2.4.1,2.5.1", "--cases", "ours", "--no-report"]
     machine.plan({"2.5.1": "interrupt"})
     assert command(*words).status == 130
@@ -127,6 +129,7 @@ def interrupted(command, machine):
 def test_resuming_redoes_no_finished_cell_and_a_finished_matrix_runs_again(
     command, machine, interrupted
 ):
+    Path("matrix.log").write_text("a file that no model is made of")
     ran = command(*interrupted, "--discard")
     assert (ran.status, "Peak disk" in ran.output) == (0, True)
     assert "finished before the interruption" in ran.errors
@@ -149,6 +152,77 @@ def test_a_cell_is_not_resumed_after_a_change(command, machine, interrupted, cha
     assert [run["torch"] for run in machine.runs()[2:]] == ["2.4.1", "2.5.1"]
 
 
+@pytest.mark.parametrize("file", ["src/models/net.py", "configs/net.yaml", "linked/net.py"])
+def test_a_cell_is_not_resumed_after_a_change_in_the_project(
+    command, machine, tmp_path_factory, request, file
+):
+    Path("linked").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    Path("linked/circle").symlink_to(Path.cwd())
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    Path(file).write_text("width = 8")
+    words = request.getfixturevalue("interrupted")
+    Path(file).write_text("width = 16")
+    assert command(*words).status == 0
+    assert [run["torch"] for run in machine.runs()[2:]] == ["2.4.1", "2.5.1"]
+
+
+def test_interpreters_with_the_same_torch_stay_apart(command, own_environment):
+    for name in ("prod", "dev"):
+        own_environment(f"{name}/.venv", "torch==2.4.1")
+    words = ("--python", "prod/.venv", "--python", "dev/.venv/bin/python", "--torch", "2.4.1")
+    assert command("matrix", *words, "--no-report").status == 0
+    history = History(map(read_record, find_records(Path("reports/runs"))))
+    assert {column.label for column in history.columns()} == {"2.4.1", "prod/.venv", "dev/.venv"}
+
+
+def test_paths_run_alone(command, machine):
+    for name in ("ours", "more", "eager"):
+        Path(name).mkdir()
+        Path(name, f"{name}_trains.py").write_text("CASE = ...")
+    Path("pyproject.toml").write_text("tool.ampsuite.cases = ['ours']")
+    words = ("more/more_trains.py", "--sweep", "eager", "eager", "--case", "more-trains")
+    assert command("matrix", "--torch", "2.4.1", "--no-report", *words).status == 0
+    (words,) = (run["words"] for run in machine.runs())
+    paths = [str(Path(each).absolute()) for each in ("more/more_trains.py", "eager")]
+    assert {*paths, "--sweep=eager"} <= set(words)
+    assert not any("ours" in Path(word).parts for word in words)
+
+
+def test_the_projects_dependencies_are_installed_and_torch_stays(command):
+    project = """
+        project.dependencies = ["torch==2.5.1", "ampsuite", "models", "extra>9", "Own_Lib"]
+        tool.uv.sources.own-lib.path = "../own"
+    """
+    Path("pyproject.toml").write_text(project)
+    ran = command("matrix", "--torch", "2.4.1", "--with", "extra", "--no-report")
+    assert (ran.status, "own-lib is in [tool.uv.sources]" in ran.errors) == (0, True)
+    assert recorded()["2.4.1", "cpu"].environment.packages == {"models": "1", "extra": "1"}
+    Path("pyproject.toml").write_text(f"{project}tool.ampsuite.dependencies = false")
+    assert command("matrix", "--torch", "2.5.1", "--no-report").status == 0
+    assert recorded()["2.5.1", "cpu"].environment.packages == {}
+
+
+def test_a_link_to_nothing_is_refused_among_cases_and_harmless_elsewhere(command):
+    Path("ours").mkdir()
+    Path("old.py").symlink_to("gone.py")
+    Path("ours/.#editors_lock.py").symlink_to("gone.py")
+    assert command("matrix", "--torch", "2.4.1", "--cases", "ours", "--no-report").status == 0
+    Path("ours/ranker.py").symlink_to("gone.py")
+    for words in (["--cases", "ours"], ["ours"], ["ours/ranker.py"]):
+        ran = command("matrix", "--torch", "2.4.1", *words)
+        assert (ran.status, "ranker.py is a link to gone.py" in ran.errors) == (2, True)
+
+
+def test_junitxml_spares_a_script_and_leaves_no_earlier_answer(command):
+    Path("mine.py").write_text("print(1)")
+    assert command("matrix", "--torch", "2.4.1", "--junitxml", "mine.py").status == 2
+    assert Path("mine.py").read_text() == "print(1)"
+    Path("last.xml").write_text("<testsuites/>")
+    Path("pyproject.toml").write_text("tool.ampsuite.relases = []")
+    assert command("matrix", "--junitxml", "last.xml").status == 2
+    assert not Path("last.xml").exists()
+
+
 def test_free_disk_is_checked_first(command, machine, monkeypatch):
     monkeypatch.setattr(disk, "free_bytes", lambda folder: 30 * disk.GB)
     ran = command("matrix", "--torch", "all")
@@ -167,6 +241,10 @@ def test_free_disk_is_checked_first(command, machine, monkeypatch):
         ("--torch 2.4.1 --device tpu", "unknown device"),
         ("--torch 2.4.1 --case fused-adm", "did you mean fused-adam"),
         ("--torch 2.4.1 --cases nowhere", "no such folder of cases"),
+        ("--torch 2.4.1 nowhere", "no such file or folder of cases"),
+        ("--torch 2.4.1 runs.log", "holds no case"),
+        ("--torch 2.4.1 --reference nowhere", "no interpreter"),
+        ("--torch 2.4.1 --reference 2.5.1 --no-throughput", "does not go with"),
         ("--torch 2.4.1 --sweep=fast", "no mode 'fast'"),
         ("--torch 2.4.1 --sweep --swep", "no such option: --swep"),
         ("--torch 2.4.1 -r nothing.txt", "No such file"),

@@ -1,6 +1,9 @@
+import http.server
+import json
 import os
 import platform
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -79,6 +82,44 @@ def test_an_index_chooses_the_build_and_never_falls_back_to_another(indexes):
         assert (installed(env, "torch"), installed(env, "numpy")) == ("2.2.2+cpu", "1.26")
     assert "index has no torch 2.9.1" in refusal("2.9.1", index=indexes.cpu)
     assert "index has no torch 2.4.1" in refusal("2.4.1", index=f"{indexes.cpu}-misspelt")
+
+
+@pytest.fixture
+def refusing_index():
+    """The address of a server that answers with the status that a path starts with."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(int(self.path.split("/")[1]))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("status", ["400", "401", "403"])
+@pytest.mark.parametrize("target", ["2.4.1", "latest"])
+def test_an_index_that_refuses_says_so_and_keeps_its_token(refusing_index, status, target):
+    message = refusal(target, index=f"{refusing_index}/{status}/sesame/simple?key=open")
+    assert status in message.replace(refusing_index, "") and "has no torch" not in message
+    assert "sesame" not in message and "open" not in message
+
+
+def test_an_edit_to_an_editable_package_makes_another_environment(own_environment, tmp_path):
+    own = own_environment("own", "torch==2.4.1")
+    about = next(own.glob("lib/*/site-packages")) / "models-1.dist-info"
+    about.mkdir()
+    (about / "METADATA").write_text("Name: models\nVersion: 1")
+    origin = {"url": (tmp_path / "our models").as_uri(), "dir_info": {"editable": True}}
+    (about / "direct_url.json").write_text(json.dumps(origin))
+    Path("our models").mkdir()
+    identities = []
+    for text in ("width = 8", "width = 8", "width = 9"):
+        Path("our models/net.py").write_text(text)
+        with Environments() as environments:
+            identities.append(environments.identity(own))
+    assert identities[0] == identities[1] != identities[2]
 
 
 def test_uvs_variables_choose_another_build_and_not_another_python(indexes, monkeypatch):

@@ -70,7 +70,7 @@ def test_nothing_is_paired_alone_or_without_throughput(command, words):
 def test_a_named_reference_runs_no_cases_unless_it_is_a_target(command, machine):
     assert command("matrix", "--torch", "2.5.1", "--reference", "2.4.1", "--no-report").status == 0
     assert work(machine) == [("2.5.1", None), ("2.5.1", "2.4.1")]
-    ran = command("matrix", "--torch", "2.5.1,2.4.1", "--reference", "2.4", "--no-report")
+    ran = command("matrix", "--torch", "2.5.1,2.4.1", "--reference", "2.4", "--discard")
     assert (ran.status, work(machine)[2:]) == (0, [("2.4.1", None), *work(machine)[:2]])
 
 
