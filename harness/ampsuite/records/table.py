@@ -92,7 +92,11 @@ class Cell:
 
 class Table:
     def __init__(self, history: History) -> None:
-        self.columns = sorted(history.columns(), key=_place)
+        self.recorded = sorted(history.columns(), key=_place)
+        real = [column for column in self.recorded if column.environment.device == "cuda"]
+        # A profile's column, and that of the real GPU which takes its place.
+        self.replaced = {p: gpu for p in self.recorded for gpu in real if _replaces(gpu, p)}
+        self.columns = [column for column in self.recorded if column not in self.replaced]
         self._timings = history.timings()
         texts: dict[str, CaseText] = {}
         for entry in sorted(history.entries, key=lambda entry: entry.order):
@@ -204,6 +208,15 @@ def _place(column: Timeline) -> tuple[object, ...]:
     device = column.environment.device
     profile = list(PROFILES).index(device) if device in PROFILES else len(PROFILES)
     return column.is_profile, device == "cpu", profile, column.hardware, *version_order(column)
+
+
+def _replaces(gpu: Timeline, profile: Timeline) -> bool:
+    """It is of the profile's type, and ran the same scenarios on the same release."""
+    if not profile.is_card_profile or gpu.label != profile.label:
+        return False
+    is_its_type = profile.environment.device in re.split(r"\W+", gpu.environment.hardware.lower())
+    scenarios = profile.by_case.keys() & FORUM_CASES
+    return is_its_type and bool(gpu.results) and scenarios <= gpu.by_case.keys()
 
 
 def _judge(case: str, results: list[Result], column: Timeline) -> tuple[str, Result | None, str]:

@@ -43,7 +43,7 @@ from ampsuite.report.views import Views
 def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tuple[str, str]]:
     """(address, text) of each file. The front page is last, so its links are never early."""
     table = Table(history)
-    columns, cases, comparisons = table.columns, known_cases(history), history.comparisons()
+    columns, cases, comparisons = table.recorded, known_cases(history), history.comparisons()
     along, is_earlier = news.along_releases(columns), history.is_earlier()
     grids, sweep = build_grids(columns, cases, along), build_sweep(columns)
     support, series = build_gpu_support(columns), speed_series(columns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ampsuite.compare.wording import one_line, rate
 from ampsuite.gpus import PRECISIONS
+from ampsuite.records.history import version_order
 from ampsuite.records.table import Cell, Table
 from ampsuite.records.timeline import Timeline
 from ampsuite.report.addresses import TABLE_FOLDER, case_address, result_anchor, slug
@@ -43,6 +44,11 @@ class View:
     name: str  # of the hardware, or of the release
     columns: list[Timeline]
     by_release: bool  # else the columns are one release's kinds of hardware
+
+    @property
+    def subject(self) -> Timeline:
+        """A column of the hardware that it is named for."""
+        return next((c for c in self.columns if c.hardware == self.name), self.columns[0])
 
     @property
     def address(self) -> str:
@@ -90,6 +96,12 @@ def view_address(name: str, by_release: bool) -> str:
     return f"{TABLE_FOLDER}/{slug(('on ' if by_release else 'torch ') + name)}.html"
 
 
+def _with_real_gpus(table: Table, group: list[Timeline]) -> list[Timeline]:
+    """A profile's releases, with a real GPU's column wherever that has replaced the profile's."""
+    real = [gpu for profile, gpu in table.replaced.items() if profile.hardware == group[0].hardware]
+    return sorted([*group, *real], key=version_order)
+
+
 class Views:
     def __init__(self, table: Table) -> None:
         # Hardware that ran none of the table's cases would give an empty page.
@@ -100,7 +112,7 @@ class Views:
             for column in group
         }
         self.of_hardware = [
-            View(table, name, group, by_release=True)
+            View(table, name, _with_real_gpus(table, group), by_release=True)
             for name, group in table.by_hardware.items()
             if group[0] in columns
         ]
@@ -117,6 +129,8 @@ class Views:
         def merit(view: View) -> tuple[bool, int, int]:
             real = [column for column in view.columns if not column.is_profile]
             gpus = sum(column.environment.device != "cpu" for column in real)
+            if view.by_release and view.subject.is_profile:
+                return view.needs_attention, 0, 0
             return view.needs_attention, len(real), gpus
 
         first = max(self.of_hardware, key=merit, default=None)

@@ -14,7 +14,7 @@ from ampsuite.records import (
 from ampsuite.records.history import History
 from ampsuite.records.speeds import speed_series
 from ampsuite.report import news
-from ampsuite.report.bands import alike_everywhere, what_changes
+from ampsuite.report.bands import what_changes
 from ampsuite.report.columns import trouble
 from ampsuite.report.gpu_support import build_gpu_support
 from ampsuite.report.grid import build_grids

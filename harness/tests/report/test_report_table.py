@@ -93,6 +93,17 @@ def test_a_teams_cases_come_first_and_real_gpus_before_the_cpu(make, scenario):
     assert table.cell(CASE, "fp16", table.columns[-1]).speed is None
 
 
+def test_a_real_gpu_replaces_its_profile_for_the_releases_that_it_ran(scenario):
+    profile = {"device": "h100", "gpu": Gpu("NVIDIA H100", emulated=True)}
+    runs = [scenario(release, on=profile) for release in ("2.10.0", "2.11.0")]
+    runs += [scenario("2.11.0", on=gpu("NVIDIA H100 80GB HBM3")), scenario("2.10.0", on=gpu("L4"))]
+    assert [column.name for column in Table(History(runs)).columns] == [
+        "2.10.0 on L4",
+        "2.11.0 on NVIDIA H100 80GB HBM3",
+        "2.10.0 on h100 (emulated)",
+    ]
+
+
 def test_releases_compare_by_their_pairs_and_not_by_their_own_runs(make, scenario):
     runs = [scenario("2.5.1", 10), scenario("2.6.0", 500), scenario("2.16.0", 100)]
     pairs = [paired(make, "2.16.0", "2.5.1", 0.5), paired(make, "2.16.0", "2.6.0", 1.0)]

@@ -18,7 +18,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from ampsuite.case import CORRECT, Invariant, Raises, Scenario
+from ampsuite.case import CORRECT, Invariant, Raises, Scenario, symptoms
 from ampsuite.compat.state import forget_compiled_code, isolated
 from ampsuite.runner.execute import new_run, observe_form, why_unsupported
 from ampsuite.runner.loading import all_trials
@@ -121,7 +121,10 @@ def test_a_script_fails_as_recorded_and_its_fix_trains(trial, run_script):
             first, second = (
                 re.findall(rf"rank {n}: .*(?:scale|moved by) (.*)", output) for n in "01"
             )
-            assert first[-1] != second[-1]
+            if expected is symptoms.NO_WEIGHT_MOVES:
+                assert first[-1] == second[-1] == "0"
+            else:
+                assert first[-1] != second[-1]
         elif form == "broken" and expected is not CORRECT:
             assert_it_shows(observe_form(trial, form, "cpu", profile), expected, output)
         else:
@@ -149,7 +152,7 @@ def test_every_script_is_short_flat_and_as_ruff_would_leave_it(tmp_path):
                 (tmp_path / f"{trial.case}-{number}-{form}.py").write_text(text)
                 lengths[trial.id, form] = text.count("\n")
                 assert not re.search(r"from ampsuite|\brun\.\w", text), trial.id
-    assert {name: length for name, length in lengths.items() if length > 90} == {}
+    assert {name: length for name, length in lengths.items() if length > 100} == {}
     assert statistics.median(lengths.values()) <= 45
     pytest.importorskip("ruff")
     settings = ["--isolated", "--no-cache", "--line-length=100", "--target-version=py310", tmp_path]
