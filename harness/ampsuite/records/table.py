@@ -92,11 +92,11 @@ class Cell:
 
 class Table:
     def __init__(self, history: History) -> None:
-        self.recorded = sorted(history.columns(), key=_place)
+        self.recorded = history.columns()
         real = [column for column in self.recorded if column.environment.device == "cuda"]
         # A profile's column, and that of the real GPU which takes its place.
         self.replaced = {p: gpu for p in self.recorded for gpu in real if _replaces(gpu, p)}
-        self.columns = [column for column in self.recorded if column not in self.replaced]
+        self.columns = sorted((c for c in self.recorded if c not in self.replaced), key=_place)
         self._timings = history.timings()
         texts: dict[str, CaseText] = {}
         for entry in sorted(history.entries, key=lambda entry: entry.order):

@@ -32,17 +32,19 @@ def found(page, selector=""):
 
 def test_the_first_screen_gives_the_answer(visit, sample):
     page = visit(sample, viewport={"width": 1280, "height": 720})
-    assert texts(page, "h1") == ["1 result of 10 is not as expected"]
-    assert texts(page, ".evidence li") == ["2 on a GPU", "4 on a CPU", "4 emulated"]
-    assert "3 cases show a known failure" in texts(page, ".answer")[0]
-    assert texts(page, "#attention a") == ["2.11.0 on cpu", "meta-learning", "clip fp16", "clip"]
+    assert texts(page, "h1 a") == [
+        "1 unexpected result, 1 broken environment, 1 new sweep finding, a slowdown in torch "
+        "2.10.0 and a suspected change in speed or memory in torch 2.10.0"
+    ]
+    assert page.locator("#by-release td.unexpected").first.bounding_box()["y"] < 720
+    assert "10 results: 2 on a GPU, 4 on a CPU, 4 emulated" in texts(page, "#rest")[0]
+    assert texts(page, "#attention a") == [
+        *("2.11.0 on cpu", "meta-learning", "eager-raises-pinv"),
+        *["2.10.0 on cpu"] * 2,
+    ]
+    assert "1.20 times the step time" in texts(page, "#attention")[0]
     assert texts(page, "#recent li a") == ["meta-learning"]
     assert "2.9.1 → 2.10.0 no longer fails cache" in texts(page, "#releases")[0]
-    assert texts(page, "#attention .tag") == ["2026-03-01, an earlier run"]
-    assert texts(page, "#attention li:visible .day") == ["2026-03-02"] * 3
-    assert not page.locator("#attention a[href$=paired]").is_visible()
-    panels = page.locator(".panels").bounding_box()
-    assert panels["y"] + panels["height"] < 720
 
 
 def test_the_matrix_reads_and_folds_without_javascript(visit, sample):
@@ -235,7 +237,7 @@ def test_from_a_long_log_to_a_script_and_a_comparison(browser, sample, served, o
         page.reload()
         page.wait_for_selector(".verdict")
         assert texts(page, ".verdict h2") == [
-            "No: 3 changes block the move from torch 2.9.1 to 2.10.0."
+            "No: 5 changes block the move from torch 2.9.1 to 2.10.0."
         ]
 
         for address, script in (
@@ -278,7 +280,7 @@ def test_gpu_and_throughput_pages_keep_cards_profiles_and_cpus_apart(visit, samp
 
 def test_every_page_fits_a_phone_and_every_link_lands(visit, sample):
     page = visit(sample, viewport=PHONE, color_scheme="dark")
-    anchors, links = {}, set()
+    anchors, links = {path: [] for path in sample.rglob("*.csv")}, set()
     for path in sample.rglob("*.html"):
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], path.name

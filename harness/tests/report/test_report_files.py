@@ -145,4 +145,4 @@ def test_a_case_that_has_gone_keeps_its_address(tmp_path, make):
 @pytest.mark.parametrize("verdicts", [[], ["unsupported"]])
 def test_a_run_of_nothing_is_not_good_news(tmp_path, make, verdicts):
     site = make.site(tmp_path, make.run("2.4.1", *(make.result("a", each) for each in verdicts)))
-    assert "No case ran</h1>" in (site / "index.html").read_text(encoding="utf-8")
+    assert 'class="bad">no case ran' in (site / "index.html").read_text(encoding="utf-8")

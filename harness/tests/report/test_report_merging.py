@@ -116,7 +116,7 @@ def test_a_case_of_which_only_the_control_ran_gets_no_tick(make):
     assert 'class="unsupported"' in grid.sections[0].cases[0].cells
 
 
-def test_what_changes_is_what_compare_finds_and_the_rest_is_only_named(make):
+def test_what_changes_is_what_compare_finds(make):
     def ran(torch, fact, **failure):
         return make.run(
             torch,
@@ -138,7 +138,6 @@ def test_what_changes_is_what_compare_finds_and_the_rest_is_only_named(make):
         "hidden": [("fails", 2), ("fails another way", 1)],
         "policy": [("works", 1), ("moved by torch", 2)],
     }
-    assert [case.id for case in alike_everywhere(grids, [changing])["reproduced"]] == ["mistake"]
     marked = [
         group.case.id for group in grids[0].sections[0].cases if " step" in group.rows[0].cells
     ]

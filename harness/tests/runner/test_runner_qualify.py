@@ -15,6 +15,12 @@ def qualify(out, *arguments):
     return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
+def test_what_the_sweep_lacks_is_told_before_anything_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    done = qualify(tmp_path)
+    assert (done.returncode, done.stdout, "needs g++" in done.stderr) == (2, "", True)
+
+
 def test_it_goes_on_after_a_failure_and_a_later_visit_adds_to_the_summary(tmp_path):
     assert qualify(tmp_path, "cases", "throughput", "--seconds=0.01").returncode == 1
     done = qualify(tmp_path, "cases")
