@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, type, test, 1.13.1, latest]
+        environment: [lint, type, test, lowest, 1.13.1, latest]
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:

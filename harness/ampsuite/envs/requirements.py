@@ -7,7 +7,7 @@ from ampsuite.releases import RELEASES, Release, same_minor
 # What `ampsuite run` needs beside torch. A test holds these to the package's own dependencies.
 HARNESS = (
     "charset-normalizer>=3",
-    "expecttest",
+    "expecttest>=0.1.6",
     "filelock>=3.12",
     "jinja2>=3.1",
     "packaging>=23",
@@ -16,9 +16,9 @@ HARNESS = (
     "pytest-benchmark>=4",
     "pytest-timeout>=2.3",
     "pytest-xdist>=3.6",
-    "pyyaml",
+    "pyyaml>=6",
     "rich>=13",
-    "typer>=0.15",
+    "typer>=0.18",
 )
 
 # From here torchaudio declares no torch version, so a resolver cannot pair the two.

@@ -22,7 +22,7 @@ def workflows():
 def test_tox_lists_the_release_table():
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(ROOT / "tox.ini")
-    expected = ["lint", "type", "test", *(row.torch for row in RELEASES), *CHANNELS]
+    expected = ["lint", "type", "test", "lowest", *(row.torch for row in RELEASES), *CHANNELS]
     assert re.split(r"[,\s]+", tox["tox"]["env_list"].strip()) == expected
     assert "CI" in tox["testenv"]["pass_env"].split()  # without it, a missing browser is a skip
 

@@ -174,7 +174,7 @@ def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
 @pytest.mark.parametrize(("given", "started"), [(None, 1), (0, 1), (8, 2)])
 def test_nor_can_the_command_line_crowd_it(host, given, started):
     host(CardSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
-    config = pytest.Config.fromdictargs({"plugins": [plugin.__name__]}, ["--noconftest"])
+    config = pytest.Config.fromdictargs({}, ["--noconftest", "-p", plugin.__name__])
     config.option.numprocesses = given
     next(plugin.pytest_cmdline_main(config))
     assert config.option.numprocesses == started
