@@ -23,7 +23,7 @@ on:
         description: Modes of the sweep to run as well, such as eager,compile.
         type: string
       pages:
-        description: Also publish the report, which shows your cases' source, on Pages.
+        description: Also publish the report on Pages.
         type: boolean
     secrets:
       token:
@@ -37,6 +37,8 @@ concurrency: ampsuite-nightly
 env:
   GPU_RUNNERS: ${{ vars.GPU_RUNNERS }}
   AMPSUITE_NIGHTLY_INDEX: ${{ vars.AMPSUITE_NIGHTLY_INDEX }}
+  AMPSUITE_RELEASES: ${{ vars.AMPSUITE_RELEASES }}
+  SUBJECTS: ${{ vars.AMPSUITE_SUBJECTS }}
   CASES: ${{ inputs.cases }}
   SWEEP: ${{ inputs.sweep || (!inputs.ampsuite && 'eager,compile,export,func,checkpoint,distributed') || '' }}
 
@@ -46,8 +48,6 @@ jobs:
     timeout-minutes: 10
     outputs:
       jobs: ${{ steps.plan.outputs.jobs }}
-      base: ${{ steps.plan.outputs.base }}
-      new: ${{ steps.plan.outputs.new }}
     steps:
       - &project
         uses: actions/checkout@v7
@@ -76,17 +76,25 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 120
     steps:
+      # Only on a machine that is thrown away after the job.
+      - if: runner.environment == 'github-hosted' && matrix.reference
+        name: Make room for two CUDA builds
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - *project
       - *ampsuite
       - *controller
-      # Exit 1 is a result that is not as expected. The report job knows which are accepted.
-      - run: >-
+      # The report job judges the records: only it knows what is accepted, and what ran before.
+      - name: Run the cases, and time them against the reference release
+        run: >-
           ampsuite matrix --torch "$TORCH" --device "$DEVICE" ${PROFILES:+--gpu "$PROFILES"}
-          ${CASES:+--cases "$CASES"} ${SWEEP:+"--sweep=$SWEEP"}
-          --slow --discard --no-report --out "$RUNNER_TEMP/out/records-$JOB" || [ $? = 1 ]
+          ${REFERENCE:+--reference "$REFERENCE"} ${CASES:+--cases "$CASES"}
+          ${SWEEP:+"--sweep=$SWEEP" ${SUBJECTS:+--subjects "$SUBJECTS"}}
+          --slow --discard --envs "$RUNNER_TEMP/envs" --no-report
+          --out "$RUNNER_TEMP/out/records-$JOB" || ls "$RUNNER_TEMP"/out/*/runs/*.json
         env:
           JOB: ${{ matrix.name }}
           TORCH: ${{ matrix.torch }}
+          REFERENCE: ${{ matrix.reference }}
           DEVICE: ${{ matrix.device }}
           PROFILES: ${{ matrix.profiles }}
           AMPSUITE_RUNNER: ${{ matrix.label }}
@@ -97,32 +105,8 @@ jobs:
           path: ${{ runner.temp }}/out
           overwrite: true
 
-  ab:
-    needs: plan
-    if: needs.plan.outputs.base != ''
-    runs-on: ubuntu-latest
-    timeout-minutes: 90
-    steps:
-      - name: Make room for two CUDA builds
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - *project
-      - *ampsuite
-      - *controller
-      - run: >-
-          ampsuite ab --base "$BASE" --new "$NEW" ${CASES:+--cases "$CASES"}
-          --out "$RUNNER_TEMP/out/records-ab"
-        env:
-          BASE: ${{ needs.plan.outputs.base }}
-          NEW: ${{ needs.plan.outputs.new }}
-      - if: always()
-        uses: actions/upload-artifact@v7
-        with:
-          name: records-ab
-          path: ${{ runner.temp }}/out
-          overwrite: true
-
   report:
-    needs: [matrix, ab]
+    needs: matrix
     if: always()
     runs-on: ubuntu-latest
     timeout-minutes: 20

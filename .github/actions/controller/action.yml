@@ -11,8 +11,8 @@ runs:
         enable-cache: false
     - shell: bash
       # The ampsuite that holds this action, wherever it was checked out. A team's own uv settings
-      # are for its project.
+      # are for its project. With --no-bin, a self-hosted runner's ~/.local/bin stays as it is.
       run: |
         cd "$GITHUB_ACTION_PATH/../../.."
-        uv python install --no-config 3.10 3.11
-        uv pip install --no-config --excludes .github/without-torch.txt .
+        uv python install --no-config --no-bin 3.10 3.11
+        uv pip install --quiet --no-config --excludes .github/without-torch.txt .

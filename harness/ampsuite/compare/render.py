@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ampsuite.compare.accepted import Accepted
 from ampsuite.compare.change import HEADINGS, Change, Column, Kind, Speed
 from ampsuite.compare.gate import Gate, Group
-from ampsuite.compare.slowdowns import Slowdown, SpeedFlag
+from ampsuite.compare.slowdowns import SpeedFlag
 from ampsuite.compare.wording import counted, one_line
 from ampsuite.records.credentials import without_credentials
 from ampsuite.records.problems import is_profile, started
@@ -137,20 +137,6 @@ def as_markdown(gate: Gate) -> str:
             lines += ["", f"### {title}", "", *(f"- {code(i)}" for i in items[:_MARKDOWN_ROWS])]
             lines += _left_out(len(items))
     return "\n".join(lines)
-
-
-def slowdowns_as_markdown(found: Sequence[Slowdown]) -> str:
-    lines = [f"### Suspected slowdowns and rises in memory ({len(found)})", ""]
-    lines += ["| Column | Workload | Run of | Seen | To confirm it |", "| --- " * 5 + "|"]
-    for each in found[:_MARKDOWN_ROWS]:
-        series = each.series
-        cells = (
-            *(code(series.column.name), code(f"{series.setup.name} {series.precision}")),
-            *(f"{started(series.latest.run):%Y-%m-%d}", each.seen, code(each.command)),
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    more = len(found) - _MARKDOWN_ROWS
-    return "\n".join(lines + ["", f"And {more} more, in the report."] * (more > 0))
 
 
 def speed_flags_as_markdown(flags: Sequence[SpeedFlag]) -> str:

@@ -7,73 +7,94 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ampsuite.compare import render
 from ampsuite.compare.accepted import accepted_by_team, apply_accepted, save_accepted
 from ampsuite.compare.gate import Gate
-from ampsuite.compare.slowdowns import slowdowns
+from ampsuite.compare.slowdowns import speed_flags
 from ampsuite.errors import UserError
 from ampsuite.gpus import FIRST_EMULATED_RELEASE, REHEARSAL
 from ampsuite.matrix.nights import Nights
-from ampsuite.records.speeds import speed_series
-from ampsuite.releases import RELEASES, release_names, release_order
+from ampsuite.releases import CHANNELS, release_names, release_order
 from ampsuite.report.build import write_site
 from ampsuite.settings import load_settings
 
 HOSTED_RUNNER = "ubuntu-latest"
-AB_JOB = "ab"
+_OPERATOR = "[<>=!~]=?"
 # The gate asks what is new. A night is also red for what has failed before.
 _FAIL_ON = frozenset({"findings", "still-failing"})
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-GpuRunners = Annotated[str, typer.Option(envvar="GPU_RUNNERS", help="Labels, such as a100,t4.")]
+GpuRunners = Annotated[
+    str, typer.Option(envvar="GPU_RUNNERS", help="Labels, as in a100,v100<2.11.")
+]
 NightlyIndex = Annotated[str, typer.Option(envvar="AMPSUITE_NIGHTLY_INDEX")]
+Releases = Annotated[
+    str, typer.Option(envvar="AMPSUITE_RELEASES", help="In place of the settings' or the table's.")
+]
 
 
-def jobs(gpu_runners: str, nightly_index: str) -> list[dict[str, Any]]:
+def jobs(gpu_runners: str, nightly_index: str, releases: str) -> list[dict[str, Any]]:
     """A job for each release and runner. With no label, none waits for a GPU runner."""
-    labels = list(dict.fromkeys(gpu_runners.replace(",", " ").split()))
-    for label in labels:
-        if not re.fullmatch(r"[\w.-]+", label, re.ASCII):
-            raise UserError(f"GPU_RUNNERS holds {label!r}; write labels as in a100,t4")
-    own = _own_releases()
-    # A team's profiles are the cards in its settings, which `ampsuite matrix` reads itself.
-    hosted = {"runner": [HOSTED_RUNNER], "device": "cpu", "profiles": "" if own else "all"}
-    runners = {"cpu": {**hosted, "label": ""}}
-    for label in labels:
-        card = {"runner": ["self-hosted", label], "device": "cuda", "profiles": ""}
-        runners[f"gpu-{label}"] = {**card, "label": label}
-    releases = own or [*(row.torch for row in RELEASES), "latest"]
-    planned: list[dict[str, Any]] = [
-        {"name": f"{release}-{runner}", "torch": release, **settings}
-        for runner, settings in runners.items()
-        for release in dict.fromkeys([*releases, *["nightly"] * bool(nightly_index)])
-    ]
+    in_settings = ",".join(load_settings().releases)
+    names = release_names(releases.strip() or in_settings or "all,latest")
+    names = list(dict.fromkeys([*names, *["nightly"] * bool(nightly_index)]))
+    # A team's profiles are the GPUs in its settings, which `ampsuite matrix` reads itself.
+    hosted = {"runner": [HOSTED_RUNNER], "device": "cpu", "profiles": "" if in_settings else "all"}
+    planned = _jobs_on("cpu", names, {**hosted, "label": ""})
     for job in planned:
         if job["profiles"] and release_order(job["torch"]) >= release_order(FIRST_EMULATED_RELEASE):
             job["profiles"] += f",{REHEARSAL}"
+    for label, chosen in _releases_by_label(gpu_runners, names).items():
+        gpu = {"runner": ["self-hosted", label], "device": "cuda", "profiles": "", "label": label}
+        planned += _jobs_on(f"gpu-{label}", chosen, gpu)
     return planned
 
 
-def _own_releases() -> list[str]:
-    listed = load_settings().releases
-    return release_names(",".join(listed)) if listed else []
+def _jobs_on(runner: str, releases: list[str], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each release is timed against the runner's newest. A channel moves, so it comes last."""
+    numbered = [release for release in releases if release not in CHANNELS]
+    reference = max(numbered, key=release_order, default=releases[0])
+    return [
+        {
+            "name": f"{release}-{runner}",
+            "torch": release,
+            "reference": "" if release == reference else reference,
+            "reference_job": f"{reference}-{runner}",
+            **settings,
+        }
+        for release in releases
+    ]
 
 
-def _timed_pair() -> list[str]:
-    """The two newest releases; none, if a team has only one."""
-    releases = sorted(_own_releases() or [row.torch for row in RELEASES], key=release_order)
-    return releases[-2:] if len(releases) > 1 else []
+def _releases_by_label(gpu_runners: str, releases: list[str]) -> dict[str, list[str]]:
+    """Reads "a100, v100<2.11": labels, each with any bounds on its releases, written as for pip."""
+    chosen: dict[str, set[str]] = {}
+    for entry in re.findall(r"[^\s,]+", re.sub(rf"[\s,]*({_OPERATOR})\s*", r"\1", gpu_runners)):
+        label, *bounds = re.split(f"(?<![<>=!~])(?={_OPERATOR})", entry)
+        try:
+            allowed = SpecifierSet(",".join(bounds), prereleases=True)
+        except InvalidSpecifier:
+            allowed = None
+        if allowed is None or not re.fullmatch(r"[\w.-]+", label, re.ASCII):
+            raise UserError(f"GPU_RUNNERS holds {entry!r}; write labels as in a100,v100<2.11")
+        # A channel counts as newer than any release.
+        found = {name for name in releases if ("9999" if name in CHANNELS else name) in allowed}
+        if not found:
+            raise UserError(f"GPU_RUNNERS: {entry} admits none of {', '.join(releases)}")
+        chosen.setdefault(label, set()).update(found)
+    return {label: [name for name in releases if name in chosen[label]] for label in chosen}
 
 
 @app.command()
-def plan(gpu_runners: GpuRunners = "", nightly_index: NightlyIndex = "") -> None:
-    """Print the night's jobs, and the pair that `ab` compares, as a step's outputs."""
+def plan(
+    gpu_runners: GpuRunners = "", nightly_index: NightlyIndex = "", releases: Releases = ""
+) -> None:
+    """Print the night's jobs, as a step's output."""
     if not nightly_index:
         print("AMPSUITE_NIGHTLY_INDEX is not set, so torch's nightly is left out", file=sys.stderr)
-    print(f"jobs={json.dumps(jobs(gpu_runners, nightly_index))}")
-    base, new = _timed_pair() or ("", "")
-    print(f"base={base}\nnew={new}")
+    print(f"jobs={json.dumps(jobs(gpu_runners, nightly_index, releases))}")
 
 
 @app.command()
@@ -84,6 +105,7 @@ def publish(
     site: Annotated[Path, typer.Option(help="Where the report goes.")],
     gpu_runners: GpuRunners = "",
     nightly_index: NightlyIndex = "",
+    releases: Releases = "",
     sweep: Annotated[str, typer.Option(envvar="SWEEP", help="Set if the jobs sweep.")] = "",
     accept: Annotated[Path | None, typer.Option(help="Accepted changes, as for compare.")] = None,
     write_accepted: Annotated[
@@ -91,8 +113,11 @@ def publish(
     ] = None,
 ) -> None:
     """Print what changed as Markdown, add tonight to the history, and build the report."""
-    expected = [job["name"] for job in jobs(gpu_runners, nightly_index)]
-    nights = Nights(history, night, tonight, expected + [AB_JOB] * bool(_timed_pair()))
+    planned = jobs(gpu_runners, nightly_index, releases)
+    nights = Nights(history, night, tonight, [job["name"] for job in planned])
+    untimed = nights.expect_timings(
+        {job["name"]: job["reference_job"] for job in planned if job.get("reference")}
+    )
     if sweep:
         nights.expect_sweeps()
     accepted = accepted_by_team(accept)
@@ -100,9 +125,14 @@ def publish(
     columns, _stale = apply_accepted(nights.compare(), accepted)
     gate = Gate(columns, fail_on=_FAIL_ON)
     print(render.as_markdown(gate), flush=True)
-    # Only suspected, so they leave the night green.
-    if suspected := slowdowns(speed_series(nights.history.columns())):
-        print(f"\n{render.slowdowns_as_markdown(suspected)}", flush=True)
+    if flags := speed_flags(nights.history, accepted):
+        print(f"\n{render.speed_flags_as_markdown(flags)}", flush=True)
+    if untimed:
+        print(
+            f"\nNot timed in pairs, as the runner cannot use its newest release: "
+            f"{', '.join(untimed)}. Bound its releases in `GPU_RUNNERS`, as in `v100<2.11`.",
+            flush=True,
+        )
     if write_accepted:
         save_accepted(write_accepted, gate.accepting(accepted, f"Seen on night {night}."))
     if nights.history.entries:
@@ -112,6 +142,7 @@ def publish(
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # as a job summary is
     try:
         app()
     except UserError as error:

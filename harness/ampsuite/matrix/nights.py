@@ -1,15 +1,19 @@
 """The nightly's history: a folder for each night, which holds a folder for each job."""
 
+import itertools
 import shutil
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ampsuite.compare import Column
-from ampsuite.compare.pairing import closest, compare_pair, gap, silent
+from ampsuite.compare.pairing import closest, compare_pair, gap, paired, silent
+from ampsuite.compare.slowdowns import speed_between
 from ampsuite.records.history import History, build_columns
-from ampsuite.records.problems import Problem, timing_problem
+from ampsuite.records.problems import GPU_UNSUPPORTED, Problem, run_problem, timing_problem
 from ampsuite.records.read import open_records
 from ampsuite.records.timeline import StoredRun, Timeline
+from ampsuite.releases import CHANNELS
 
 NIGHTS_KEPT = 30
 _JOB_PREFIX = "records-"
@@ -31,14 +35,14 @@ class Nights:
         self._leave_out_the_retired(jobs)
 
     def compare(self) -> list[Column]:
-        """Each column as it stands, against its own past."""
+        """Each column as it stands, against its own past, and the newest against the one before."""
         found = [
             compare_pair(closest(column, self._earlier), column)
             if self._reported(column)
             else silent(column)
             for column in (*self.history.columns(), *self._just_retired)
         ]
-        return [*found, *map(gap, self.history.gaps())]
+        return [*found, *self._slower(), *map(gap, self.history.gaps())]
 
     def expect_sweeps(self) -> None:
         """An earlier night's sweep must not stand in for one that was due tonight."""
@@ -48,6 +52,27 @@ class Nights:
             if not column.is_profile and not column.problems and self._reported(column)
             if not column.latest.sweep
         ]
+
+    def expect_timings(self, references: Mapping[str, str]) -> list[str]:
+        """Each job here was to be timed against the release of another job.
+
+        Gives those for which that is no fault, as their runner cannot use that release.
+        """
+        tonight, excused = defaultdict(list), []
+        for entry in self.history.entries:
+            if entry.night == self._night:
+                tonight[self._job(entry)].append(entry)
+        for job, reference in references.items():
+            if not any(entry.record.throughput for entry in tonight[job]):
+                continue
+            pairs = [entry for entry in tonight[job] if entry.record.comparison]
+            problems = [run_problem(entry.record) for entry in tonight[reference]]
+            if any(problem and problem.kind == GPU_UNSUPPORTED for problem in problems):
+                self.history.entries = [e for e in self.history.entries if e not in pairs]
+                excused.append(job)
+            elif not pairs:
+                self.history.problems.append(Problem("untimed", "it has not run", f"job {job}"))
+        return excused
 
     def prune(self) -> None:
         """Drops the oldest nights, except for the runs that a column is still held to."""
@@ -61,6 +86,19 @@ class Nights:
                     file.replace(file.with_suffix(".unread"))
             if not any(folder.rglob("*.json")):
                 shutil.rmtree(folder)
+
+    def _slower(self) -> Iterator[Column]:
+        """Confirmed slowdowns of the newest release and the channels. Older ones are history."""
+        by_hardware, timings = defaultdict(list), self.history.timings()
+        for column in self.history.columns():
+            if column.results and self._reported(column):
+                by_hardware[column.hardware].append(column)
+        for columns in by_hardware.values():
+            numbered = sum(column.release not in CHANNELS for column in columns)
+            for old, new in itertools.pairwise(columns[max(numbered - 2, 0) :]):
+                changes, speed, runs = speed_between(old, new, timings)
+                if slower := [change for change in changes if change.kind == "slower"]:
+                    yield paired(old, new, slower, speed, runs)
 
     def _store(self, tonight: Path) -> None:
         for file, _, _ in open_records(tonight, self.history.complain) if tonight.exists() else []:

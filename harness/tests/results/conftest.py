@@ -99,7 +99,6 @@ def compare(monkeypatch, capsys):
 @pytest.fixture
 def night(monkeypatch, save):
     """Publishes a night, given each planned job's records. Text stands for a damaged file."""
-    monkeypatch.setattr(nightly, "_timed_pair", list)
 
     def publish(number, jobs, options=""):
         monkeypatch.setattr(nightly, "jobs", lambda *_: [{"name": name} for name in jobs])

@@ -22,28 +22,51 @@ def plan(**variables):
 
 
 def test_with_no_label_nothing_waits_for_a_gpu_runner():
-    outputs = plan()
-    jobs = json.loads(outputs["jobs"])
+    jobs = json.loads(plan()["jobs"])
     assert [job["torch"] for job in jobs] == [*(row.torch for row in RELEASES), "latest"]
     assert {(*job["runner"], job["device"]) for job in jobs} == {("ubuntu-latest", "cpu")}
     profiles = {job["torch"]: job["profiles"] for job in jobs}
     assert [profiles[n] for n in ("2.3.1", "2.4.1", "latest")] == ["all", *["all,cuda-rules"] * 2]
-    assert (outputs["base"], outputs["new"]) == (RELEASES[-2].torch, RELEASES[-1].torch)
+    newest = RELEASES[-1].torch
+    assert [job["reference"] for job in jobs] == [*[newest] * (len(RELEASES) - 1), "", newest]
 
 
 def test_each_label_gets_each_release_and_must_use_its_card():
     jobs = json.loads(plan(GPU_RUNNERS="a100, t4", AMPSUITE_NIGHTLY_INDEX="file:///x")["jobs"])
     assert len({job["name"] for job in jobs}) == 3 * (len(RELEASES) + 2)
     assert {job["device"] for job in jobs if "self-hosted" in job["runner"]} == {"cuda"}
-    with pytest.raises(UserError, match="write labels as"):
-        plan(GPU_RUNNERS='["a100"]')
+
+
+@pytest.mark.parametrize(
+    ("runners", "releases", "reference"),
+    [
+        ("t4<2.11", "2.4.1 2.10.0", "2.10.0"),
+        ("t4 >= 2.7, < 2.11, a100", "2.10.0", None),
+        ("t4>=2.7", "2.10.0 2.16.0 latest", "2.16.0"),
+        ("t4==2.4.* t4==2.16", "2.4.1 2.16.0", "2.16.0"),
+    ],
+)
+def test_a_runners_releases_can_be_chosen(runners, releases, reference):
+    jobs = json.loads(plan(GPU_RUNNERS=runners, AMPSUITE_RELEASES="2.4,2.10,2.16,latest")["jobs"])
+    on_t4 = [job for job in jobs if job["label"] == "t4"]
+    assert [job["torch"] for job in on_t4] == releases.split()
+    assert {job["reference"] for job in on_t4} == {"", reference or ""}
+    assert sum(job["device"] == "cpu" for job in jobs) == 4
+
+
+@pytest.mark.parametrize("runners", ['["a100"]', "t4=2.4", "t4<", "<2.11", "t4<new", "t4<1"])
+def test_a_runner_that_would_get_no_job_is_refused(runners):
+    with pytest.raises(UserError, match=r"write labels as|admits none of 1\.13\.1"):
+        plan(GPU_RUNNERS=runners)
 
 
 def test_a_teams_releases_replace_the_table():
     Path("pyproject.toml").write_text('[tool.ampsuite]\nreleases = ["latest", "2.4"]')
-    outputs = plan()
-    assert [job["torch"] for job in json.loads(outputs["jobs"])] == ["latest", "2.4.1"]
-    assert (outputs["base"], outputs["new"]) == ("2.4.1", "latest")
+    jobs = json.loads(plan()["jobs"])
+    assert [(job["torch"], job["reference"]) for job in jobs] == [
+        ("latest", "2.4.1"),
+        ("2.4.1", ""),
+    ]
 
 
 def test_a_broken_night_does_not_hide_a_regression(night, record):
@@ -159,7 +182,7 @@ def test_a_column_is_expected_for_as_long_as_its_job(night, record):
     assert [night(n, jobs("cpu", "t4", retired=True)).exit_code for n in (4, 5)] == [1, 0]
 
 
-def test_a_crashed_ab_is_a_finding_on_its_night(night, record, front_page):
+def test_a_crashed_paired_timing_is_a_finding_on_its_night(night, record, front_page):
     def jobs(ratio):
         paired = Comparison(Environment("2.3.1", "cpu"), [ratio])
         return {"job": [record(WORKS)], "ab": [record({}, comparison=paired)]}
@@ -168,3 +191,77 @@ def test_a_crashed_ab_is_a_finding_on_its_night(night, record, front_page):
     green, page = front_page()
     assert (green, "mlp: killed" in page, "Nothing:" in page) == (False, True, False)
     assert night(2, jobs(Ratio("resnet", "same", 1.0))).exit_code == 0
+
+
+TIMED = {"throughput": [Throughput("net", "fp16", 100)]}
+UNUSABLE = {"environment": {"verdict": "error", "message": "too old", "cause": "gpu-unsupported"}}
+
+
+@pytest.fixture
+def t4_night(save):
+    """Publishes a night as it is really planned, given what each release left on a runner."""
+
+    def publish(number, by_release, options=""):
+        tonight = Path(f"tonight-{number}")
+        for release, (on_the_cpu, *on_the_t4) in by_release.items():
+            save(tonight / f"records-{release}-cpu", on_the_cpu)
+            save(tonight / f"records-{release}-gpu-t4", *on_the_t4)
+        words = f"publish --tonight {tonight} --history history --site site --night {number}"
+        words += f" --gpu-runners t4 --releases {','.join(by_release)} {options}"
+        return CliRunner().invoke(nightly.app, words.split(), catch_exceptions=False)
+
+    return publish
+
+
+@pytest.fixture
+def release(record, timing):
+    def build(torch, results=WORKS, *, against=None, ratio=1.0):
+        t4 = {"card": "T4", "runner": "t4"}
+        runs = [
+            record(WORKS, torch),
+            record(results, torch, **t4, **TIMED if results is WORKS else {}),
+        ]
+        return runs + ([timing(against, torch, {"net fp16": ratio}, **t4)] if against else [])
+
+    return build
+
+
+def test_a_release_that_a_runner_cannot_use_is_red_only_if_it_worked_there(t4_night, release):
+    def status(number, old):
+        crashed = {"against": "2.11.0", "ratio": None} if old is WORKS else {}
+        runs = {"2.10.0": release("2.10.0", old, **crashed), "2.11.0": release("2.11.0", UNUSABLE)}
+        done = t4_night(number, runs)
+        assert "too old" in done.stdout
+        assert ("Not timed in pairs" in done.stdout) == (old is WORKS)
+        return done.exit_code
+
+    nightly_results = [WORKS, WORKS, UNUSABLE, UNUSABLE, WORKS]
+    assert [status(n, old) for n, old in enumerate(nightly_results, 1)] == [0, 0, 1, 1, 0]
+
+
+def test_a_paired_timing_that_is_due_and_missing_is_a_finding(t4_night, release):
+    def publish(number, against):
+        runs = {"2.10.0": release("2.10.0", against=against), "2.11.0": release("2.11.0")}
+        return t4_night(number, runs)
+
+    assert publish(1, "2.11.0").exit_code == 0
+    missing = publish(2, None)
+    assert (missing.exit_code, "job 2.10.0-gpu-t4" in missing.stdout) == (1, True)
+
+
+def test_only_the_newest_release_is_red_for_being_slower_and_that_can_be_accepted(
+    t4_night, release
+):
+    def publish(number, oldest, middle, options=""):
+        runs = {
+            "2.9.1": release("2.9.1", against="2.11.0", ratio=oldest),
+            "2.10.0": release("2.10.0", against="2.11.0", ratio=middle),
+            "2.11.0": release("2.11.0"),
+        }
+        done = t4_night(number, runs, options)
+        return done.exit_code, "2.0 times the step time" in done.stdout
+
+    assert publish(1, 0.5, 1.0) == (0, True)
+    assert publish(2, 0.5, 0.5, "--write-accepted ok.json") == (1, True)
+    assert publish(3, 0.5, 0.5, "--accept ok.json")[0] == 0
+    assert publish(4, 1.0, 1.0) == (0, False)
