@@ -58,7 +58,7 @@ def project_dependencies(
             raise UserError(f"{project.file}: {shown!r} in project.dependencies is no requirement")
         if requirement.name in settled:
             continue
-        is_elsewhere = requirement.name in map(canonicalize_name, project.uv_sources)
+        is_elsewhere = requirement.name in {canonicalize_name(each) for each in project.uv_sources}
         if is_elsewhere and not is_torchs_own(line):
             # The index's package of that name may be a stranger's.
             say(
