@@ -43,7 +43,7 @@ def test_the_first_screen_gives_the_answer(visit, sample):
         *["2.10.0 on cpu"] * 2,
     ]
     assert "1.20 times the step time" in texts(page, "#attention")[0]
-    assert texts(page, "#recent li a") == ["meta-learning"]
+    assert texts(page, "#recent li a") == ["eager-raises-pinv", "meta-learning"]
     assert "2.9.1 → 2.10.0 no longer fails cache" in texts(page, "#releases")[0]
 
 
