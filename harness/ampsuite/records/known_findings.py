@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ampsuite.errors import UserError
 from ampsuite.files import write_atomically
@@ -19,7 +19,6 @@ from ampsuite.records.sweep import Sweep, SweepFinding
 from ampsuite.releases import release_order
 from ampsuite.settings import load_settings, project_folder
 
-T = TypeVar("T")
 FOLDER = Path(__file__).parent / "known"
 _TRIAGE = "triage.json"
 CHANGED_DTYPE = (
@@ -116,10 +115,9 @@ def triage(folder: Path = FOLDER) -> dict[str, Triage]:
     return entries
 
 
-def _read(kind: type[T], path: Path) -> T:
+def _read(kind: Any, path: Path) -> Any:
     try:
-        decoded: T = _decoded(kind, path.read_bytes())
-        return decoded
+        return _decoded(kind, path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as known findings: {error}") from None
 

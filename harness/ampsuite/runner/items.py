@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampsuite.locate import case_id, is_helper
+from ampsuite.locate import case_id, is_built_in, is_helper
 from ampsuite.records import CaseText, Evidence, Result, Verdict
 from ampsuite.records.decode import decode
+from ampsuite.records.write import publishable_result
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.plan import Planned
 from ampsuite.runner.profiles import runs_for
@@ -72,7 +73,7 @@ class CaseItem(pytest.Item):
         raise NotImplementedError
 
     def runtest(self) -> None:
-        self.result = self.judge()
+        self.result = publishable_result(self.judge(), self.path)
         if self.result.verdict == "unsupported":
             pytest.skip(self.result.message)
         if not self.result.ok:
@@ -81,6 +82,10 @@ class CaseItem(pytest.Item):
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> str:
         if self.result is not None:
             return failure_text(self.config, self.result, self.planned.profile)
+        if not is_built_in(self.path):  # a traceback would put its source into JUnit
+            error = self.planned.result("error", self.bench.evidence, excinfo.exconly())
+            shown = publishable_result(error, self.path)
+            return failure_text(self.config, shown, self.planned.profile)
         rerun = rerun_command(self.config, self.planned.id, self.planned.profile)
         return f"{excinfo.getrepr(style='short')}\nrerun:    {rerun}"
 
