@@ -161,6 +161,7 @@ def has_a_scaler(run: Run) -> Steps:
 
 BOTH: dict[str, Any] = {"precisions": ["fp16", "bf16"], "steps": STEPS}
 AVOIDED_BY_BF16: dict[str, Any] = {**BOTH, "without_fp16": CORRECT, "inferred": True}
+IN_FP32_TOO: dict[str, Any] = {**AVOIDED_BY_BF16, "precisions": ["fp16", "bf16", "fp32"]}
 
 CASE = Case(
     Control("as-posted", as_posted, doc="The poster's loop trains.", **BOTH),
@@ -172,7 +173,7 @@ CASE = Case(
         doc="A guard against the zero loss skips the step, and not the update.",
         cause="update-without-step",
         expect=symptoms.NO_CHECKS_BEFORE_UPDATE,
-        **AVOIDED_BY_BF16 | {"precisions": ["fp16", "bf16", "fp32"]},
+        **IN_FP32_TOO,
     ),
     Scenario(
         "update-twice",

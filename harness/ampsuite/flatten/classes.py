@@ -11,9 +11,8 @@ from ampsuite.flatten.source import CannotFlattenError, Definition, is_ours, loa
 
 
 class Specialiser(Inliner):
-    def __init__(self, references: Counter[Definition], built_in: bool) -> None:
+    def __init__(self, references: Counter[Definition]) -> None:
         super().__init__(references)
-        self.built_in = built_in
         self.folded_attributes: set[str] = set()
         self._given: dict[ast.ClassDef, Arguments] = {}
         self._constructing: ast.ClassDef | None = None
@@ -34,7 +33,7 @@ class Specialiser(Inliner):
     def finish_call(
         self, call: ast.Call, under_way: bool, target: ast.expr | None
     ) -> ast.expr | None:
-        if self.built_in and (found := self._constructor(call.func)):
+        if found := self._constructor(call.func):
             definition, constructor = found
             assert isinstance(definition.node, ast.ClassDef)
             arguments = self.arguments(constructor, call, skip=1)

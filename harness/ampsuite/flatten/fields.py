@@ -24,7 +24,7 @@ _SINCE = {
     "custom_fwd": "2.4",
     "custom_bwd": "2.4",
 }
-_CLEARER_BY_NAME = ("relative_error", "assert_same", "on_fake_cuda", "without_asserts")
+_CLEARER_BY_NAME = ("relative_error", "on_fake_cuda", "without_asserts")
 _COMPAT = "ampsuite.compat.api"
 
 
@@ -41,7 +41,7 @@ class FieldFolder(Specialiser):
     def __init__(
         self, references: Counter[Definition], setting: Setting, varying: set[str]
     ) -> None:
-        super().__init__(references, setting.built_in)
+        super().__init__(references)
         self.setting, self.varying = setting, varying
         self.needs_release = "0"  # the first that has every name which the script uses
         known: dict[str, str | int] = {

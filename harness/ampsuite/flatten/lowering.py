@@ -69,7 +69,7 @@ class Lowerer(FieldFolder):
             case ast.Subscript(ast.Attribute(ast.Name(owner), "facts"), key), _ if owner == RUN:
                 return self.say("print(key, value)", key=key, value=value)
             case ast.Name(name), ast.Call(function) if dotted(function).endswith("GradScaler"):
-                if not self.functions and (self.built_in or self.branches == self.loops):
+                if not self.functions:
                     self.scaler = load(name)
         return super().bind(target, value, scope)
 
@@ -91,11 +91,7 @@ class Lowerer(FieldFolder):
         if dotted(criterion).rpartition(".")[2] in ("mse_loss", "cross_entropy"):
             return ["y"]
         callee = self.callee(criterion)
-        if (
-            not callee
-            or callee.node.args.vararg
-            or (callee.node.args.defaults and not self.built_in)
-        ):
+        if not callee or callee.node.args.vararg:
             return []
         parameters = callee.node.args
         return ["y", *(p.arg for p in parameters.args[2 : -len(parameters.defaults) or None])]
@@ -239,13 +235,14 @@ class Lowerer(FieldFolder):
             self.out.append(ast.Assert(actual, what))
         elif constant(expected) is False:
             self.out.append(ast.Assert(ast.UnaryOp(ast.Not(), actual), what))
-        elif constant(expected) is not UNKNOWN or (
-            self.built_in and (_holds_no_tensor(actual) or _holds_no_tensor(expected))
+        elif (
+            constant(expected) is not UNKNOWN
+            or _holds_no_tensor(actual)
+            or _holds_no_tensor(expected)
         ):
             self.out.append(ast.Assert(ast.Compare(actual, [ast.Eq()], [expected]), what))
         else:
-            compare = "assert_close" if self.built_in else "assert_same"
-            self.say(f"{compare}(a, b, msg=what)", **parts)
+            self.say("assert_close(a, b, msg=what)", **parts)
 
     def run_check_close(self, what: ast.expr, actual: ast.expr, expected: ast.expr) -> None:
         dtype = constant(self.plain("run.dtype"))

@@ -94,7 +94,7 @@ class _Program(Lowerer):
         else:
             prologue += seeds
         statements = [*prologue, Remark(""), *_constants_first(definitions), *body]
-        statements, used = prune(statements, self.folded_attributes, self.built_in)
+        statements, used = prune(statements, self.folded_attributes)
         if RUN in used:
             raise CannotFlattenError("`run` is handed to code that is not the case's")
         imports = [each for name in used & self.imports.keys() for each in self.imports[name]]

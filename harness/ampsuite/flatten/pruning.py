@@ -10,9 +10,9 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers")
 
 
 def prune(
-    statements: list[ast.stmt], folded_attributes: set[str], bold: bool
+    statements: list[ast.stmt], folded_attributes: set[str]
 ) -> tuple[list[ast.stmt], set[str]]:
-    """Also gives the names that are still read. `bold` tells a call's effect from its name."""
+    """Also gives the names that are still read."""
     nodes = walk(*statements)
     read = Counter(n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is not ast.Store)
     attributes = {n.attr for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Load}
@@ -21,7 +21,7 @@ def prune(
         match node:
             case ast.Assign([ast.Name(name)], value) if MARK in name and not read[name]:
                 plain = is_literal(value) or isinstance(value, ast.Name | ast.Lambda)
-                return plain or (bold and is_harmless(value))
+                return plain or is_harmless(value)
             case ast.Assign([ast.Attribute(ast.Name(owner), name)], value):
                 unread = name not in attributes or isinstance(value, ast.Name)
                 return base_name(owner) == "self" and name in folded_attributes and unread

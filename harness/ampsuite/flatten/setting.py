@@ -19,5 +19,4 @@ class Setting:
     any_card: bool = False  # a real card answers them, if there is one
     shows_weights: bool = False  # the failure is seen in how far the weights moved
     shim: bool = False  # brings the CPU a scaler, on a release that has none
-    built_in: bool = False  # a test runs the script, so bolder simplifications are safe
     precision: str = ""

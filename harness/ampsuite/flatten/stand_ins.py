@@ -24,13 +24,6 @@ from ampsuite.compat.shim import scaler_shim
 assert_close = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_same(actual: Any, expected: Any, msg: str) -> None:
-    try:
-        assert_close(actual, expected, msg=msg)
-    except TypeError:
-        assert actual == expected, msg
-
-
 def relative_error(actual: Any, expected: Any) -> Any:
     a, b = (torch.cat([t.detach().double().flatten() for t in ts]) for ts in (actual, expected))
     return (a - b).norm() / b.norm()

@@ -174,7 +174,9 @@ class Attempt:
     def result(self) -> Result:
         trial, spec = self.trial, self.trial.spec
         judgement, evidence = self._judge(), self._evidence()
-        shown = {form: self.traces[form] for form in ("broken", "fixed") if form in self.traces}
+        shown: dict[str, Trace] = {
+            form: self.traces[form] for form in ("broken", "fixed") if form in self.traces
+        }
         expected = spec.expected(self.run) if shown and isinstance(spec, Scenario) else CORRECT
         confirmed = evidence == "gpu" and judgement.verdict in ("reproduced", "absent")
         grounds, facts = judgement.grounds, shown["fixed"].facts if shown else {}

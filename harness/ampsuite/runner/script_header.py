@@ -96,7 +96,10 @@ def header(trial: Trial, title: str, found: list[Span], fixed: bool, remarks: li
         if found[0].unseen:
             start = "Expected, and not yet seen, on a card with"
         works = "every check holds" if isinstance(spec, Invariant) else "it trains"
-        lines.append(f"{start} torch {' and '.join(ranges)}: {_in_words(outcome) or works}.")
+        where = f"{start} torch {' and '.join(ranges)}"
+        if not is_built_in(trial.path) and len(found) == 1:  # nothing is known of other releases
+            where = "Expected"
+        lines.append(f"{where}: {_in_words(outcome) or works}.")
     name = trial.id.replace("[", ":").removesuffix("]")
     origin = f"From `ampsuite repro {name}`."
     if fixed and isinstance(spec, Scenario):

@@ -20,14 +20,13 @@ from ampsuite.runner.loading import Trial, import_places, load, module_of
 from ampsuite.runner.script_header import Span, header, running_release, spans
 
 _OBSERVED = """\
-import torch
+def run_the_scenario():
+    import torch
 
-from ampsuite.case import Run
-from ampsuite.gpus import PROFILES
-from ampsuite.runner.observe import amp_dtype, prepared
+    from ampsuite.case import Run
+    from ampsuite.gpus import PROFILES
+    from ampsuite.runner.observe import amp_dtype, prepared
 
-
-def main():
     device = {device}
     run = Run(device, {dtype}, variant={variant!r}, steps={steps}, card={card})
     run.real_card, run.precision = {real_card}, {precision!r}
@@ -41,17 +40,21 @@ def main():
 """
 _ONE_PROCESS = """
 if __name__ == "__main__":
-    main()
+    run_the_scenario()
 """
 _TWO_RANKS = """
 def rank_main(rank, folder):
+    import torch
+
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    main()
+    run_the_scenario()
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     import tempfile
+
+    import torch
 
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(rank_main, (folder,), nprocs=2)
@@ -68,8 +71,10 @@ def scripts(trial: Trial, shim: bool = False) -> ScriptPair:
     forms = [getattr(spec, name) for name in names]
     remarks = _remarks(trial, setting)
     try:
+        if own:
+            raise CannotFlattenError("only then is it sure to do what the case does")
         flat = [flatten(form, setting, beside=forms) for form in forms]
-        codes = [_search_path(trial) * own + each.code for each in flat]
+        codes = [each.code for each in flat]
         first = max((each.needs_release for each in flat), key=Version)
         if found and Version(first) > Version(found[0].first):
             emulated = "GradScaler" in codes[0] and Version(found[0].first) < Version(CPU_SCALER)
@@ -123,7 +128,6 @@ def _setting(trial: Trial, found: list[Span]) -> Setting:
         ranks=spec.ranks,
         any_card=spec.card == ANY_CARD,
         shows_weights=any(getattr(span.outcome, "in_weights", False) for span in failing),
-        built_in=is_built_in(trial.path),
         precision=trial.precision,
     )
 

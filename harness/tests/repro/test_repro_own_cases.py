@@ -1,4 +1,4 @@
-"""A user's form may be any Python. Its script is flat where that is safe, and always works."""
+"""A user's form may be any Python, so its script is the whole file."""
 
 import re
 import sys
@@ -34,47 +34,18 @@ def form(run):
     yield from train(run, model, batches, sgd(model), run.scaler(), criterion)
 """
 # What is defined beside the form, and how the form works out a factor for its loss.
-FLAT = {
-    "swap": ("", "a, b = random.random(), 2.0\na, b = b, a\nfactor = a - b"),
-    "swap in a helper": (
-        "def swapped(a, b):\n    return b, a",
-        "a, b = torch.rand(2)\na, b = swapped(a, b)\nfactor = a / b",
-    ),
-    "one name twice": (
-        "def helper():\n    model = torch.rand(())\n    return model + 1",
-        "factor = helper()",
-    ),
-    "closures in a loop": (
-        "def keep(into, n):\n    twice = 2 * n\n    into.append(lambda: twice)",
-        "kept = []\nfor n in range(1, 3):\n    keep(kept, n)\nfactor = kept[0]() / kept[1]()",
-    ),
-    "a captured argument": (
-        "def later(n):\n    return lambda: n",
-        "n = random.random()\nget = later(n)\nn = 3.0\nfactor = get()",
-    ),
+FACTORS = {
     "order of random draws": (
         "def draw():\n    x = torch.rand(())\n    return x",
-        "factor = torch.rand(()) - draw() / 9 + 1",
+        "factor = torch.rand(()) - draw() / 9 + random.random()",
     ),
-    "an early return": (
-        "def pick(x):\n    if x > 0:\n        return 0.5\n    return 2.0",
-        "factor = pick(torch.rand(()))",
-    ),
-    "changed options": (
-        "def get(**options):\n    options['k'] = 0.5\n    return options['k']",
-        "factor = get(k=2.0)",
+    "a changed table": ("TABLE = {'k': 2.0}", "TABLE['k'] = 0.5\nfactor = TABLE['k']"),
+    "code at the top": ("for FACTOR in (1, 2):\n    pass", "factor = FACTOR"),
+    "names that the script uses too": (
+        "main = prepared = Run = 0.5",
+        "factor = main + prepared + Run",
     ),
     "a changed dtype": ("", "factor = 1\nif torch.rand(()) >= 0:\n    run.dtype = torch.bfloat16"),
-    "random in a helper": (
-        "def draw():\n    return random.random() + random.random() + random.random() + 0.125",
-        "factor = draw() / draw()",
-    ),
-}
-WHOLE = {
-    "code at the top": ("for FACTOR in (1, 2):\n    pass", "factor = FACTOR"),
-    "a method with no plain form": ("", "factor = 1 + run.moved()"),
-    "run in other hands": ("", "factor = len(vars(run)) / 9"),
-    "nonlocal": ("", "factor = 1\ndef half():\n    nonlocal factor\n    factor = 0.5\nhalf()"),
 }
 
 
@@ -96,12 +67,12 @@ def printed_by(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", FLAT | WHOLE)
+@pytest.mark.parametrize("name", FACTORS)
 def test_its_script_has_the_forms_losses(name, tmp_path, printed_by):
-    top, body = (FLAT | WHOLE)[name]
+    top, body = FACTORS[name]
     trial = only_trial(tmp_path, WITH_A_FACTOR.format(top=top, body=textwrap.indent(body, "    ")))
     text, trace = scripts(trial).fixed, observe_form(trial, "fixed", "cpu")
-    assert ("from ampsuite" in text) == ("needs ampsuite" in text) == (name in WHOLE)
+    assert "# Expected: it trains." in text
     assert len(trace.losses) == 4
     assert re.findall(r"loss ([^\s,]+)", printed_by(text)) == [f"{x:.4g}" for x in trace.losses]
 
