@@ -9,7 +9,7 @@ from pathlib import Path
 from ampsuite.compare import Column
 from ampsuite.compare.pairing import closest, compare_pair, gap, paired, silent
 from ampsuite.compare.slowdowns import speed_between
-from ampsuite.records.history import History, build_columns
+from ampsuite.records.history import History, build_columns, with_a_card
 from ampsuite.records.problems import GPU_UNSUPPORTED, Problem, run_problem, timing_problem
 from ampsuite.records.read import open_records
 from ampsuite.records.timeline import StoredRun, Timeline
@@ -36,11 +36,15 @@ class Nights:
 
     def compare(self) -> list[Column]:
         """Each column as it stands, against its own past, and the newest against the one before."""
+        columns = self.history.columns()
+        # A job whose install failed has reported, though it could not name its GPU.
+        broken = [each for c in filter(self._reported, columns) for each in with_a_card(c, columns)]
         found = [
             compare_pair(closest(column, self._earlier), column)
             if self._reported(column)
             else silent(column)
-            for column in (*self.history.columns(), *self._just_retired)
+            for column in (*columns, *self._just_retired)
+            if self._reported(column) or column not in broken
         ]
         return [*found, *self._slower(), *map(gap, self.history.gaps())]
 

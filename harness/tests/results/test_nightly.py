@@ -141,7 +141,8 @@ def test_the_night_after_a_gpu_install_is_repaired_is_green(night, record, front
     job = "2.4.1-gpu-a100"
     if ran_before:
         night(1, {job: [record(WORKS, card="A100")]})
-    assert night(2, {job: [record(BROKEN, "2.4.1", "cuda")]}).exit_code == 1
+    broken = night(2, {job: [record(BROKEN, "2.4.1", "cuda")]})
+    assert (broken.exit_code, "never reported" in broken.stdout) == (1, False)
     assert night(3, {job: [record(WORKS, card="A100")]}).exit_code == 0
     assert front_page()[0]
 
