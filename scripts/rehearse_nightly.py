@@ -8,7 +8,6 @@ proves. act runs each step on the host, so HOME and every cache are moved into a
 """
 
 import argparse
-import html
 import importlib.metadata
 import os
 import re
@@ -21,6 +20,7 @@ import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import yaml
 from packaging.requirements import Requirement
@@ -39,11 +39,11 @@ BAD_NIGHT = 2
 
 # What the front page must say on the bad night, and on no other.
 FAULTS = {
-    "the regression": r"planted\[resumes\]",
+    "the regression": r"weights differ",
     "the failed install": r"could not be installed",
-    "the halved throughput": r"under the run before",
+    "the lost throughput": r"(1\.[6-9]\d|2\.\d) times the step time|samples/s, [6-9]\d% under",
 }
-EVERY_NIGHT_BUT_THE_BAD_ONE = {"why the T4 cannot use its release": r"driver .* is too old"}
+
 
 PLANTED_CASE = '''"""A small model, into which the rehearsal plants its faults"""
 
@@ -65,7 +65,7 @@ def model():
 
 
 def loss(model, x):
-    passes = 80 if FAULTY else 40  # enough for the rest of a step not to count
+    passes = 40 * ({slower} if FAULTY else 1)  # enough for the rest of a step not to count
     return sum((model(x).float() - x[:, :1]).square().mean() for _ in range(passes)) / passes
 
 
@@ -206,7 +206,10 @@ class Repository:
             write(self.ampsuite / name, (ROOT / name).read_text(encoding="utf-8"))
 
     def plant(self, faults: bool) -> None:
-        write(self.case, PLANTED_CASE.format(faulty=self.releases[-1] if faults else None))
+        # One release has no pairs, and from night to night a busy host can hide a halving.
+        slower = 2 if len(self.releases) > 1 else 5
+        faulty = self.releases[-1] if faults else None
+        write(self.case, PLANTED_CASE.format(faulty=faulty, slower=slower))
         write(self.folder / "t4/constraints.txt", "torch<1" if faults else "torch")
 
     def run(self, night: int, options: list[str], variables: dict[str, str]) -> bool:
@@ -222,8 +225,11 @@ class Repository:
             *(f"--var={name}={value}" for name, value in self.settings.items()),
         ]
         variables = variables | {"STAND_IN": str(self.folder), "BASH_ENV": "$STAND_IN/bashrc"}
-        with self.log(night).open("w") as log:
-            act = subprocess.run(command, cwd=self.root, env=variables, stdout=log, stderr=log)
+        act = subprocess.run(command, cwd=self.root, env=variables, stdout=PIPE, stderr=STDOUT)
+        # At every step act complains that the folder is no git repository.
+        write(
+            self.log(night), re.sub(r".* git re[fvp].*\n", "", act.stdout.decode(errors="replace"))
+        )
         return act.returncode == 0
 
     def log(self, night: int) -> Path:
@@ -239,11 +245,12 @@ class Repository:
         if not page.exists():
             yield "no site was deployed"
             return
-        words = html.unescape(re.sub(r"<[^>]*>", " ", page.read_text(encoding="utf-8"))).split()
-        for patterns, due in ((FAULTS, bad), (EVERY_NIGHT_BUT_THE_BAD_ONE, not bad)):
-            for what, pattern in patterns.items():
-                if bool(re.search(pattern, " ".join(words))) != due:
-                    yield f"the front page {'lacks' if due else 'shows'} {what}"
+        text = " ".join(re.sub(r"<[^>]*>", " ", page.read_text(encoding="utf-8")).split())
+        for fault, pattern in FAULTS.items():
+            if bool(re.search(pattern, text)) != bad:
+                yield f"the front page {'lacks' if bad else 'shows'} {fault}"
+        if not bad and "is too old" not in text:
+            yield "the front page does not say why the T4 cannot use its release"
 
 
 def rehearse(scratch: Path, forms: list[str], short: bool) -> bool:
@@ -255,7 +262,8 @@ def rehearse(scratch: Path, forms: list[str], short: bool) -> bool:
     if short:
         releases[TEAM] = [lend_torch(scratch / "index")]
         variables["AMPSUITE_INDEX"] = (scratch / "index").as_uri()
-    download({release for name in forms for release in releases[name]}, variables)
+    else:
+        download({release for name in forms for release in releases[name]}, variables)
     passed = True
     for name in forms:
         repository = Repository(name, scratch / name.partition("/")[2], releases[name])
@@ -263,7 +271,6 @@ def rehearse(scratch: Path, forms: list[str], short: bool) -> bool:
             started = time.monotonic()
             repository.plant(faults=night == BAD_NIGHT)
             green = repository.run(night, options, variables)
-            variables["UV_OFFLINE"] = "1"  # the cache now holds everything
             seconds = time.monotonic() - started
             print(f"{name}, night {night}: {'green' if green else 'red'}, {seconds:.0f} s")
             if mistakes := list(repository.mistakes(night, green)):
