@@ -97,8 +97,10 @@ def what_ran(columns: list[Timeline]) -> str:
     torch = f"torch {' and '.join(labels)}" if len(labels) < 3 else f"{len(labels)} torch releases"
     real = dict.fromkeys(column.hardware for column in columns if not column.is_profile)
     places = ["the CPU" if name == "cpu" else name for name in real]
-    if profiles := {column.hardware for column in columns if column.is_profile}:
+    if profiles := {column.hardware for column in columns if column.is_card_profile}:
         places.append(counted(len(profiles), "emulated GPU"))
+    elif any(column.is_profile for column in columns):
+        places.append("emulated CUDA")
     return f"{torch} on {listed(places)}"
 
 

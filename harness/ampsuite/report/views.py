@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ampsuite.compare.wording import one_line, rate
-from ampsuite.gpus import PRECISIONS
+from ampsuite.gpus import PRECISIONS, REHEARSAL
 from ampsuite.records.history import version_order
 from ampsuite.records.table import Cell, Table
 from ampsuite.records.timeline import Timeline
@@ -104,11 +104,15 @@ def _with_real_gpus(table: Table, group: list[Timeline]) -> list[Timeline]:
 
 class Views:
     def __init__(self, table: Table) -> None:
+        groups = list(table.by_hardware.values()) if table.cases else []
+        if any(column.is_card_profile for column in table.columns):
+            # The profiles already say what the run under CUDA's rules says.
+            groups = [group for group in groups if group[0].environment.device != REHEARSAL]
         # Hardware that ran none of the table's cases would give an empty page.
         columns = {
             column
-            for group in table.by_hardware.values()
-            if any(c.by_case.keys() & table.cases or not c.results for c in group) and table.cases
+            for group in groups
+            if any(c.by_case.keys() & table.cases or not c.results for c in group)
             for column in group
         }
         self.of_hardware = [
