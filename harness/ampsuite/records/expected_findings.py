@@ -4,6 +4,7 @@ Most machines have no baseline of their own. They are held to what the others kn
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -31,7 +32,10 @@ class ExpectedFindings:
     def judge(self, sweep: Sweep) -> Sweep:
         """Says which findings are known and which are gone. One that has spread is not known."""
         held_to = {mode: release for mode in sweep.modes if (release := self._held_to(mode))}
-        expected = {pair for mode in sweep.modes for pair in self._expected(mode)}
+        expected: set[tuple[str, str]] = set()
+        for mode in sweep.modes:
+            pairs = self._expected(mode)
+            expected.update(pairs, itertools.product(dict(pairs), self._never_seen(mode)))
         shipped = known_findings.baselines().get(self._hardware, Baseline()).findings
 
         def judged(finding: SweepFinding) -> SweepFinding:
@@ -85,6 +89,22 @@ class ExpectedFindings:
             for release in _nearest([baseline], mode, self._release):
                 expected |= baseline.shown_on(mode, [release]) - _shown(closest, mode, [release])
         return expected
+
+    def _never_seen(self, mode: str) -> set[str]:
+        """Subjects that the other hardware refuses under autocast, as AVX2 does an LSTM.
+
+        Its baseline cannot say whether a known bug reaches them, so that is no spread.
+        """
+        nearest = _nearest(self._all, mode, self._release)
+        if any(_having(self._own, mode, release) for release in nearest):
+            return set()
+        return {
+            subject
+            for release in nearest
+            for baseline in _having(self._all, mode, release)
+            for subject, fact in baseline.facts_on(release).items()
+            if "fp32 gives refused" in fact
+        }
 
     def _due(self, mode: str, release: str) -> set[str]:
         """What only this hardware's own baseline can say has gone."""

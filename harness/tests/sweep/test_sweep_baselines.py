@@ -89,6 +89,13 @@ def test_another_patch_is_held_to_its_neighbours_and_an_unswept_release_is_unrev
     assert result.ok and [each.id for each in result.unreviewed] == ["z"] and not result.gone
 
 
+def test_a_known_bug_may_reach_a_subject_that_the_other_hardware_refuses():
+    keep(accepted(Baseline(), swept(finding("a"), facts={"lstm": "fp32 gives refused"}), "2.4.1"))
+    found = swept(finding("a", "lstm"), finding("z", "lstm"))
+    assert [each.id for each in expected("cpu-amx_bf16", "2.4.1").judge(found).new] == ["z"]
+    assert len(expected("cpu-avx2", "2.4.1").judge(found).new) == 2
+
+
 def test_dtypes_on_which_processors_differ_are_not_held_against_a_third():
     facts = {"mm": "bf16", "lstm": "fp32"}
     older = accepted(Baseline(), swept(facts=facts), "2.4.1")
