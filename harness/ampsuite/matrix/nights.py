@@ -54,7 +54,7 @@ class Nights:
             Problem("unswept", "it has not run tonight", column.name)
             for column in self.history.columns()
             if not column.is_profile and not column.problems and self._reported(column)
-            if not column.latest.sweep
+            if not column.latest.sweep and not column.unusable
         ]
 
     def expect_timings(self, references: Mapping[str, str]) -> list[str]:

@@ -240,6 +240,12 @@ def test_a_release_that_a_runner_cannot_use_is_red_only_if_it_worked_there(t4_ni
     assert [status(n, old) for n, old in enumerate(nightly_results, 1)] == [0, 0, 1, 1, 0]
 
 
+def test_no_sweep_is_due_where_the_release_cannot_run(t4_night, release):
+    summary = t4_night(1, {"2.11.0": release("2.11.0", UNUSABLE)}, "--sweep eager").stdout
+    (unswept,) = [line for line in summary.splitlines() if "has not run tonight" in line]
+    assert "on cpu" in unswept
+
+
 def test_a_paired_timing_that_is_due_and_missing_is_a_finding(t4_night, release):
     def publish(number, against):
         runs = {"2.10.0": release("2.10.0", against=against), "2.11.0": release("2.11.0")}
