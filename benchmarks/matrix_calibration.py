@@ -31,6 +31,7 @@ PLAN = matrix_plan("cpu")
 # A case of the same name takes the built-in one's place.
 SLOWED_CASE = '''"""A built-in case, whose steps take SLOWDOWN times as long."""
 import dataclasses, os, pathlib, time
+from ampsuite.case import Case
 from ampsuite.runner.loading import load
 
 def slowed(form):
@@ -44,10 +45,9 @@ def slowed(form):
             started = time.thread_time()
     return steps
 
-CASE = load(pathlib.Path({path!r}))
-CASE = dataclasses.replace(
-    CASE, workloads=[dataclasses.replace(each, form=slowed(each.form)) for each in CASE.workloads]
-)
+built_in = load(pathlib.Path({path!r}))
+workloads = [dataclasses.replace(each, form=slowed(each.form)) for each in built_in.workloads]
+CASE = Case(*built_in.scenarios, needs=built_in.needs, workloads=workloads)
 '''
 
 
