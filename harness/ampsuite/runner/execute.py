@@ -218,7 +218,9 @@ class Attempt:
             return judge_invariant(traces["fixed"])
         # The built-in cases are known to be tuned, so there any of this is torch's doing.
         mistuned = judge_tuning(self.standard, traces.get("perturbed"))
-        if mistuned and not is_built_in(self.trial.path):
+        fixed = traces["fixed"]
+        is_no_fix = isinstance(spec, Scenario) and (fixed.failure or not fixed.applied)
+        if mistuned and not is_no_fix and not is_built_in(self.trial.path):
             return mistuned
         if isinstance(spec, Control):
             return judge_control(traces["fixed"], self.standard)

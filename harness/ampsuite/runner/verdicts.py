@@ -104,7 +104,10 @@ def judge_tuning(standard: Standard, perturbed: Trace | None) -> Judgement | Non
     if not standard.learns:
         rises = not twin.final_loss <= twin.first_loss
         change = "Lower the learning rate" if rises else "Raise the learning rate or `steps`"
-        advice = f"{reference} does not learn ({twin}). {change}, until the loss falls by 5%."
+        change += ", until the loss falls by 5%"
+        if not twin.applied:
+            change = "No weight moves: check the learning rate, and what the optimizer holds"
+        advice = f"{reference} does not learn ({twin}). {change}."
         return Judgement("error", advice, grounds=Shortfall(advice, "its twin does not learn"))
     if perturbed and not standard.share_used(perturbed) <= 1:
         advice = (

@@ -62,7 +62,7 @@ def test_whatever_an_import_does_it_costs_that_case_alone_and_no_filter_hides_it
     project.add("deep", sound, "cases/build/sub")
     project.add("deep", sound, "cases/other")
     (project.folder / "cases" / "tools.py").write_text("raise SystemExit")
-    status, output = project.run("cases", "-n1", "-k", "our-own or nonesuch", *QUICK)
+    status, output = project.run("cases", "-n1", "-k", "our-own", *QUICK)
     assert status == 1
     assert project.verdicts() == {
         **dict.fromkeys(["aborts", "exits", "typo", "deep (other)"], "error"),
@@ -71,7 +71,12 @@ def test_whatever_an_import_does_it_costs_that_case_alone_and_no_filter_hides_it
     }
     assert re.search(r"no_such_name.*typo.py:\d+", project.results()["typo"]["message"])
     assert "declares no CASE: cases/tools.py" in output
-    assert "'nonesuch' matches no case" in output
+
+
+def test_a_word_of_k_that_matches_nothing_is_refused(project):
+    project.add("ours", "CASE = case(Invariant('s', holds))")
+    status, output = project.run("cases", "-n0", "-k", "ours or nonesuch", *QUICK)
+    assert (status, "no case matches 'nonesuch'" in output, project.records()) == (2, True, [])
 
 
 def test_what_was_judged_survives_a_kill(project):
@@ -233,8 +238,9 @@ def test_bad_options_are_refused_without_a_traceback(project, arguments, told):
     assert (status, told in output, "Traceback" in output) == (2, True, False), output
 
 
-def test_profiles_get_a_record_each_with_only_what_depends_on_the_card(project):
-    status, output = project.run("-n0", "--gpu=v100,a100", "--no-report")
+def test_profiles_get_a_record_each_with_the_scenarios_and_what_depends_on_the_gpu(project):
+    chosen = "not threads or in-place-inner-step"
+    status, output = project.run("-n0", "--gpu=v100,a100", "--no-report", "-k", chosen)
     assert status == 0, output
     records = {record["environment"]["device"]: record for record in project.records()}
     assert records.keys() == {"v100", "a100"}
@@ -242,7 +248,10 @@ def test_profiles_get_a_record_each_with_only_what_depends_on_the_card(project):
         record = records[profile]
         assert ("bf16" in record["environment"]["gpu"]["native"]) == native
         its_own = {"disabled-autocast-checks-dtype"} if profile == "v100" else set()
-        assert set(record["cases"]) == {"gpu-unsupported", "no-native-precision", *its_own}
+        shared = {"gpu-unsupported", "no-native-precision", "meta-learning"}
+        assert set(record["cases"]) == shared | its_own
+        verdicts = {result["id"]: result["verdict"] for result in record["results"]}
+        assert (verdicts["meta-learning[in-place-inner-step-bf16]"] == "reproduced") == native
         assert {result["evidence"] for result in record["results"]} == {"emulated"}
         assert record["throughput"] == []
 

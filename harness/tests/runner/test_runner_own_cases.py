@@ -76,7 +76,7 @@ def test_bare_pytest_takes_the_flag_in_the_teams_own_project(team):
 def test_a_model_case_goes_red(team, monkeypatch, fault, red):
     monkeypatch.setattr(fault, lambda *_: None)
     found = trials(team.folder / "ampcases/ours/ranker_trains.py")
-    assert [trial.id for trial in found if execute(trial, "cpu").verdict == "regressed"] == red
+    assert [trial.id for trial in found if not execute(trial, "cpu").ok] == red
 
 
 def test_list_shows_them_and_names_one_that_is_broken(team):

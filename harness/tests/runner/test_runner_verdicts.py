@@ -100,7 +100,7 @@ def judge(project):
         ("scenario(stale, stale, RAISES)", "fix-broken", "No inf checks"),
         ("scenario(stale, idles, RAISES)", "fix-broken", "0 of 32"),
         ("scenario(stale, crawls, RAISES)", "fix-broken", "its twin"),
-        ("scenario(stale, learns_nothing, RAISES)", "fix-broken", "twin does not learn"),
+        ("scenario(stale, learns_nothing, RAISES)", "error", "reference does not learn"),
         ("scenario(exhausts_memory, trains, RAISES)", "error", "allocate"),
         ("scenario(BUSY, trains, CORRECT)", "error", "busy"),
         ("scenario(stale, BUSY, RAISES)", "error", "busy"),
