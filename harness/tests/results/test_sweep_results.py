@@ -86,7 +86,7 @@ def test_a_release_with_no_baseline_is_unreviewed_and_other_hardware_is_not_comp
 
 
 def test_the_matrix_fails_on_a_new_finding_and_has_no_answer_after_a_problem(run):
-    runs = run(OLD), run(NEW, baselines={}), run(NEW), run(problems=["no op_db"])
+    runs = run(OLD), run(NEW, **UNSWEPT), run(NEW), run(problems=["no op_db"])
     assert [exit_status([each]) for each in runs] == [0, 0, 1, 2]
 
 
