@@ -15,7 +15,7 @@ from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import Trial, all_trials
 
 SCENARIOS = {
-    (trial.path, trial.scenario): trial
+    (trial.path, trial.scenario, trial.precision): trial
     for trial in all_trials()
     if isinstance(trial.spec, Scenario) and not trial.spec.ranks
 }
