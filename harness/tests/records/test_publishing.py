@@ -80,7 +80,8 @@ def test_all_that_torch_and_the_built_in_cases_have_said_stays():
     files = sorted(ROOT.glob("reports/recorded/runs/*-cpu-*.json"))[-3:]
     texts = strings([json.loads(file.read_bytes()) for file in files])
     assert any("https://" in text for text in texts)
-    assert [text for text in texts if without_credentials(text) != text] == []
+    cleaned = {text: without_credentials(text, is_code=text.startswith("def ")) for text in texts}
+    assert [text for text in texts if cleaned[text] != text] == []
 
 
 def test_an_installers_message_keeps_no_part_of_an_indexs_path():
