@@ -21,7 +21,7 @@ def open_page(path: Path) -> Iterator[Page]:
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1366, "height": 1080})
+        page = browser.new_page(viewport={"width": 1366, "height": 1060})
         page.goto(path.resolve().as_uri())
         yield page
 

@@ -124,9 +124,9 @@ def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
         if alike and same_machine(before.latest.run.environment, now.latest.run.environment):
             joined = replace(now, readings=[*before.readings, now.latest])
             past = f"torch {old.environment.release}"
-            yield from (
-                Slowdown(joined, s, past) for s in joined.suspicions if s.measure != "memory"
-            )
+            # The ratio to fp32 also falls when a release makes fp32 faster.
+            in_speed = (s for s in joined.suspicions if s.measure in ("rate", "paced"))
+            yield from (Slowdown(joined, each, past) for each in in_speed)
 
 
 def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> Speed:
