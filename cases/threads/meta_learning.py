@@ -161,7 +161,7 @@ THROWN_OFF = Symptom(
     lambda broken, fixed: not broken.weights.norm() < 10 * fixed.weights.norm(),
     in_weights=True,
 )
-HAS_A_SCALE = needs.only_in_fp16("there is no loss scale to apply by hand")
+HAS_A_SCALE = needs.OnlyInFp16("there is no loss scale to apply by hand")
 
 CASE = Case(
     Scenario(

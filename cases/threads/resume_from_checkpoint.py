@@ -231,7 +231,7 @@ CASE = Case(
         turns_the_scaler_off,
         doc="The workaround as described hides the error, and nothing is learned.",
         expect=symptoms.NO_WEIGHT_MOVES,
-        needs=[needs.only_in_fp16("there is no scaler to turn off")],
+        needs=[needs.OnlyInFp16("there is no scaler to turn off")],
     ),
     Control("ddp-correct-resume", resumes, ranks=True, **EQUALS_UNINTERRUPTED),
     stale("ddp-model-rebuilt", rebuilds_the_model, ranks=True),

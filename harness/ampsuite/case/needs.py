@@ -40,9 +40,14 @@ def real_scaler(run: Run) -> str | None:
     return None
 
 
-def only_in_fp16(reason: str) -> Need:
+@dataclass(frozen=True)
+class OnlyInFp16:
     """For a scenario that has no meaning in its other `precisions`."""
-    return lambda run: f"does not apply in {run.precision}: {reason}" if run.without_fp16 else None
+
+    reason: str
+
+    def __call__(self, run: Run) -> str | None:
+        return f"does not apply in {run.precision}: {self.reason}" if run.without_fp16 else None
 
 
 def has_bf16(run: Run) -> bool:

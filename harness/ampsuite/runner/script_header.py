@@ -71,7 +71,7 @@ def _outcome(spec: Spec, asked: list[Need], run: Run, release: str) -> Outcome |
                     return None
             elif need is needs.fused_flag and Version(release) < Version(CPU_SCALER):
                 continue  # the shim builds such an optimizer
-            elif "torch " in (need(run) or ""):
+            elif (reason := need(run)) and ("torch " in reason or type(need) is needs.OnlyInFp16):
                 return None
         return spec.expected(run) if isinstance(spec, Scenario) else CORRECT
 
