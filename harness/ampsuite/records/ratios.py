@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from ampsuite.gpus import PRECISIONS
 from ampsuite.paired import Interval, judge
 from ampsuite.records.model import Environment, Ratio
 from ampsuite.records.timeline import StoredRun, Timeline, hardware_of, same_machine
 from ampsuite.releases import CHANNELS
 
-_PRECISIONS = ("fp32", "fp16", "bf16")
 _Side = tuple[str, str | None]  # the build of torch; the environment's name, if it has one
 
 
@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, ratio: Ratio) -> "Workload":
         name, _, precision = ratio.workload.rpartition(" ")
-        return cls(name, precision) if precision in _PRECISIONS else cls(ratio.workload, "")
+        return cls(name, precision) if precision in PRECISIONS else cls(ratio.workload, "")
 
     def __str__(self) -> str:
         return f"{self.name} {self.precision}".strip()

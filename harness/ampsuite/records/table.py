@@ -80,7 +80,6 @@ class Cell:
     column: Timeline
     status: Status
     result: Result | None  # the one that decides the status
-    results: list[Result]
     reason: str  # why nothing ran
     speed: Speed | None  # of the case's first workload
     slower: StepRatio | None  # the worst confirmed step from the release before, of any workload
@@ -150,9 +149,7 @@ class Table:
         slower = [s.step for s in speeds if s.step and s.step.verdict == "slower"]
         worst = max(slower, key=lambda s: s.interval.ratio if s.interval else 0, default=None)
         speed = next(iter(speeds), None)
-        return Cell(
-            case, precision, column, STATUSES[status], result, results, reason, speed, worst
-        )
+        return Cell(case, precision, column, STATUSES[status], result, reason, speed, worst)
 
     @functools.cached_property
     def speeds(self) -> dict[Timeline, dict[Workload, Speed]]:

@@ -11,7 +11,6 @@ from ampsuite.compare.wording import one_line
 from ampsuite.records import ENVIRONMENT
 from ampsuite.records.table import Table
 from ampsuite.records.timeline import Timeline
-from ampsuite.report.filters import clip
 
 
 class Row(NamedTuple):
@@ -56,7 +55,7 @@ def _results(table: Table, column: Timeline) -> Iterator[Row]:
         yield _row(column, ENVIRONMENT, ENVIRONMENT)._replace(
             evidence=_evidence(column),
             verdict="error",
-            reason=clip(one_line(str(problem), 2000), 400),
+            reason=one_line(str(problem), 400),
         )
     for result in column.results.values():
         is_plain = result.ok and result.verdict != "unsupported"
@@ -64,7 +63,7 @@ def _results(table: Table, column: Timeline) -> Iterator[Row]:
             evidence=result.evidence,
             precision=table.precision_of(result) or None,
             verdict=result.verdict,
-            reason=None if is_plain else clip(one_line(result.message, 2000), 400),
+            reason=None if is_plain else one_line(result.message, 400),
         )
 
 

@@ -52,7 +52,8 @@ class View:
 
     @property
     def address(self) -> str:
-        return view_address(self.name, self.by_release)
+        name = f"on {self.name}" if self.by_release else f"torch {self.name}"
+        return f"{TABLE_FOLDER}/{slug(name)}.html"
 
     @functools.cached_property
     def rows(self) -> dict[str, dict[str, list[Shown]]]:
@@ -90,10 +91,6 @@ class View:
             return Shown(cell, own / max(rates.values()), len(rivals) > 1 and own == max(rivals))
 
         return {precision: list(map(shown, row)) for precision, row in rows.items()}
-
-
-def view_address(name: str, by_release: bool) -> str:
-    return f"{TABLE_FOLDER}/{slug(('on ' if by_release else 'torch ') + name)}.html"
 
 
 def _with_real_gpus(table: Table, group: list[Timeline]) -> list[Timeline]:

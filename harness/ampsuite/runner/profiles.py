@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ampsuite.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
 from ampsuite.locate import is_built_in
 from ampsuite.records import Environment, Result
+from ampsuite.records.problems import GPU_UNSUPPORTED
 from ampsuite.records.table import FORUM_CASES
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def expected_on(profile: Environment, shared: Result) -> Result:
     skipped = replace(skipped, scenario=shared.scenario, precision=shared.precision)
     if gpu.kernels is False:
         reason = f"this wheel has no kernels for the {gpu.name}"
-        return replace(skipped, message=reason, cause="gpu-unsupported")
+        return replace(skipped, message=reason, cause=GPU_UNSUPPORTED)
     if shared.precision == "bf16" and "bf16" not in gpu.native:
         return replace(skipped, message=NO_NATIVE_BF16, cause=shared.cause)
     return replace(shared, evidence="emulated", curves={}, seconds=0.0)
