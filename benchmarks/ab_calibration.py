@@ -20,8 +20,8 @@ from pathlib import Path
 
 from pytest_benchmark.utils import parse_compare_fail
 
-from ampsuite.ab.experiment import TimingPlan, WorkOrder, compare
-from ampsuite.ab.process import Side
+from ampsuite.matrix.ab.experiment import TimingPlan, WorkOrder, compare
+from ampsuite.matrix.ab.process import Side
 
 STEP = Path(__file__).resolve().parent / "steps" / "small_mlp.py"
 THRESHOLDS = ("mean:5%", "median:5%", "min:5%")

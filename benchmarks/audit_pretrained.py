@@ -17,7 +17,7 @@ import torch
 from audit_models import MODELS
 
 import ampsuite
-from ampsuite.auditing import wording
+from ampsuite.diagnose.audit import wording
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCE = 0.01
@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     name = parser.parse_args().model
-    for library in ("transformers.modeling_utils", "ampsuite.auditing.run"):
+    for library in ("transformers.modeling_utils", "ampsuite.diagnose.audit.run"):
         importlib.import_module(library)
     empty = peak_memory()
     model, losses = MODELS[name]()

@@ -27,10 +27,10 @@ import torch
 from doctor_scripts import GROUPS, NEED_AN_ENVIRONMENT, SHARDED, Script, scripts
 
 from ampsuite.compat.api import at_least, set_autocast_state
-from ampsuite.doctor import process, ranks
-from ampsuite.doctor.findings import Diagnosis
-from ampsuite.doctor.observe import trail
-from ampsuite.doctor.render import render
+from ampsuite.diagnose.doctor import process, ranks
+from ampsuite.diagnose.doctor.findings import Diagnosis
+from ampsuite.diagnose.doctor.observe import trail
+from ampsuite.diagnose.doctor.render import render
 
 _SECONDS_A_SCRIPT = 120
 

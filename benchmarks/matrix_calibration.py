@@ -17,13 +17,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from ampsuite.ab.experiment import compare
-from ampsuite.ab.pair import matrix_plan
-from ampsuite.ab.process import Side
-from ampsuite.ab.workloads import PRECISIONS, CaseChoice
-from ampsuite.paired import Interval
-from ampsuite.records import Environment, Ratio
-from ampsuite.records.ratios import StepRatio
+from ampsuite.common.paired_timing import Interval
+from ampsuite.matrix.ab.experiment import compare
+from ampsuite.matrix.ab.pair import matrix_plan
+from ampsuite.matrix.ab.process import Side
+from ampsuite.matrix.ab.workloads import PRECISIONS, CaseChoice
+from ampsuite.results.history.ratios import StepRatio
+from ampsuite.results.records.model import Environment, Ratio
 from ampsuite.runner.workloads import workloads
 
 SLOWDOWN = 1.3

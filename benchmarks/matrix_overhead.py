@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ampsuite.envs import Environments, Prepared
-from ampsuite.releases import release_names
+from ampsuite.common.releases import release_names
+from ampsuite.matrix.envs.environments import Environments, Prepared
 
 TARGET = 1.1
 CONTROLLER = (sys.executable, "-m", "ampsuite")

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from report_screenshot import open_page
 
-from ampsuite.records import find_records
+from ampsuite.results.records.read import find_records
 
 # Each is timed from the change of a control to the end of the second frame: a case that comes into
 # sight is drawn one frame late.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-from ampsuite.report import build_report
+from ampsuite.results.site.build import build_report
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
     python benchmarks/seed_margins.py [WORD ...] [--seeds 6] [--device cpu]
 
-A card rounds differently from a CPU, as another seed does. A case that is red on some seed, or uses
-more than half of its tolerance, would be red on some card. Exits 1 if there is one.
+A GPU rounds differently from a CPU, as another seed does. A case that is red on some seed, or uses
+more than half of its tolerance, would be red on some GPU. Exits 1 if there is one.
 """
 
 import argparse

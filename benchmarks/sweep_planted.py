@@ -19,10 +19,10 @@ from unittest import mock
 
 import torch
 
-from ampsuite import sweep
 from ampsuite.compat.api import autocast_state
 from ampsuite.compat.sample_tables import op_table
-from ampsuite.records import known_findings
+from ampsuite.results.baselines import known_findings
+from ampsuite.sweep import launch as sweep
 
 
 def _refuse(out: torch.Tensor) -> torch.Tensor:

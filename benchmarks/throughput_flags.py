@@ -19,12 +19,14 @@ from pathlib import Path
 import pytest
 
 from ampsuite import runner
-from ampsuite.locate import case_files
-from ampsuite.records import Record, Throughput, find_records, now, read_record, write_record
-from ampsuite.records.decode import decode
-from ampsuite.records.history import History
-from ampsuite.records.problems import started
-from ampsuite.records.speeds import Reading, SpeedSeries, speed_series
+from ampsuite.common.paths import case_files
+from ampsuite.results.history.merge import History
+from ampsuite.results.history.problems import started
+from ampsuite.results.history.speeds import Reading, SpeedSeries, speed_series
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.model import Record, Throughput, now
+from ampsuite.results.records.read import find_records, read_record
+from ampsuite.results.records.write import write_record
 from ampsuite.runner.environment import describe_environment
 from ampsuite.runner.throughput import REQUEST, read_log
 

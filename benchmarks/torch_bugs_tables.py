@@ -6,12 +6,12 @@ python benchmarks/torch_bugs_tables.py [RECORDS...]     # by default, reports/re
 import sys
 from pathlib import Path
 
-from ampsuite.records.history import History
-from ampsuite.records.known_findings import Triage
-from ampsuite.records.torch_bugs import TorchBug, torch_bugs
-from ampsuite.releases import release_order
-from ampsuite.report.columns import spans
-from ampsuite.report.sweep import build_sweep
+from ampsuite.common.releases import release_order
+from ampsuite.results.baselines.known_findings import Triage
+from ampsuite.results.history.merge import History
+from ampsuite.results.site.columns import spans
+from ampsuite.results.site.sweep import build_sweep
+from ampsuite.results.torch_bugs import TorchBug, torch_bugs
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "torch-bugs.md"

@@ -22,16 +22,17 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT / "harness"))
 
-from ampsuite.envs.children import Finished, run_child  # noqa: E402
-from ampsuite.errors import UserError  # noqa: E402
-from ampsuite.files import write_atomically  # noqa: E402
-from ampsuite.locate import child_environment  # noqa: E402
-from ampsuite.records import now, read_record  # noqa: E402
-from ampsuite.records.sweep import MODES  # noqa: E402
-from ampsuite.records.write import anonymous  # noqa: E402
-from ampsuite.runner import summary  # noqa: E402
-from ampsuite.runner.environment import installed  # noqa: E402
-from ampsuite.runner.machine import ask_the_driver, place  # noqa: E402
+from ampsuite.common.files import write_atomically
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import Finished, run_child
+from ampsuite.errors import UserError
+from ampsuite.results.records.model import now
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.sweep import MODES
+from ampsuite.results.records.write import anonymous
+from ampsuite.runner import summary
+from ampsuite.runner.environment import installed
+from ampsuite.runner.machine import ask_the_driver, place
 
 DOCTOR_PARTS = 4
 PYTEST = ["-m", "pytest", "-n", "auto", "-q", "--no-report"]

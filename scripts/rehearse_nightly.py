@@ -26,9 +26,9 @@ import yaml
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
-from ampsuite.envs.pip_settings import with_pip_settings
-from ampsuite.envs.requirements import requirement_sets
-from ampsuite.releases import RELEASES
+from ampsuite.common.releases import RELEASES
+from ampsuite.matrix.envs.pip_settings import with_pip_settings
+from ampsuite.matrix.envs.requirements import requirement_sets
 
 ROOT = Path(__file__).resolve().parents[1]
 AMPSUITE, TEAM = "OWNER/ampsuite", "team/models"  # the first as in the manual's workflow
@@ -166,7 +166,7 @@ def lend_torch(index: Path) -> str:
 
 def download(releases: set[str], variables: dict[str, str]) -> None:
     """Fills uv's cache, which each job then installs from."""
-    code = "import sys, ampsuite.envs as e\nwith e.Environments().open(sys.argv[1]): pass"
+    code = "import sys, ampsuite.matrix.envs as e\nwith e.Environments().open(sys.argv[1]): pass"
     variables = variables | {"PYTHONPATH": str(ROOT / "harness")}
     for release in releases:
         subprocess.run([sys.executable, "-c", code, release], env=variables, check=True)

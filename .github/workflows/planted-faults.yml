@@ -21,7 +21,7 @@ jobs:
       - name: Install the newest release of the table, whose source the faults are written for
         run: |
           python - > "$RUNNER_TEMP/torch.txt" <<'END'
-          from ampsuite.releases import RELEASES
+          from ampsuite.common.releases import RELEASES
 
           for name in ("torch", "torchvision", "torchaudio"):
               print(f"{name}=={getattr(RELEASES[-1], name)}")

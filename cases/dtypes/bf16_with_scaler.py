@@ -1,7 +1,7 @@
 """bf16 parameters under a scaler
 
 bf16 has fp32's range, so it needs no scaler, and CUDA's unscale kernel does not take it. The CPU's
-does, and fake CUDA tensors run no kernel, so only a card can show this. Turn the scaler off.
+does, and fake CUDA tensors run no kernel, so only a GPU can show this. Turn the scaler off.
 """
 
 import torch

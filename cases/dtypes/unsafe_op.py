@@ -1,8 +1,8 @@
 """CUDA's autocast refuses `binary_cross_entropy`
 
 The gradient of BCE on probabilities does not fit fp16, so CUDA's autocast raises. The CPU's casts
-to fp32 instead, which is why code that passed on a laptop fails on the card. Use the form that
-takes logits. Without a card, the refusal is shown on fake CUDA tensors.
+to fp32 instead, which is why code that passed on a laptop fails on the GPU. Use the form that
+takes logits. Without a GPU, the refusal is shown on fake CUDA tensors.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
-"""bf16 is chosen for a card that has none
+"""bf16 is chosen for a GPU that has none
 
-Cards before the A100 have no bf16 arithmetic. Up to torch 2.2 autocast refuses. From 2.3 it accepts
+GPUs before the A100 have no bf16 arithmetic. Up to torch 2.2 autocast refuses. From 2.3 it accepts
 them and emulates bf16 slowly, and `is_bf16_supported()` says yes. Choose from the capability: bf16
 from 8.0, fp16 from 5.3, and fp32 before that.
 """
@@ -16,18 +16,18 @@ from ampsuite.case import (
     Run,
     Scenario,
     Steps,
-    asking_about_card,
+    asking_about_gpu,
     needs,
 )
 from ampsuite.compat.api import at_least
-from ampsuite.models.cards import NOT_NATIVE, note_precision
+from ampsuite.models.gpus import NOT_NATIVE, note_precision
 from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
 
 def learn(run: Run, precision: str) -> Steps:
-    with asking_about_card(run):
-        if precision == "bf16" and not at_least("2.3"):  # later ones try a kernel, on a real card
+    with asking_about_gpu(run):
+        if precision == "bf16" and not at_least("2.3"):  # later ones try a kernel, on a real GPU
             torch.autocast("cuda", dtype=torch.bfloat16)
         note_precision(run, precision)
     if precision == "bf16" and run.scaling:
@@ -42,7 +42,7 @@ def always_bf16(run: Run) -> Steps:
 
 
 def by_capability(run: Run) -> Steps:
-    with asking_about_card(run):
+    with asking_about_gpu(run):
         capability = torch.cuda.get_device_capability()
     precision = "bf16" if capability >= (8, 0) else "fp16" if capability >= (5, 3) else "fp32"
     yield from learn(run, precision)

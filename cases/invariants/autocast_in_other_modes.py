@@ -29,7 +29,7 @@ def in_a_transform(transform: Any, work: Work) -> None:
 
 
 def in_a_backward_hook(device: str, work: Work) -> None:
-    """A card's tensors have their hooks called on a thread of the card's own."""
+    """A GPU's tensors have their hooks called on a thread of the GPU's own."""
     leaf = torch.ones((), device=device, requires_grad=True)
     leaf.register_hook(lambda _: work())
     (leaf * 2).backward()

@@ -2,7 +2,7 @@
 
 Two blocks that inductor was reported to get wrong under autocast, on CUDA alone: attention with an
 added bias, which was refused for its dtype, and embeddings, `Linear` and `RMSNorm`, which were
-silently wrong on sm_120. Which releases have the faults is not known, so a card that has one
+silently wrong on sm_120. Which releases have the faults is not known, so a GPU that has one
 shows it as a regression.
 """
 

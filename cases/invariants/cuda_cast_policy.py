@@ -1,6 +1,6 @@
 """Which ops CUDA's autocast handles, and the dtype that the common ones yield
 
-Neither needs a card: the list is in the wheel, and fake CUDA tensors follow the real policy. Both
+Neither needs a GPU: the list is in the wheel, and fake CUDA tensors follow the real policy. Both
 are recorded as facts, so `ampsuite compare` shows when a release moves an op. The ops that torch's
 documentation names must also be where it says.
 """

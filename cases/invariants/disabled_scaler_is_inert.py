@@ -38,7 +38,7 @@ def inert(run: Run) -> None:
     run.check("an overflow is not skipped", weights[0].isfinite().all().item(), False)
 
 
-def without_a_card(run: Run) -> None:
+def without_a_gpu(run: Run) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         scaler = grad_scaler("cuda")
@@ -46,12 +46,12 @@ def without_a_card(run: Run) -> None:
     run.check("and says so", any("Disabling" in str(each.message) for each in caught), True)
 
 
-def no_card(run: Run) -> str | None:
+def no_gpu(run: Run) -> str | None:
     return "concerns a machine without a card" if torch.cuda.is_available() else None
 
 
 CASE = Case(
     Invariant("inert", inert),
-    Invariant("no-card", without_a_card, needs=[no_card, needs.real_scaler]),
+    Invariant("no-card", without_a_gpu, needs=[no_gpu, needs.real_scaler]),
     sources=["https://docs.pytorch.org/docs/stable/amp.html"],
 )

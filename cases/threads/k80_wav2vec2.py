@@ -13,7 +13,7 @@ a transcript too long for its frames. Check the audio, go back to a finite check
 `zero_infinity=True`. bf16 holds samples that overflow fp16, but it has no scaler to skip a step, so
 the first audio that is not finite ruins the weights.
 
-As for the card, pick the precision from its capability, and ask whether the wheel holds kernels for
+As for the GPU, pick the precision from its capability, and ask whether the wheel holds kernels for
 it at all. Those two scenarios need no more than a toy model. They are real on a K80, and emulated
 from its profile anywhere else.
 """
@@ -31,12 +31,12 @@ from ampsuite.case import (
     Scenario,
     Steps,
     Workload,
-    asking_about_card,
+    asking_about_gpu,
     needs,
     symptoms,
 )
 from ampsuite.models.audio import Recogniser, ctc, utterances
-from ampsuite.models.cards import NOT_NATIVE, kernels_expected, note_precision, place
+from ampsuite.models.gpus import NOT_NATIVE, kernels_expected, note_precision, place
 from ampsuite.models.loop import through_disk, train
 from ampsuite.models.plain import trains_in_fp32, trains_plainly
 
@@ -164,30 +164,30 @@ def zeroes_infinite_losses(run: Run) -> Steps:
 
 
 def always_fp16(run: Run) -> Steps:
-    with asking_about_card(run):
+    with asking_about_gpu(run):
         precision: str = "fp16"
         note_precision(run, precision)
     yield from trains_plainly(run)
 
 
 def precision_by_capability(run: Run) -> Steps:
-    with asking_about_card(run):
+    with asking_about_gpu(run):
         precision = "fp16" if torch.cuda.get_device_capability() >= (5, 3) else "fp32"
         note_precision(run, precision)
     yield from trains_plainly(run)
 
 
-def takes_any_card(run: Run) -> Steps:
-    with asking_about_card(run):
-        use_card = torch.cuda.is_available()
-        place(run, use_card)
+def takes_any_gpu(run: Run) -> Steps:
+    with asking_about_gpu(run):
+        use_gpu = torch.cuda.is_available()
+        place(run, use_gpu)
     yield from trains_in_fp32(run)
 
 
 def asks_the_wheel(run: Run) -> Steps:
-    with asking_about_card(run):
-        use_card = torch.cuda.is_available() and "sm_37" in torch.cuda.get_arch_list()
-        place(run, use_card)
+    with asking_about_gpu(run):
+        use_gpu = torch.cuda.is_available() and "sm_37" in torch.cuda.get_arch_list()
+        place(run, use_gpu)
     yield from trains_in_fp32(run)
 
 
@@ -254,7 +254,7 @@ CASE = Case(
     ),
     guess(
         "kernels-for-the-card",
-        takes_any_card,
+        takes_any_gpu,
         asks_the_wheel,
         cause="gpu-unsupported",
         expect=kernels_expected,

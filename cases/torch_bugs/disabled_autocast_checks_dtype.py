@@ -1,7 +1,7 @@
 """A disabled autocast still refuses its dtype
 
 `torch.autocast(..., dtype=dtype, enabled=use_amp)` is the usual way to make AMP optional. Old
-releases check the dtype even when `enabled` is False: up to torch 2.0 bf16 raises on a card that
+releases check the dtype even when `enabled` is False: up to torch 2.0 bf16 raises on a GPU that
 lacks it, and up to 2.1 fp16 raises on the CPU. Leave the dtype out when AMP is off.
 """
 
@@ -9,16 +9,7 @@ from typing import Any
 
 import torch
 
-from ampsuite.case import (
-    CORRECT,
-    Case,
-    Raises,
-    Run,
-    Scenario,
-    Steps,
-    asking_about_card,
-    needs,
-)
+from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, asking_about_gpu, needs
 from ampsuite.models.loop import train_without_scaler
 from ampsuite.models.toy import regression, sgd
 
@@ -31,13 +22,13 @@ def without_amp(run: Run, region: Any) -> Steps:
 
 
 def names_bf16(run: Run) -> Steps:
-    with asking_about_card(run):
+    with asking_about_gpu(run):
         region = torch.autocast("cuda", dtype=torch.bfloat16, enabled=False)
     yield from without_amp(run, region)
 
 
 def names_no_cuda_dtype(run: Run) -> Steps:
-    with asking_about_card(run):
+    with asking_about_gpu(run):
         region = torch.autocast("cuda", enabled=False)
     yield from without_amp(run, region)
 

@@ -1,7 +1,7 @@
 """Fused AdamW applies an overflowed step after `unscale_`
 
 In torch 2.0.0 the fused kernel is told of an overflow only if `unscale_` was not called before,
-so every run that clips is unprotected. 2.0.1 mended it. Only a card runs that kernel on that
+so every run that clips is unprotected. 2.0.1 mended it. Only a GPU runs that kernel on that
 release: the expectation comes from the report.
 """
 

@@ -2,7 +2,7 @@
 
 In torch 1.13 the fused kernel divides by the scale whatever came before. Adam hides a constant
 factor until the gradients sink below its epsilon, so the model merely learns worse. Use the unfused
-optimizer. Only a card runs that kernel on that release: the expectation comes from the report.
+optimizer. Only a GPU runs that kernel on that release: the expectation comes from the report.
 """
 
 import torch

@@ -8,11 +8,11 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # These need torch, which most commands never import.
     if name == "watch":
-        from ampsuite.doctor.session import watch
+        from ampsuite.diagnose.doctor.session import watch
 
         return watch
     if name == "audit":
-        from ampsuite.auditing.run import audit
+        from ampsuite.diagnose.audit.run import audit
 
         return audit
     raise AttributeError(f"module 'ampsuite' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Everything that a case file uses of the harness. docs/cases.md is the guide."""
 
 from ampsuite.case import needs, symptoms
-from ampsuite.case.cuda import as_on_cuda, asking_about_card
+from ampsuite.case.cuda import as_on_cuda, asking_about_gpu
 from ampsuite.case.model import model_case
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.spec import (
@@ -31,7 +31,7 @@ __all__ = [
     "Symptom",
     "Workload",
     "as_on_cuda",
-    "asking_about_card",
+    "asking_about_gpu",
     "model_case",
     "needs",
     "symptoms",

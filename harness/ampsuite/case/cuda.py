@@ -1,4 +1,4 @@
-"""Lets a form meet CUDA's rules where there is no card, and marks the result as emulated."""
+"""Lets a form meet CUDA's rules where there is no GPU, and marks the result as emulated."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,8 +18,8 @@ def as_on_cuda(run: Run, function: Callable[..., Any], *tensors: torch.Tensor) -
     return function(*tensors)
 
 
-def asking_about_card(run: Run) -> contextlib.AbstractContextManager[None]:
-    """Inside, torch.cuda describes the scenario's card, be it real or a profile."""
-    if run.real_card or run.card is None:
+def asking_about_gpu(run: Run) -> contextlib.AbstractContextManager[None]:
+    """Inside, torch.cuda describes the scenario's GPU, be it real or a profile."""
+    if run.real_gpu or run.card is None:
         return contextlib.nullcontext()
     return answering_as(run.card.name, run.card.capability)

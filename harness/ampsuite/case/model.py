@@ -116,7 +116,7 @@ class _Task:
 
 
 def _drop_nothing(model: nn.Module) -> None:
-    """A card draws other dropout masks in 16 bits than in fp32, which would part the twins."""
+    """A GPU draws other dropout masks in 16 bits than in fp32, which would part the twins."""
     for module in model.modules():
         if isinstance(module, _DROPOUTS):
             module.p = 0.0

@@ -9,10 +9,10 @@ import torch
 
 from ampsuite.case.run import Run
 from ampsuite.case.spec import Need
+from ampsuite.common.gpus import NO_NATIVE_BF16
 from ampsuite.compat.api import at_least
 from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.compat.shim import needs_shim
-from ampsuite.gpus import NO_NATIVE_BF16
 
 
 def cuda(run: Run) -> str | None:
@@ -20,7 +20,7 @@ def cuda(run: Run) -> str | None:
 
 
 def cpu(run: Run) -> str | None:
-    """A scenario that lists this runs on the CPU, also on a host with a card."""
+    """A scenario that lists this runs on the CPU, also on a host with a GPU."""
     return None if run.device == "cpu" else "concerns the CPU's own kernels or autocast"
 
 
@@ -77,7 +77,7 @@ def bf16_gradients(run: Run) -> str | None:
 
 
 def cuda_policy(run: Run) -> str | None:
-    """A card, or fake CUDA tensors."""
+    """A GPU, or fake CUDA tensors."""
     if run.device == "cuda" or (at_least("2.4") and torch.version.cuda):
         return None
     return "needs a card, or the fake CUDA tensors of a CUDA build of torch 2.4 or later"

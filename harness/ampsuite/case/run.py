@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ampsuite import twin
+from ampsuite.common.gpus import Card
+from ampsuite.compat import tolerances
 from ampsuite.compat.api import grad_scaler
-from ampsuite.gpus import Card
 
 # A training form is a generator that yields its loss after each step.
 Steps = Iterator[torch.Tensor]
@@ -27,7 +27,7 @@ class SetupError(Exception):
 
 def closeness(dtype: torch.dtype) -> float:
     """The relative error allowed to three pieces of work in a row: forward, loss and backward."""
-    return 3 * twin.tolerance(dtype)
+    return 3 * tolerances.tolerance(dtype)
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Run:
     variant: str = ""
     steps: int = 32
     card: Card | None = None
-    real_card: bool = False
+    real_gpu: bool = False
     full_size: bool = False  # set for throughput on a GPU
     batch_size: int | None = None  # set for throughput
 

@@ -11,8 +11,8 @@ from typing import ClassVar
 
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.trace import Failure, Trace
+from ampsuite.common.gpus import PRECISIONS, PROFILES
 from ampsuite.compat.api import at_least
-from ampsuite.gpus import PRECISIONS, PROFILES
 
 Form = Callable[[Run], Steps]
 Need = Callable[[Run], str | None]  # why the run cannot go ahead, or None
@@ -126,7 +126,7 @@ class Scenario(Training):
     _: KW_ONLY
     cause: str
     expect: Expectation
-    on_cuda: Expectation | None = None  # where a card differs from the CPU
+    on_cuda: Expectation | None = None  # where a GPU differs from the CPU
     without_fp16: Expectation | None = None  # where bf16 and fp32 differ from fp16
     inferred: bool = False  # the source does not prove the cause
     seen_on_a_card: bool = False

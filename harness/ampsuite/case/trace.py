@@ -15,7 +15,7 @@ class Failure:
     function: str  # the innermost Python function
     by_case: bool = False  # a `raise` of ours, not torch's
     fatal: bool = False  # the machine's fault or the case's own, which says nothing about AMP
-    poisons: bool = False  # its process can no longer use the card
+    poisons: bool = False  # its process can no longer use the GPU
     traceback: str = field(default="", compare=False)
 
     @property
@@ -41,7 +41,7 @@ class Trace:
     emulated: bool = False
     peer: "Trace | None" = None  # the second rank's
     travelled: float = 0.0  # the distance from the first weights to the last
-    used_the_card: bool = False
+    used_the_gpu: bool = False
 
     @property
     def applied(self) -> int:

@@ -1,4 +1,4 @@
-"""Causes outside the user's code: the card, the wheel, or torch itself."""
+"""Causes outside the user's code: the GPU, the wheel, or torch itself."""
 
 from ampsuite.causes import shared
 from ampsuite.causes.model import HINT, Cause, Clue, LogSymptom

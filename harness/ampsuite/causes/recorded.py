@@ -1,6 +1,6 @@
 """Looks an error up in what the suite has recorded: torch's bugs, its kernels, and the scenarios.
 
-The data is `recorded.json`, which `ampsuite.explain.digest` makes from the shipped records and the
+The data is `recorded.json`, which `explain`'s digest makes from the shipped records and the
 sweep's baselines. The doctor calls this in the user's process, so it needs only the standard
 library. A `text` is an error with its traceback, and a `release` is as `torch.__version__` has it.
 """

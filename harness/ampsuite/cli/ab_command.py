@@ -55,21 +55,20 @@ def command(
 
     Exits 1 only on a confirmed slowdown.
     """
-    from ampsuite.ab.experiment import TimingPlan
-    from ampsuite.ab.run import run_comparison
-    from ampsuite.ab.table import print_comparison
-    from ampsuite.ab.workloads import (
+    from ampsuite.common.settings import case_folders, load_settings
+    from ampsuite.matrix.ab.experiment import TimingPlan
+    from ampsuite.matrix.ab.run import run_comparison
+    from ampsuite.matrix.ab.table import print_comparison
+    from ampsuite.matrix.ab.workloads import (
         CaseChoice,
         parse_precisions,
         split_names,
         step_workloads,
     )
-    from ampsuite.envs import Environments, parse_target
-    from ampsuite.envs.environments import tell
     from ampsuite.matrix.cells import check_device
-    from ampsuite.records import write_record
+    from ampsuite.matrix.envs.environments import Environments, parse_target, tell
+    from ampsuite.results.records.write import write_record
     from ampsuite.runner.machine import place
-    from ampsuite.settings import case_folders, load_settings
 
     if not 0 < margin < 100:
         raise UserError("--margin is a percentage above 0 and below 100, such as 5")

@@ -19,7 +19,8 @@ def command(
     ] = None,
 ) -> None:
     """Make the findings of recorded sweeps the known ones, for their releases and hardware."""
-    from ampsuite.records import known_findings, read_records
+    from ampsuite.results.baselines import known_findings
+    from ampsuite.results.records.read import read_records
 
     def refuse(problem: str) -> None:
         raise UserError(f"nothing was accepted: {problem}")

@@ -41,10 +41,10 @@ def command(
     ] = None,
 ) -> None:
     """Tell whether a model is safe in 16 bits, what must stay in fp32, and whether it pays."""
-    from ampsuite.auditing import launch, page
-    from ampsuite.auditing.results import PRECISIONS, checked_precisions
-    from ampsuite.auditing.target import audit_target, locate_target
-    from ampsuite.doctor.launch import interpreter
+    from ampsuite.diagnose.audit import launch, page
+    from ampsuite.diagnose.audit.results import PRECISIONS, checked_precisions
+    from ampsuite.diagnose.audit.target import audit_target, locate_target
+    from ampsuite.diagnose.doctor.launch import interpreter
 
     json_file, html_file = claim_outputs(("--json", json_file, JSON), ("--html", html_file, HTML))
     file, function = locate_target(target)

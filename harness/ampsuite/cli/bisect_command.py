@@ -13,7 +13,7 @@ from ampsuite.cli.finding_options import Records, finding_script
 from ampsuite.errors import UserError
 
 if TYPE_CHECKING:
-    from ampsuite.bisect.subjects import Subject
+    from ampsuite.matrix.bisect.subjects import Subject
 
 
 def command(
@@ -54,15 +54,15 @@ def command(
     nightly_index: shared.NightlyIndex = None,
 ) -> None:
     """Find the two releases between which a case or a script changed. Exits 1 if it did."""
-    from ampsuite.bisect import render
-    from ampsuite.bisect.bisection import Bisection
-    from ampsuite.bisect.points import existing, releases_between
-    from ampsuite.bisect.subjects import ScriptSubject
-    from ampsuite.envs.children import resumable
-    from ampsuite.envs.environments import Environments, tell
-    from ampsuite.envs.fingerprint import circumstances
-    from ampsuite.releases import release_name
-    from ampsuite.settings import case_folders, load_settings
+    from ampsuite.common.processes import resumable
+    from ampsuite.common.releases import release_name
+    from ampsuite.common.settings import case_folders, load_settings
+    from ampsuite.matrix.bisect import render
+    from ampsuite.matrix.bisect.bisection import Bisection
+    from ampsuite.matrix.bisect.points import existing, releases_between
+    from ampsuite.matrix.bisect.subjects import ScriptSubject
+    from ampsuite.matrix.envs.environments import Environments, tell
+    from ampsuite.matrix.envs.fingerprint import circumstances
 
     settings = load_settings()
     if python and (start or end or patch):
@@ -108,7 +108,7 @@ def command(
 def _named_subject(
     name: str, device: str | None, seconds: float, own: tuple[Path, ...], records: Path
 ) -> "Subject":
-    from ampsuite.bisect.subjects import CaseSubject, FindingSubject
+    from ampsuite.matrix.bisect.subjects import CaseSubject, FindingSubject
     from ampsuite.matrix.cells import check_case, check_device
 
     source = finding_script(name, records, own)

@@ -19,7 +19,7 @@ def command(
     ] = None,
 ) -> None:
     """Make a folder that runs the cases in a container or environment with no network."""
-    from ampsuite.envs.bundle import make_bundle
+    from ampsuite.matrix.envs.bundle import make_bundle
 
     make_bundle(folder, python_version, platform)
     print(

@@ -12,7 +12,7 @@ Cases = Annotated[
 
 
 def adopt_cases(flags: list[Path] | None) -> None:
-    from ampsuite.locate import adopt
-    from ampsuite.settings import case_folders, load_settings
+    from ampsuite.common.paths import adopt
+    from ampsuite.common.settings import case_folders, load_settings
 
     adopt(case_folders(flags, load_settings()))

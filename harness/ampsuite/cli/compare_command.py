@@ -48,10 +48,10 @@ def command(
     ] = None,
 ) -> None:
     """Say whether a move between two runs or releases is safe, and why. Exits 1 on a finding."""
-    from ampsuite.compare import accepted, junit, render
-    from ampsuite.compare.gate import Gate, parse_fail_on
-    from ampsuite.compare.sides import compare_sides
-    from ampsuite.compare.wording import one_line
+    from ampsuite.results.gate import accepted, junit, render
+    from ampsuite.results.gate.gate import Gate, parse_fail_on
+    from ampsuite.results.gate.sides import compare_sides
+    from ampsuite.results.gate.wording import one_line
 
     if not reason.strip():
         raise UserError("--reason is empty")
@@ -81,8 +81,8 @@ def command(
 
 
 def _sides(old: str | None, new: str | None) -> tuple[str, str]:
-    from ampsuite.releases import release_names
-    from ampsuite.settings import load_settings
+    from ampsuite.common.releases import release_names
+    from ampsuite.common.settings import load_settings
 
     if old and new:
         return old, new

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from ampsuite.settings import Settings
+    from ampsuite.common.settings import Settings
 
 _PANEL = "Environments"
 
@@ -78,9 +78,9 @@ def further_requirements(
     cases: Sequence[Path] = (),
 ) -> list[str]:
     """The flags' or else the settings', and the dependencies of this project and the cases'."""
-    from ampsuite.envs.environments import tell
-    from ampsuite.envs.extras import anchored, project_dependencies, read_requirements
-    from ampsuite.settings import load_settings
+    from ampsuite.common.settings import load_settings
+    from ampsuite.matrix.envs.environments import tell
+    from ampsuite.matrix.envs.extras import anchored, project_dependencies, read_requirements
 
     if packages or files:
         listed = [line for file in files or [] for line in read_requirements(file)]
@@ -95,7 +95,7 @@ def further_requirements(
 
 def release_pair(old: str | None, new: str | None, settings: "Settings") -> tuple[str, str] | None:
     """The two given, with the settings' first and last release for one that is not."""
-    from ampsuite.releases import release_names
+    from ampsuite.common.releases import release_names
 
     if not (old and new) and settings.releases:
         names = release_names(",".join(settings.releases))
@@ -105,7 +105,7 @@ def release_pair(old: str | None, new: str | None, settings: "Settings") -> tupl
 
 def rebuild_report(out: Path) -> bool:
     """Builds the report of the records in `out`, and says whether all could be read."""
-    from ampsuite.report import build_report
+    from ampsuite.results.site.build import build_report
 
     complaints = build_report([out / "runs"], out)
     for complaint in complaints:

@@ -24,7 +24,8 @@ def command(
 
     Exit status: 1 if a symptom of a fault is recognised, 0 if none is, 2 on bad input.
     """
-    from ampsuite.explain import explain, output, source
+    from ampsuite.causes.ranking import explain
+    from ampsuite.diagnose.explain import output, source
 
     arguments = text or ["-"]
     if arguments == ["-"] and sys.stdin.isatty():

@@ -15,10 +15,10 @@ Records = Annotated[
 
 def finding_script(name: str, folder: Path, own: Sequence[Path]) -> str | None:
     """None if the name is a case's, or cannot be a finding's."""
-    from ampsuite import sweep
-    from ampsuite.locate import case_files, case_id
-    from ampsuite.records import read_records
-    from ampsuite.records.sweep import MODES
+    from ampsuite.common.paths import case_files, case_id
+    from ampsuite.results.records.read import read_records
+    from ampsuite.results.records.sweep import MODES
+    from ampsuite.sweep import launch as sweep
 
     is_a_case = name.partition("[")[0] in map(case_id, case_files(own))
     if is_a_case or name.partition("-")[0] not in MODES:

@@ -30,8 +30,8 @@ def command(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find what in a checkpoint will break a resumed run. Its pickled code is never run."""
-    from ampsuite.checkpoints import inspect_checkpoint
-    from ampsuite.checkpoints.output import as_json, as_text, printable
+    from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
+    from ampsuite.diagnose.checkpoints.output import as_json, as_text, printable
 
     try:
         inspection = inspect_checkpoint(checkpoint, precision.value if precision else None, fused)

@@ -21,7 +21,7 @@ def command(
     from rich.table import Table
     from rich.text import Text
 
-    from ampsuite.locate import case_files, case_id, own_folders
+    from ampsuite.common.paths import case_files, case_id, own_folders
     from ampsuite.runner.loading import describe, require_case, trials
 
     found, complaints = [], []

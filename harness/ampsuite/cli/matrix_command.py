@@ -81,20 +81,20 @@ def command(
 
     --sweep also sweeps each release for torch's own bugs; --sweep=MODE,... chooses the modes.
     """
-    from ampsuite.compare.accepted import accepted_by_team
-    from ampsuite.compare.junit import write_junit
-    from ampsuite.compare.outstanding import exit_status
-    from ampsuite.envs.children import resumable
-    from ampsuite.envs.environments import Environments, Target, parse_target, tell
-    from ampsuite.envs.fingerprint import circumstances
+    from ampsuite.common.processes import resumable
+    from ampsuite.common.releases import release_names
+    from ampsuite.common.settings import case_folders, load_settings
     from ampsuite.matrix.cells import Cell, case_options, cases_at, check_device
     from ampsuite.matrix.cluster import Cluster
+    from ampsuite.matrix.envs.environments import Environments, Target, parse_target, tell
+    from ampsuite.matrix.envs.fingerprint import circumstances
     from ampsuite.matrix.layout import lay_out, with_sbatch_flags
     from ampsuite.matrix.pairs import Pairing
     from ampsuite.matrix.run import Matrix, run_here
     from ampsuite.matrix.summary import print_summary
-    from ampsuite.releases import release_names
-    from ampsuite.settings import case_folders, load_settings
+    from ampsuite.results.gate.accepted import accepted_by_team
+    from ampsuite.results.gate.junit import write_junit
+    from ampsuite.results.gate.outstanding import exit_status
 
     junitxml = claim_output("--junitxml", junitxml, JUNIT)
     paths, sweep = _paths_and_sweep(context.args, subjects)
@@ -161,8 +161,8 @@ def command(
 
 def _paths_and_sweep(words: list[str], subjects: str | None) -> tuple[list[Path], list[str]]:
     """From the words that typer did not know: the paths, and the sweep's words for `run`."""
-    from ampsuite.records.sweep import MODES
-    from ampsuite.sweep import parse_modes
+    from ampsuite.results.records.sweep import MODES
+    from ampsuite.sweep.launch import parse_modes
 
     paths, modes = [], None
     for before, word in itertools.pairwise(["", *words]):

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.common.files import write_atomically
 from ampsuite.errors import UserError
-from ampsuite.files import write_atomically
 
 _DESCRIPTORS = {Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")}
 _HEAD_BYTES = 4096

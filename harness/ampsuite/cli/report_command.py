@@ -27,7 +27,7 @@ def command(
 
     A file that cannot be read is named and left out, and the exit status is then 2.
     """
-    from ampsuite.report.build import build_report, export_table
+    from ampsuite.results.site.build import build_report, export_table
 
     if form:
         text, complaints = export_table(paths, form)

@@ -23,7 +23,7 @@ def command(
     records: Records = Path("reports"),
 ) -> None:
     """Print a stand-alone script of a case or a finding, which needs only torch's own libraries."""
-    from ampsuite.locate import own_folders
+    from ampsuite.common.paths import own_folders
     from ampsuite.runner.environment import require_torch
 
     adopt_cases(cases)
@@ -33,6 +33,6 @@ def command(
         print(found, end="")
         return
     require_torch()
-    from ampsuite.repro import script
+    from ampsuite.runner.scripts.lookup import script
 
     print(script(result_id, fixed), end="")

@@ -1,4 +1,4 @@
-"""What a CUDA build can tell about CUDA with no card in the machine."""
+"""What a CUDA build can tell about CUDA with no GPU in the machine."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def on_fake_cuda(function: Callable[..., Any], *tensors: torch.Tensor) -> torch.
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     before = autocast_state("cuda")
-    # torch.autocast would turn itself off on finding no card.
+    # torch.autocast would turn itself off on finding no GPU.
     set_autocast_state("cuda", True, torch.float16)
     try:
         with FakeTensorMode():
@@ -42,7 +42,7 @@ def on_fake_cuda(function: Callable[..., Any], *tensors: torch.Tensor) -> torch.
 
 @contextlib.contextmanager
 def answering_as(name: str, capability: tuple[int, int]) -> Iterator[None]:
-    """Answers torch.cuda's questions about the card from a profile. No kernel can run inside."""
+    """Answers torch.cuda's questions about the GPU from a profile. No kernel can run inside."""
     properties = types.SimpleNamespace(name=name, major=capability[0], minor=capability[1])
     with mock.patch.multiple(
         torch.cuda,
@@ -55,7 +55,7 @@ def answering_as(name: str, capability: tuple[int, int]) -> Iterator[None]:
 
 
 def startup_complaint() -> str | None:
-    """What torch warns of when it first meets a card that it has no kernels for."""
+    """What torch warns of when it first meets a GPU that it has no kernels for."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda._check_cubins()  # by major version only, so it takes sm_75 for a V100's
@@ -77,7 +77,7 @@ def nvidia_capability() -> tuple[int, int] | None:
 
 
 def kernel_switches() -> dict[str, bool]:
-    """The settings that decide which kernels the card runs. With TF32, fp32 has 10 bits."""
+    """The settings that decide which kernels the GPU runs. With TF32, fp32 has 10 bits."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     has_tf32 = (nvidia_capability() or (0, 0)) >= (8, 0)
     has_tf32 &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
@@ -94,6 +94,6 @@ def kernel_switches() -> dict[str, bool]:
     }
 
 
-def allocations_on_the_card() -> int:
+def allocations_on_the_gpu() -> int:
     """How many tensors this process has ever put there."""
     return int(torch.cuda.memory_stats().get("allocation.all.allocated", 0))

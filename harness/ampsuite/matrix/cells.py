@@ -8,26 +8,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.compare.outstanding import exit_status
-from ampsuite.envs import Prepared, Unavailable
-from ampsuite.envs.children import Finished, run_child
+from ampsuite.common.gpus import ANY_PROFILE
+from ampsuite.common.paths import case_files, case_id, is_helper, python_files
+from ampsuite.common.processes import Finished, run_child
+from ampsuite.common.releases import CHANNELS
+from ampsuite.common.settings import refuse_broken_links
 from ampsuite.errors import REFUSAL_FILE, UserError
-from ampsuite.gpus import ANY_PROFILE
-from ampsuite.locate import case_files, case_id, is_helper, python_files
-from ampsuite.records import Environment, Gpu, Record, environment_error, read_record
-from ampsuite.releases import CHANNELS
-from ampsuite.settings import refuse_broken_links
+from ampsuite.matrix.envs.environments import Prepared
+from ampsuite.matrix.envs.uv import Unavailable
+from ampsuite.results.gate.outstanding import exit_status
+from ampsuite.results.records.model import Environment, Gpu, Record, environment_error
+from ampsuite.results.records.read import read_record
 
 _REFUSAL = "refusal.txt"
 
 
 @dataclass(frozen=True)
 class Cell:
-    device: str | None = None  # None: a card if there is one
+    device: str | None = None  # None: a GPU if there is one
     profiles: tuple[str, ...] = ()
     channel: str | None = None  # "latest", "nightly", or the name of a user's environment
     options: tuple[str, ...] = ()  # further words for `ampsuite run`
-    card: str | None = None  # the settings' name for the type of card that Slurm is asked for
+    card: str | None = None  # the settings' name for the type of GPU that Slurm is asked for
 
     @property
     def subject(self) -> str:
@@ -83,7 +85,7 @@ class Cell:
             return [error for error in errors if error.environment.device not in reported]
         if cut_short := [record.environment for record in records if record.partial]:
             return [environment_error(cut_short[0], failure)] if failure else []
-        if failure and exit_status(records) == 0:  # as when a second card's run dies
+        if failure and exit_status(records) == 0:  # as when a second GPU's run dies
             return [environment_error(dataclasses.replace(first, gpu=None), failure)]
         return []
 

@@ -7,17 +7,17 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.compare.outstanding import exit_status
-from ampsuite.envs import Unavailable
-from ampsuite.envs.children import Finished, end_of
+from ampsuite.common.processes import Finished, end_of
+from ampsuite.common.settings import SlurmSettings
 from ampsuite.errors import UserError
 from ampsuite.matrix import slurm
+from ampsuite.matrix.envs.uv import Unavailable
 from ampsuite.matrix.job import NodeWork, reported_failure
 from ampsuite.matrix.pairs import Pair
 from ampsuite.matrix.run import Matrix, Task
 from ampsuite.matrix.slurm import JobState
 from ampsuite.matrix.summary import tally
-from ampsuite.settings import SlurmSettings
+from ampsuite.results.gate.outstanding import exit_status
 
 _FORGOTTEN = JobState("FORGOTTEN")  # by Slurm, which no longer lists the job
 _WORTH_A_RETRY = {

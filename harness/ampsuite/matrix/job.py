@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.files import write_atomically
+from ampsuite.common.files import write_atomically
 from ampsuite.matrix.cells import execute, failure_of
 from ampsuite.matrix.run import Task
 
@@ -15,7 +15,7 @@ _FAILURE = "failure.txt"  # written last, and empty after a run that ended well
 class NodeWork:
     command: list[str]
     folder: Path
-    # Only what differs from the controller's variables: the node's own name its cards.
+    # Only what differs from the controller's variables: the node's own name its GPUs.
     changed: dict[str, str]
     removed: set[str]
 

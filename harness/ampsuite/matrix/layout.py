@@ -1,4 +1,4 @@
-"""Which cells each release gets: here or on each type of card, and for emulated profiles."""
+"""Which cells each release gets: here or on each type of GPU, and for emulated profiles."""
 
 import contextlib
 import dataclasses
@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ampsuite.envs import Environments, Target, Unavailable
+from ampsuite.common.gpus import ANY_PROFILE, parse_profiles
+from ampsuite.common.releases import CHANNELS
+from ampsuite.common.settings import SbatchOptions, SlurmSettings
 from ampsuite.errors import UserError
-from ampsuite.gpus import ANY_PROFILE, parse_profiles
 from ampsuite.matrix.cells import Cell
+from ampsuite.matrix.envs.environments import Environments, Target
+from ampsuite.matrix.envs.uv import Unavailable
 from ampsuite.matrix.slurm import asks_for_gpu
-from ampsuite.releases import CHANNELS
-from ampsuite.settings import SbatchOptions, SlurmSettings
 
 
 def lay_out(
@@ -23,10 +24,10 @@ def lay_out(
     every = cards is None or names == ["all"]
     real = [name for name in cluster.cards if on_slurm and (every or name in names)]
     whole = dataclasses.replace(cell, options=(*cell.options, *narrowing))
-    cells = [_on_card(whole, name, cluster) for name in real]
+    cells = [_on_gpu(whole, name, cluster) for name in real]
     if not real:
-        cells = [_on_card(whole, None, cluster) if on_slurm else whole]
-    # A card of the cluster's that has no profile can only be run there.
+        cells = [_on_gpu(whole, None, cluster) if on_slurm else whole]
+    # A GPU of the cluster's that has no profile can only be run there.
     not_emulated = {*real, *(cluster.cards.keys() - ANY_PROFILE.keys())}
     emulated = [name for name in names if name not in not_emulated]
     if emulated or (cards is not None and not names):
@@ -76,8 +77,8 @@ def with_sbatch_flags(cluster: SlurmSettings, flags: Sequence[str]) -> SlurmSett
     return dataclasses.replace(cluster, options={**cluster.options, **given}, cards=cards)
 
 
-def _on_card(cell: Cell, card: str | None, cluster: SlurmSettings) -> Cell:
-    """A job that asks for a card must not pass on the CPU, unless that is what was asked."""
+def _on_gpu(cell: Cell, card: str | None, cluster: SlurmSettings) -> Cell:
+    """A job that asks for a GPU must not pass on the CPU, unless that is what was asked."""
     options = {**cluster.options, **cluster.cards.get(card or "", {})}
     device = cell.device or ("cuda" if asks_for_gpu(options) else None)
     return dataclasses.replace(cell, device=device, card=card)

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 import typer
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ampsuite.compare import render
-from ampsuite.compare.accepted import accepted_by_team, apply_accepted, save_accepted
-from ampsuite.compare.gate import Gate
-from ampsuite.compare.slowdowns import speed_flags
+from ampsuite.common.gpus import FIRST_EMULATED_RELEASE, REHEARSAL
+from ampsuite.common.releases import CHANNELS, release_names, release_order
+from ampsuite.common.settings import load_settings
 from ampsuite.errors import UserError
-from ampsuite.gpus import FIRST_EMULATED_RELEASE, REHEARSAL
 from ampsuite.matrix.nights import Nights
-from ampsuite.releases import CHANNELS, release_names, release_order
-from ampsuite.report.build import write_site
-from ampsuite.settings import load_settings
+from ampsuite.results.gate import render
+from ampsuite.results.gate.accepted import accepted_by_team, apply_accepted, save_accepted
+from ampsuite.results.gate.gate import Gate
+from ampsuite.results.gate.slowdowns import speed_flags
+from ampsuite.results.site.build import write_site
 
 HOSTED_RUNNER = "ubuntu-latest"
 _OPERATOR = "[<>=!~]=?"

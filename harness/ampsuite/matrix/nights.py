@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from ampsuite.compare import Column
-from ampsuite.compare.pairing import closest, compare_pair, gap, paired, silent
-from ampsuite.compare.slowdowns import speed_between
-from ampsuite.records.history import History, build_columns, with_a_card
-from ampsuite.records.problems import GPU_UNSUPPORTED, Problem, run_problem, timing_problem
-from ampsuite.records.read import open_records
-from ampsuite.records.timeline import StoredRun, Timeline
-from ampsuite.releases import CHANNELS
+from ampsuite.common.releases import CHANNELS
+from ampsuite.results.gate.change import Column
+from ampsuite.results.gate.pairing import closest, compare_pair, gap, paired, silent
+from ampsuite.results.gate.slowdowns import speed_between
+from ampsuite.results.history.merge import History, build_columns, with_a_gpu
+from ampsuite.results.history.problems import GPU_UNSUPPORTED, Problem, run_problem, timing_problem
+from ampsuite.results.history.timeline import StoredRun, Timeline
+from ampsuite.results.records.read import open_records
 
 NIGHTS_KEPT = 30
 _JOB_PREFIX = "records-"
@@ -38,7 +38,7 @@ class Nights:
         """Each column as it stands, against its own past, and the newest against the one before."""
         columns = self.history.columns()
         # A job whose install failed has reported, though it could not name its GPU.
-        broken = [each for c in filter(self._reported, columns) for each in with_a_card(c, columns)]
+        broken = [each for c in filter(self._reported, columns) for each in with_a_gpu(c, columns)]
         found = [
             compare_pair(closest(column, self._earlier), column)
             if self._reported(column)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.envs import Prepared, Target
-from ampsuite.envs.environments import OWN_VARIABLES
 from ampsuite.matrix.cells import Cell
-from ampsuite.records import Comparison, Environment, Ratio, Record, now, read_record
+from ampsuite.matrix.envs.environments import OWN_VARIABLES, Prepared, Target
+from ampsuite.results.records.model import Comparison, Environment, Ratio, Record, now
+from ampsuite.results.records.read import read_record
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Pair:
             "cases": list(map(str, self.cases)),
             "out": str(out),
         }
-        return [str(prepared.python), "-m", "ampsuite.ab.pair", json.dumps(request)]
+        return [str(prepared.python), "-m", "ampsuite.matrix.ab.pair", json.dumps(request)]
 
     def gather(self, prepared: Prepared, out: Path, failure: str) -> list[Record]:
         records = self.written(prepared, out)

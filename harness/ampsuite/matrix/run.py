@@ -9,17 +9,20 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.compare.outstanding import exit_status
-from ampsuite.envs import Environments, Prepared, Target, Unavailable
-from ampsuite.envs.fingerprint import digest
-from ampsuite.envs.journal import Journal
+from ampsuite.common.releases import CHANNELS, release_order
 from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell, execute, failure_of
+from ampsuite.matrix.envs.environments import Environments, Prepared, Target
+from ampsuite.matrix.envs.fingerprint import digest
+from ampsuite.matrix.envs.journal import Journal
+from ampsuite.matrix.envs.uv import Unavailable
 from ampsuite.matrix.layout import channels
 from ampsuite.matrix.pairs import Pair, Pairing, Reference, timed_in
 from ampsuite.matrix.summary import tally
-from ampsuite.records import Environment, Record, read_record, write_record
-from ampsuite.releases import CHANNELS, release_order
+from ampsuite.results.gate.outstanding import exit_status
+from ampsuite.results.records.model import Environment, Record
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.write import write_record
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.envs import Unavailable
-from ampsuite.envs.children import Finished, run_child
+from ampsuite.common.processes import Finished, run_child
+from ampsuite.common.settings import SbatchOptions
 from ampsuite.errors import UserError
-from ampsuite.settings import SbatchOptions
+from ampsuite.matrix.envs.uv import Unavailable
 
 _ANSWER_SECONDS = 120
 _WHICH_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")

@@ -9,23 +9,24 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ampsuite.compare import Change, changes
-from ampsuite.compare.accepted import accepted_by_team
-from ampsuite.compare.outstanding import outstanding_in
-from ampsuite.compare.wording import counted, one_line
-from ampsuite.records import Record
-from ampsuite.records.history import History
-from ampsuite.records.problems import (
+from ampsuite.common.releases import release_order
+from ampsuite.results.gate.accepted import accepted_by_team
+from ampsuite.results.gate.change import Change
+from ampsuite.results.gate.difference import changes
+from ampsuite.results.gate.outstanding import outstanding_in
+from ampsuite.results.gate.wording import counted, one_line
+from ampsuite.results.history.merge import History
+from ampsuite.results.history.problems import (
     broken_environment,
     column_problem,
-    is_card_profile,
+    is_gpu_profile,
     ran_something,
 )
-from ampsuite.records.sweep import Sweep
-from ampsuite.records.table import Table as MainTable
-from ampsuite.records.timeline import hardware_of
-from ampsuite.releases import release_order
-from ampsuite.report.terminal import table_lines
+from ampsuite.results.history.timeline import hardware_of
+from ampsuite.results.records.model import Record
+from ampsuite.results.records.sweep import Sweep
+from ampsuite.results.table.model import Table as MainTable
+from ampsuite.results.table.terminal import table_lines
 
 _Row = tuple[str, Record]  # with its label
 _COUNTED = ("reproduced", "absent", "unsupported")
@@ -47,7 +48,7 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
         (_label(target, record), record) for target in by_target for record in by_target[target]
     ]
     ordinary = [
-        (label, r) for label, r in rows if not (r.comparison or is_card_profile(r.environment))
+        (label, r) for label, r in rows if not (r.comparison or is_gpu_profile(r.environment))
     ]
     table = MainTable(History(record for _, record in rows))
     for hardware, columns in table.by_hardware.items():
@@ -55,7 +56,7 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
             on = f"torch {columns[0].label} on" if len(columns) == 1 else "By torch release, on"
             console.print("", one_line(f"{on} {hardware}"), *lines, sep="\n", soft_wrap=True)
     console.print(_columns_table(ordinary))
-    if profiles := [row for row in rows if is_card_profile(row[1].environment)]:
+    if profiles := [row for row in rows if is_gpu_profile(row[1].environment)]:
         console.print("Kernels in the wheel, by GPU profile (emulated: no GPU ran anything)")
         console.print(_profiles_table(profiles))
     for line in (*_between_releases([record for _, record in ordinary]), *_problems(rows)):

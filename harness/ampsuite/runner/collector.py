@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.locate import cases_root, is_built_in, is_private, own_folder, project_root
+from ampsuite.common.paths import cases_root, is_built_in, is_private, own_folder, project_root
 from ampsuite.runner import environment
 from ampsuite.runner.items import (
     TIME_LIMIT_S,
@@ -152,7 +152,7 @@ class Collector:
             return Plan(environment.describe_host(self.bench.device), problem=self.problem)
         from ampsuite.case.needs import Library
         from ampsuite.runner.loading import load
-        from ampsuite.runner.scripts import packed_scripts
+        from ampsuite.runner.scripts.build import packed_scripts
 
         described = environment.describe_environment(self.bench.device)
         if problem := environment.missing_kernels(described):

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 from packaging.version import Version
 
-from ampsuite.errors import UserError
-from ampsuite.gpus import (
+from ampsuite.common.gpus import (
     ANY_PROFILE,
     REHEARSAL,
     about_the_processor,
@@ -18,8 +17,9 @@ from ampsuite.gpus import (
     native_on_the_cpu,
     native_precisions,
 )
-from ampsuite.records import Environment, Gpu
-from ampsuite.releases import RELEASES
+from ampsuite.common.releases import RELEASES
+from ampsuite.errors import UserError
+from ampsuite.results.records.model import Environment, Gpu
 from ampsuite.runner.machine import ask_the_driver
 
 _CPU_ID = ("cpu family|CPU implementer", "model|CPU part")  # /proc/cpuinfo's keys: x86's or Arm's
@@ -64,7 +64,7 @@ def describe_environment(device: str) -> Environment:
             memory_mb=card.total_memory // 2**20,
             driver=next(iter(ask_the_driver("driver_version")), None),
         )
-        # Newer releases raise here for a card that their cuDNN has dropped.
+        # Newer releases raise here for a GPU that their cuDNN has dropped.
         with contextlib.suppress(RuntimeError):
             cudnn = str(torch.backends.cudnn.version() or "") or None
     return dataclasses.replace(

@@ -13,15 +13,15 @@ from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, 
 from ampsuite.case.run import DTYPES
 from ampsuite.case.trace import Trace, show
 from ampsuite.causes.recorded import known_bug
+from ampsuite.common.gpus import PROFILES, REHEARSAL, Card
+from ampsuite.common.paths import is_built_in
 from ampsuite.compat.cuda import nvidia_capability
-from ampsuite.emulation import emulated_cuda
+from ampsuite.compat.emulation.whole import emulated_cuda
 from ampsuite.errors import NotEmulatedError, UserError
-from ampsuite.gpus import PROFILES, REHEARSAL, Card
-from ampsuite.locate import is_built_in
-from ampsuite.records import OK_VERDICTS, Curve, Evidence, Raised, Result
+from ampsuite.results.records.model import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks
 from ampsuite.runner.loading import Trial, in_its_project
-from ampsuite.runner.machine import cards_are_exclusive
+from ampsuite.runner.machine import gpus_are_exclusive
 from ampsuite.runner.observe import amp_dtype, observe
 from ampsuite.runner.verdicts import (
     Judgement,
@@ -36,8 +36,8 @@ from ampsuite.runner.verdicts import (
 
 
 def device_for(trial: Trial, device: str) -> str:
-    """Every host has a CPU. A card in exclusive mode is this process's, so no rank can open it."""
-    on_the_cpu = needs.cpu in trial.needs or (trial.spec.ranks and cards_are_exclusive())
+    """Every host has a CPU. A GPU in exclusive mode is this process's, so no rank can open it."""
+    on_the_cpu = needs.cpu in trial.needs or (trial.spec.ranks and gpus_are_exclusive())
     return "cpu" if on_the_cpu else device
 
 
@@ -60,7 +60,7 @@ def new_run(
     if real is not None and card is not None and real.capability == card.capability:
         card = real
     run.card = card
-    run.real_card = card is not None and card is real
+    run.real_gpu = card is not None and card is real
     run.emulated = card is not None and card is not real
     return run
 
@@ -76,7 +76,7 @@ def why_unsupported(trial: Trial, run: Run) -> str | None:
 def forms_of(trial: Trial) -> list[str]:
     """The only form of a control or an invariant goes by "fixed".
 
-    The broken form is last, since what it shows may be a card that is lost to this process.
+    The broken form is last, since what it shows may be a GPU that is lost to this process.
     """
     if isinstance(trial.spec, Invariant):
         return ["fixed"]
@@ -133,7 +133,7 @@ def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0
         if trace.failure and NotEmulatedError.__name__ in trace.failure.types:
             return Attempt(trial, made.run, unsupported=trace.failure.brief)
         made.traces[form] = trace
-        if made.lost_the_card:
+        if made.lost_the_gpu:
             break
     if made.may_be_too_sensitive:
         made.traces["perturbed"] = observer(
@@ -153,7 +153,7 @@ class Attempt:
     started: float = field(default_factory=time.perf_counter)
 
     @property
-    def lost_the_card(self) -> bool:
+    def lost_the_gpu(self) -> bool:
         return any(trace.failure and trace.failure.poisons for trace in self.traces.values())
 
     @property
@@ -165,7 +165,7 @@ class Attempt:
     @property
     def may_be_too_sensitive(self) -> bool:
         """A team's case whose loss ends away from its fp32 reference's, and nothing else."""
-        if is_built_in(self.trial.path) or "twin" not in self.traces or self.lost_the_card:
+        if is_built_in(self.trial.path) or "twin" not in self.traces or self.lost_the_gpu:
             return False
         standard, fixed = self.standard, self.traces["fixed"]
         trains = standard.learns and not fixed.failure and fixed.finite and fixed.applied
@@ -192,7 +192,7 @@ class Attempt:
             cause=trial.cause,
             expected=str(expected) if shown else "",
             occurs=judgement.occurs,
-            unverified=_needs_a_card_to_confirm(trial) and not confirmed,
+            unverified=_needs_a_gpu_to_confirm(trial) and not confirmed,
             seconds=round(time.perf_counter() - self.started, 2),
             notes=_notes(shown) | self._relaxed(),
             facts={str(name): str(value) for name, value in facts.items()},
@@ -239,7 +239,7 @@ class Attempt:
         traces = self.traces.values()
         if self.run.emulated or any(trace.emulated for trace in traces):
             return "emulated"
-        left_it_alone = traces and not any(t.used_the_card or t.failure for t in traces)
+        left_it_alone = traces and not any(t.used_the_gpu or t.failure for t in traces)
         return "gpu" if self.run.device == "cuda" and not left_it_alone else "cpu"
 
     def _relaxed(self) -> dict[str, str]:
@@ -249,7 +249,7 @@ class Attempt:
         return {"weights held to": f"{share}, since a card does not promise equal bits"}
 
 
-def _needs_a_card_to_confirm(trial: Trial) -> bool:
+def _needs_a_gpu_to_confirm(trial: Trial) -> bool:
     spec = trial.spec
     if not isinstance(spec, Scenario):
         return needs.cuda in trial.needs

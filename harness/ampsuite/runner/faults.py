@@ -9,13 +9,13 @@ from types import TracebackType
 
 import torch
 
-from ampsuite import emulation
 from ampsuite.case.run import SetupError
 from ampsuite.case.trace import Failure
+from ampsuite.compat import emulation
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED", re.I)
 # After any of these, the process cannot trust its CUDA context, or has none.
-_CARD_LOST = re.compile(
+_GPU_LOST = re.compile(
     r"device-side assert|busy or unavailable|illegal (memory access|instruction)"
     r"|misaligned address|unspecified launch failure|launch timed out|uncorrectable (ECC|NVLink)"
     r"|CUDA (driver|unknown) |CUDA error: (unknown error|initialization error|system |hardware )"
@@ -31,8 +31,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def lost_the_card(error: BaseException) -> bool:
-    return any(_CARD_LOST.search(str(each)) for each in _with_causes(error))
+def lost_the_gpu(error: BaseException) -> bool:
+    return any(_GPU_LOST.search(str(each)) for each in _with_causes(error))
 
 
 def is_ctrl_c(error: BaseException) -> bool:
@@ -42,7 +42,7 @@ def is_ctrl_c(error: BaseException) -> bool:
 
 
 def describe_failure(error: BaseException) -> Failure:
-    last, poisons = _innermost(error), lost_the_card(error)
+    last, poisons = _innermost(error), lost_the_gpu(error)
     outside_torch = last is not None and not _in_torch(last)
     a_slip = isinstance(error, TypeError | NameError | AttributeError) and outside_torch
     a_slip = a_slip and not _ABOUT_TORCH.search(str(error))

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampsuite.locate import case_id, is_built_in, is_helper
-from ampsuite.records import CaseText, Evidence, Result, Verdict
-from ampsuite.records.decode import decode
-from ampsuite.records.write import publishable_result
+from ampsuite.common.paths import case_id, is_built_in, is_helper
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.model import CaseText, Evidence, Result, Verdict
+from ampsuite.results.records.write import publishable_result
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.plan import Planned
 from ampsuite.runner.profiles import runs_for
@@ -104,18 +104,18 @@ class TrialItem(CaseItem):
 
     def judge(self) -> Result:
         from ampsuite.runner.execute import attempt
-        from ampsuite.runner.faults import describe_failure, lost_the_card
+        from ampsuite.runner.faults import describe_failure, lost_the_gpu
 
         try:
             made = attempt(self.trial, self.bench.device, self.planned.profile)
         except pytest.skip.Exception as skipped:
             return self.planned.result("unsupported", self.bench.evidence, str(skipped))
         except Exception as error:
-            if not lost_the_card(error):
+            if not lost_the_gpu(error):
                 raise
             message = str(describe_failure(error))
             return self._retire(self.planned.result("error", self.bench.evidence, message))
-        return self._retire(made.result()) if made.lost_the_card else made.result()
+        return self._retire(made.result()) if made.lost_the_gpu else made.result()
 
     def _retire(self, result: Result) -> Result:
         if self.bench.last_words:

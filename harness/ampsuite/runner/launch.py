@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ampsuite.locate import cases_root
+from ampsuite.common.paths import cases_root
 
 
 def run_cases(arguments: list[str]) -> int:

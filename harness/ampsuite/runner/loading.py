@@ -17,12 +17,12 @@ from typing import Any
 from ampsuite.case import Case, Control, Invariant, Scenario, needs
 from ampsuite.case.spec import Spec
 from ampsuite.causes import CAUSES
+from ampsuite.common.paths import case_files, case_id, is_built_in, own_folder, project_root
+from ampsuite.common.settings import project_folder
 from ampsuite.compat.state import switches_restored
 from ampsuite.errors import UserError
-from ampsuite.locate import case_files, case_id, is_built_in, own_folder, project_root
-from ampsuite.records import CaseText, ScenarioText
+from ampsuite.results.records.model import CaseText, ScenarioText
 from ampsuite.runner.faults import is_ctrl_c
-from ampsuite.settings import project_folder
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite import records
-from ampsuite.records import Evidence, Record, Result
+from ampsuite.results.records.model import Evidence, Record, Result, environment_error, now
+from ampsuite.results.records.write import write_record
 from ampsuite.runner import environment, summary
 from ampsuite.runner.plan import Plan
 from ampsuite.runner.profiles import expected_on
@@ -23,7 +23,7 @@ class Logbook:
             config.option.out or (config.rootpath if in_a_project else here) / "reports"
         )
         self.results: dict[str, Result] = {}  # by pytest's node id
-        self._started, self._clock = records.now(), time.monotonic()
+        self._started, self._clock = now(), time.monotonic()
         self._paths: dict[str, Path] = {}  # by device or profile
 
     def records(self, plan: Plan, partial: bool) -> list[Record]:
@@ -34,7 +34,7 @@ class Logbook:
     def save(self, record: Record) -> Path:
         record = dataclasses.replace(record, seconds=round(time.monotonic() - self._clock, 1))
         column = record.environment.device
-        self._paths[column] = records.write_record(record, self.out, self._paths.get(column))
+        self._paths[column] = write_record(record, self.out, self._paths.get(column))
         return self._paths[column]
 
     def save_draft(self, plan: Plan) -> None:
@@ -52,7 +52,7 @@ class Logbook:
         if profile:
             described = environment.with_profile(described, profile)
         if plan.problem:
-            return records.environment_error(described, plan.problem, plan.problem_cause)
+            return environment_error(described, plan.problem, plan.problem_cause)
         results, not_run = [], []
         for node, planned in plan.trials.items():
             if planned.profiles and profile not in planned.profiles:

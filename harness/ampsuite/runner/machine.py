@@ -13,16 +13,16 @@ from pathlib import Path
 
 import psutil
 
-from ampsuite.envs.children import run_child
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import run_child
 from ampsuite.errors import UserError
-from ampsuite.locate import child_environment
 
-# A worker sees only its own card; these variables tell it of the others, and of their mode.
-ALL_CARDS = "AMPSUITE_CARDS"
+# A worker sees only its own GPU; these variables tell it of the others, and of their mode.
+ALL_GPUS = "AMPSUITE_CARDS"
 _EXCLUSIVE = "AMPSUITE_EXCLUSIVE_CARDS"
 
-_WORKER_MB = 2048  # of the host's memory, and of the card's
-_MAX_WORKERS_A_CARD = 4
+_WORKER_MB = 2048  # of the host's memory, and of the GPU's
+_MAX_WORKERS_A_GPU = 4
 _MAX_WORKERS = 8  # beyond this, importing torch once more costs more than the worker saves
 _PROBE_SECONDS = 300
 _OLD_DRIVER = re.compile("driver on your system is too old|driver version is insufficient")
@@ -43,7 +43,7 @@ class DriverTooOldError(UserError):
 
 
 @dataclass(frozen=True)
-class FoundCard:
+class FoundGpu:
     selector: str  # its entry in CUDA_VISIBLE_DEVICES
     name: str
     free_mb: int
@@ -51,11 +51,11 @@ class FoundCard:
 
 
 @dataclass(frozen=True)
-class CardSurvey:
-    """What torch makes of this host's cards."""
+class GpuSurvey:
+    """What torch makes of this host's GPUs."""
 
     cuda_build: bool
-    cards: list[FoundCard] = field(default_factory=list)
+    cards: list[FoundGpu] = field(default_factory=list)
     complaint: str = ""  # why it sees none
     rocm: bool = False  # such a build calls AMD's GPUs "cuda" too
 
@@ -63,16 +63,16 @@ class CardSurvey:
 @dataclass(frozen=True)
 class Placement:
     device: str
-    cards: list[FoundCard] = field(default_factory=list)  # all of one type
-    other_types: list[list[FoundCard]] = field(default_factory=list)  # each gets a run of its own
-    exclusive: bool = False  # a card admits one process at a time
+    cards: list[FoundGpu] = field(default_factory=list)  # all of one type
+    other_types: list[list[FoundGpu]] = field(default_factory=list)  # each gets a run of its own
+    exclusive: bool = False  # a GPU admits one process at a time
     remarks: list[str] = field(default_factory=list)  # for the summary
 
     def workers(self, cores: int, free_mb: int) -> int:
         count = min(cores, free_mb // _WORKER_MB)
         if self.cards:
             room = min(card.free_mb for card in self.cards) // _WORKER_MB
-            a_card = 1 if self.exclusive else max(1, min(room, _MAX_WORKERS_A_CARD))
+            a_card = 1 if self.exclusive else max(1, min(room, _MAX_WORKERS_A_GPU))
             count = min(count, len(self.cards) * a_card)
         return max(1, min(count, max(_MAX_WORKERS, len(self.cards))))
 
@@ -81,17 +81,17 @@ class Placement:
             return {}
         return {
             "CUDA_VISIBLE_DEVICES": self.cards[worker % len(self.cards)].selector,
-            ALL_CARDS: selectors(self.cards),
+            ALL_GPUS: selectors(self.cards),
             _EXCLUSIVE: "1" if self.exclusive else "",
         }
 
 
-def cards_are_exclusive() -> bool:
+def gpus_are_exclusive() -> bool:
     """In a worker."""
     return bool(os.environ.get(_EXCLUSIVE))
 
 
-def selectors(cards: list[FoundCard]) -> str:
+def selectors(cards: list[FoundGpu]) -> str:
     return ",".join(card.selector for card in cards)
 
 
@@ -105,9 +105,9 @@ def place(requested: str) -> Placement:
         return _on_the_cpu("this host has no NVIDIA or AMD driver")
     if requested == "auto" and (hidden := _hidden_by()):
         return _on_the_cpu(f"{hidden} hides the cards")
-    survey = survey_cards()
+    survey = survey_gpus()
     if any(not card.refusal for card in survey.cards):
-        return _on_cards(survey.cards)
+        return _on_gpus(survey.cards)
     reason = survey.cards[0].refusal if survey.cards else survey.complaint
     listed = [card.name for card in survey.cards] or ask_the_driver("name")
     if listed and _OLD_DRIVER.search(reason):
@@ -132,8 +132,8 @@ def _on_the_cpu(reason: str) -> Placement:
     return Placement("cpu", remarks=[f"on the CPU, since {reason}"])
 
 
-def _on_cards(found: list[FoundCard]) -> Placement:
-    by_type: dict[str, list[FoundCard]] = {}
+def _on_gpus(found: list[FoundGpu]) -> Placement:
+    by_type: dict[str, list[FoundGpu]] = {}
     for card in found:
         if not card.refusal:
             by_type.setdefault(card.name, []).append(card)
@@ -145,7 +145,7 @@ def _on_cards(found: list[FoundCard]) -> Placement:
                 "Mend that, leave it out of CUDA_VISIBLE_DEVICES, or pass --device cpu."
             )
     remarks = [f"card {card.selector} was left out: {card.refusal}" for card in refused]
-    # nvidia-smi and CUDA number the cards differently, so one such card makes it hold for all.
+    # nvidia-smi and CUDA number the GPUs differently, so one such GPU makes it hold for all.
     exclusive = any("exclusive" in mode.lower() for mode in ask_the_driver("compute_mode"))
     if exclusive:
         remarks.append(
@@ -182,7 +182,7 @@ def _hidden_by() -> str | None:
 
 
 def ask_the_driver(query: str) -> list[str]:
-    """nvidia-smi's answer for each card, or none."""
+    """nvidia-smi's answer for each GPU, or none."""
     if shutil.which("nvidia-smi") is None:
         return []
     command = ["nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader"]
@@ -190,9 +190,9 @@ def ask_the_driver(query: str) -> list[str]:
     return answer.output.strip().splitlines() if answer.status == 0 else []
 
 
-def survey_cards() -> CardSurvey:
+def survey_gpus() -> GpuSurvey:
     # CUDA reads CUDA_VISIBLE_DEVICES once, so no process that is yet to be pinned may touch it.
-    command = [sys.executable, "-m", "ampsuite.runner.card_probe"]
+    command = [sys.executable, "-m", "ampsuite.runner.gpu_probe"]
     probe = run_child(command, child_environment(), seconds=_PROBE_SECONDS)
     if probe.status != 0:
         raise UserError(
@@ -205,5 +205,5 @@ def survey_cards() -> CardSurvey:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.pop("HIP_VISIBLE_DEVICES")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(len(answer["cards"])))
-    cards = [FoundCard(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
-    return CardSurvey(answer["cuda_build"], cards, answer["complaint"], answer["rocm"])
+    cards = [FoundGpu(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
+    return GpuSurvey(answer["cuda_build"], cards, answer["complaint"], answer["rocm"])

@@ -9,7 +9,7 @@ import torch
 
 from ampsuite.case.run import Run, SetupError, Steps
 from ampsuite.case.trace import Trace
-from ampsuite.compat.cuda import allocations_on_the_card
+from ampsuite.compat.cuda import allocations_on_the_gpu
 from ampsuite.compat.shim import needs_shim, scaler_shim
 from ampsuite.compat.state import isolated
 from ampsuite.runner.faults import describe_failure, is_ctrl_c
@@ -32,12 +32,12 @@ def prepared(run: Run) -> Iterator[None]:
 
 
 def observe(form: Callable[[Run], Steps | None], run: Run) -> Trace:
-    trace, allocated = Trace(notes=run.notes, facts=run.facts), allocations_on_the_card()
+    trace, allocated = Trace(notes=run.notes, facts=run.facts), allocations_on_the_gpu()
     with warnings.catch_warnings(record=True) as caught, prepared(run):
         warnings.simplefilter("always")
         torch.backends.cudnn.deterministic = True  # for verdicts only: timing keeps the default
         try:
-            with _waiting_for_the_card():
+            with _waiting_for_the_gpu():
                 _follow(form(run), run, trace)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if is_ctrl_c(error):
@@ -47,12 +47,12 @@ def observe(form: Callable[[Run], Steps | None], run: Run) -> Trace:
     for text in filter(_SCALER_DISABLED.search, trace.warnings):
         trace.failure = describe_failure(SetupError(text))
     trace.checks, trace.emulated = run.checks, run.emulated
-    trace.used_the_card = allocations_on_the_card() > allocated
+    trace.used_the_gpu = allocations_on_the_gpu() > allocated
     return trace
 
 
 @contextlib.contextmanager
-def _waiting_for_the_card() -> Iterator[None]:
+def _waiting_for_the_gpu() -> Iterator[None]:
     """A kernel fails after its call has returned. This lays the failure on the form that ran it."""
     try:
         yield

@@ -5,9 +5,16 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampsuite.files import write_atomically
-from ampsuite.records import OK_VERDICTS, CaseText, Environment, Evidence, Result, Verdict
-from ampsuite.records.decode import decode
+from ampsuite.common.files import write_atomically
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.model import (
+    OK_VERDICTS,
+    CaseText,
+    Environment,
+    Evidence,
+    Result,
+    Verdict,
+)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import Any
 
 import pytest
 
+from ampsuite.common.gpus import parse_profiles
+from ampsuite.common.paths import adopt, case_files, cases_root
+from ampsuite.common.settings import case_folders, load_settings
 from ampsuite.errors import UserError
-from ampsuite.gpus import parse_profiles
-from ampsuite.locate import adopt, case_files, cases_root
 from ampsuite.runner.collector import Collector
 from ampsuite.runner.entry import clash_with_ours
 from ampsuite.runner.items import NAMED_PATHS, Bench
@@ -22,7 +23,6 @@ from ampsuite.runner.logbook import Logbook
 from ampsuite.runner.machine import DriverTooOldError, Placement, host_resources, place
 from ampsuite.runner.recorder import Recorder, record_old_driver, tell_the_parent
 from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
-from ampsuite.settings import case_folders, load_settings
 
 _PLACEMENT = pytest.StashKey[Placement]()
 _NO_PLACE = pytest.StashKey[UserError]()  # why there is none
@@ -68,7 +68,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
         config.stash[_NO_PLACE], option.numprocesses = error, 0
         return (yield)
     if placement.exclusive and option.numprocesses not in ("auto", "logical") and not option.usepdb:
-        # At least one, since the process that later starts the timing must not hold the card.
+        # At least one, since the process that later starts the timing must not hold the GPU.
         option.numprocesses = min(option.numprocesses or 1, len(placement.cards))
     return (yield)
 
@@ -121,7 +121,7 @@ def _check_options(config: pytest.Config) -> None:
     if _profiles(config) and config.option.device == "cuda":
         raise UserError("--gpu emulates a card, so it does not go with --device cuda")
     if config.option.sweep:
-        from ampsuite.sweep import parse_modes
+        from ampsuite.sweep.launch import parse_modes
 
         parse_modes(config.option.sweep)
         if _profiles(config):

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ampsuite.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
-from ampsuite.locate import is_built_in
-from ampsuite.records import Environment, Result
-from ampsuite.records.problems import GPU_UNSUPPORTED
-from ampsuite.records.table import FORUM_CASES
+from ampsuite.common.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
+from ampsuite.common.paths import is_built_in
+from ampsuite.results.history.problems import GPU_UNSUPPORTED
+from ampsuite.results.records.model import Environment, Result
+from ampsuite.results.table.model import FORUM_CASES
 
 if TYPE_CHECKING:
     from ampsuite.runner.loading import Trial

@@ -8,16 +8,16 @@ import tempfile
 from pathlib import Path
 
 from ampsuite.case.trace import Failure, Trace
-from ampsuite.envs.children import kill_tree
-from ampsuite.locate import child_environment
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import kill_tree
 from ampsuite.runner.loading import Trial
-from ampsuite.runner.machine import ALL_CARDS
+from ampsuite.runner.machine import ALL_GPUS
 
 
 class Pair:
     def __init__(self, device: str) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="ampsuite-ranks-")
-        cards = os.environ.get(ALL_CARDS, "").split(",")
+        cards = os.environ.get(ALL_GPUS, "").split(",")
         backend = "nccl" if device == "cuda" and len(cards) >= 2 else "gloo"
         store = (Path(self.folder.name) / "store").as_uri()
         self.processes = [
@@ -64,7 +64,7 @@ def observe_form(trial: Trial, form: str, device: str, profile: str | None, seed
         raise
     if (first.failure, len(first.losses)) != (second.failure, len(second.losses)):
         stop()  # the ranks are out of step, and their next collective would pair up wrongly
-    # A rank whose peer has lost its card fails too, with an error that hides the cause.
+    # A rank whose peer has lost its GPU fails too, with an error that hides the cause.
     failures = sorted(
         filter(None, (first.failure, second.failure)), key=lambda each: not each.fatal
     )

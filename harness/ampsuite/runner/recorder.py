@@ -12,14 +12,14 @@ from typing import Any
 
 import pytest
 
-from ampsuite.compare.accepted import accepted_by_team
-from ampsuite.compare.outstanding import exit_status, outstanding_in
-from ampsuite.envs.children import kill_tree
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import kill_tree
 from ampsuite.errors import REFUSAL_FILE, UserError
-from ampsuite.locate import child_environment
-from ampsuite.records import Gpu, Record, Result
-from ampsuite.records.decode import decode
-from ampsuite.records.problems import column_problem, ran_something
+from ampsuite.results.gate.accepted import accepted_by_team
+from ampsuite.results.gate.outstanding import exit_status, outstanding_in
+from ampsuite.results.history.problems import column_problem, ran_something
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.model import Gpu, Record, Result
 from ampsuite.runner import environment, summary
 from ampsuite.runner.collector import among_cases
 from ampsuite.runner.items import as_json, failure_text
@@ -78,7 +78,7 @@ class Recorder:
         report.ampsuite = self.workers.last_words(report.node).retired_with() or as_json(lost)
         result = decode(Result, json.loads(report.ampsuite))
         report.longrepr = failure_text(self.config, result, planned.profile)
-        if result.ok:  # losing the card was the failure that it expected
+        if result.ok:  # losing the GPU was the failure that it expected
             report.outcome, report.when, report.longrepr = "passed", "call", None
 
     @pytest.hookimpl(tryfirst=True)
@@ -147,9 +147,9 @@ class Recorder:
         self.lines += summary.table(made)
         status = 0 if cut_short and not plan.problem else self._status(plan, made)
         if not cut_short:
-            status = max([status, *self._run_other_card_types()], key=_severity)
+            status = max([status, *self._run_other_gpu_types()], key=_severity)
         if not self.config.option.no_report:
-            from ampsuite.report import build_report
+            from ampsuite.results.site.build import build_report
 
             out = self.logbook.out
             self.lines += build_report([out / "runs"], out)
@@ -201,7 +201,7 @@ class Recorder:
         return dataclasses.replace(record, results=results, throughput=timing.figures)
 
     def _sweep(self, plan: Plan, record: Record) -> Record:
-        from ampsuite import sweep
+        from ampsuite.sweep import launch as sweep
 
         option, placement = self.config.option, self.placement
         modes = sweep.parse_modes(option.sweep)
@@ -210,7 +210,7 @@ class Recorder:
         swept = sweep.run(modes, placement.device, workers, placement.variables, option.subjects)
         return dataclasses.replace(record, sweep=swept)
 
-    def _run_other_card_types(self) -> list[int]:
+    def _run_other_gpu_types(self) -> list[int]:
         statuses = []
         for cards in self.placement.other_types:
             self._say(f"Running again, on the {cards[0].name}")

@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from ampsuite.gpus import PROFILES
-from ampsuite.locate import cases_root
-from ampsuite.records import ENVIRONMENT, Record
-from ampsuite.records.history import History
-from ampsuite.records.sweep import Sweep, SweepFinding
-from ampsuite.records.table import Table
-from ampsuite.report.terminal import table_lines
+from ampsuite.common.gpus import PROFILES
+from ampsuite.common.paths import cases_root
+from ampsuite.results.history.merge import History
+from ampsuite.results.records.model import ENVIRONMENT, Record
+from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.table.model import Table
+from ampsuite.results.table.terminal import table_lines
 from ampsuite.runner.items import NAMED_PATHS
 
 

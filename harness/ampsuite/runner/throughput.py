@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ampsuite.device_lock import alone_on
-from ampsuite.envs.children import run_child
-from ampsuite.locate import child_environment
-from ampsuite.records import Result, Throughput
-from ampsuite.records.decode import decode
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import run_child
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.model import Result, Throughput
+from ampsuite.runner.device_lock import alone_on
 
 REQUEST = "AMPSUITE_TIMING"
 FINISHED = "timing-finished"  # a file that the process makes once it has tried every workload

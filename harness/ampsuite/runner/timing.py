@@ -12,14 +12,14 @@ import torch
 
 from ampsuite.case.run import DTYPES
 from ampsuite.compat.cuda import kernel_switches
-from ampsuite.runner.faults import describe_failure, lost_the_card
+from ampsuite.runner.faults import describe_failure, lost_the_gpu
 from ampsuite.runner.throughput import FINISHED, REQUEST, read_log
 from ampsuite.runner.workloads import Trainer, Unmeasurable, workloads
 from ampsuite.runner.yardstick import Yardstick
 
 _SECONDS_EACH = {"cpu": 0.25, "cuda": 4.0}
 _ROUNDS = range(5, 41)
-# A card idles at the start of each round, which a round of this length makes negligible.
+# A GPU idles at the start of each round, which a round of this length makes negligible.
 _ROUND_SECONDS = {"cpu": 0.0, "cuda": 0.5}
 
 _request = json.loads(os.environ[REQUEST])
@@ -73,7 +73,7 @@ def test_throughput(benchmark: Any, name: str, precision: str) -> None:
         _log(**which, omitted=str(reason))
     except (Exception, SystemExit) as error:
         _log(**which, error=str(describe_failure(error)))
-        if lost_the_card(error):
+        if lost_the_gpu(error):
             os._exit(1)  # a fresh process takes over
 
 

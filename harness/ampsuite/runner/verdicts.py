@@ -8,7 +8,7 @@ import torch
 
 from ampsuite.case import Outcome, Raises, Symptom
 from ampsuite.case.trace import Failure, Trace
-from ampsuite.records import Verdict
+from ampsuite.results.records.model import Verdict
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Standard:
     twin: Trace
     tolerance: float
     exact: bool = False  # it has to repeat its twin: the same skips, scales, notes and weights
-    equal_bits: bool = True  # a card's atomics sum in no fixed order, so it cannot promise these
+    equal_bits: bool = True  # a GPU's atomics sum in no fixed order, so it cannot promise these
 
     @property
     def learns(self) -> bool:

@@ -1,4 +1,4 @@
-"""The controller's care of xdist's workers: which card each gets, and what its death means."""
+"""The controller's care of xdist's workers: which GPU each gets, and what its death means."""
 
 import itertools
 from pathlib import Path
@@ -33,7 +33,7 @@ class Workers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """A replacement takes the seat, and so the card, of the worker that died."""
+        """A replacement takes the seat, and so the GPU, of the worker that died."""
         seat = next(each for each in itertools.count() if each not in self._seats.values())
         self._seats[node.workerinput["workerid"]] = seat
         node.workerinput["ampsuite"] = self.settings(seat)

@@ -2,7 +2,3 @@
 
 This module and `launch` import no torch: the work is done in child processes.
 """
-
-from ampsuite.sweep.launch import parse_modes, run, script
-
-__all__ = ["parse_modes", "run", "script"]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.records.write import anonymous
+from ampsuite.results.records.write import anonymous
 from ampsuite.sweep import facts, reduce, roots, scripts
 from ampsuite.sweep.judge import BEFORE_AUTOCAST, MIXED, Difference, Judge, without_amp
 from ampsuite.sweep.observe import Footprint, footprint, observe

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ampsuite import twin as twins
+from ampsuite.compat import tolerances
 from ampsuite.compat.op_tracing import IdleMode, RoundingNoise
 from ampsuite.sweep import shortcuts
 from ampsuite.sweep.observe import Observed, Refusal, autocast_acts, footprint, observe, restoring
@@ -220,22 +220,28 @@ class Judge:
     ) -> Difference | None:
         what = ("an output", "a gradient")[place[0]]
         if actual is None:
-            return Difference("lost", "a gradient is lost", place) if twins.size(wanted) else None
+            return (
+                Difference("lost", "a gradient is lost", place) if tolerances.size(wanted) else None
+            )
         if actual.dtype != wanted.dtype and actual.dtype not in (dtypes := _dtypes(trial, wanted)):
             text = f"{what} is {_name(actual.dtype)}, not {' or '.join(map(_name, dtypes))}"
             coarser = actual.dtype in _HALVES and wanted.dtype == torch.float32
             return Difference(
                 "dtype", text, place, expected=str(dtypes), dtype=actual.dtype, coarser=coarser
             )
-        if not twins.mismatch(actual, wanted, torch.float32):
+        if not tolerances.mismatch(actual, wanted, torch.float32):
             return None
         precision = self._precision(trial, actual, wanted, place)
-        found = twins.mismatch(actual, wanted, precision, self._spreads(trial, precision, place))
+        found = tolerances.mismatch(
+            actual, wanted, precision, self._spreads(trial, precision, place)
+        )
         if found is None:
             return None
         words = {"shape": "has another shape", "nonfinite": "is not finite"}
         text = words.get(found.kind, f"is off by more than {_name(precision)} explains")
-        coarser = precision == torch.float32 and not twins.mismatch(actual, wanted, torch.bfloat16)
+        coarser = precision == torch.float32 and not tolerances.mismatch(
+            actual, wanted, torch.bfloat16
+        )
         return Difference(found.kind, f"{what} {text}", place, found.allowed, coarser=coarser)
 
     def _precision(
@@ -252,7 +258,7 @@ class Judge:
         if trial.way.rounds or wanted.dtype != torch.float32:
             return coarsest
         exact = _at(self._twin(without_amp(trial)), place)
-        is_exact = exact is not None and not twins.mismatch(wanted, exact, torch.float32)
+        is_exact = exact is not None and not tolerances.mismatch(wanted, exact, torch.float32)
         return torch.float32 if is_exact and set(trial.dtypes) == {torch.float32} else coarsest
 
     def _spreads(
@@ -272,7 +278,7 @@ class Judge:
             # fp16 is the finer of the two, but overflows first.
             dtype = torch.float16 if seed == 1 and _uses_fp16(trial) else precision
             noisy = _at(self._noisy(control, dtype, seed), place)
-            yield math.inf if noisy is None else twins.distance(noisy, exact)
+            yield math.inf if noisy is None else tolerances.distance(noisy, exact)
 
 
 def _without(found: list[Difference], excused: list[Difference]) -> list[Difference]:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.envs.children import run_child
+from ampsuite.common.paths import child_environment
+from ampsuite.common.processes import run_child
 from ampsuite.errors import UserError
-from ampsuite.locate import child_environment
-from ampsuite.records import known_findings
-from ampsuite.records.decode import decode
-from ampsuite.records.expected_findings import ExpectedFindings
-from ampsuite.records.sweep import MODES, Sweep
+from ampsuite.results.baselines import known_findings
+from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.sweep import MODES, Sweep
 
 SAMPLE = "sample"  # the selection that CI sweeps
 
@@ -23,7 +23,7 @@ _VARIABLES = {
     "OMP_NUM_THREADS": "1",  # a pool of threads does not survive a fork, and its sums vary
     "MKL_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asks for cards without spoiling CUDA for the forks
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asks for GPUs without spoiling CUDA for the forks
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_VEC_ISA_OK": "1",  # spares a trial build, and an import of torch, for each ISA
 }

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Protocol
 
-from ampsuite.envs.children import dying_with_us, ending, kill_tree
+from ampsuite.common.processes import dying_with_us, ending, kill_tree
 
 _NOTE_BYTES = 2**20
 

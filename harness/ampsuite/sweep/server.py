@@ -21,11 +21,11 @@ from pathlib import Path
 
 import torch
 
-from ampsuite.files import write_atomically
-from ampsuite.records.decode import decode
-from ampsuite.records.expected_findings import ExpectedFindings
-from ampsuite.records.sweep import Sweep
-from ampsuite.records.write import anonymous
+from ampsuite.common.files import write_atomically
+from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.sweep import Sweep
+from ampsuite.results.records.write import anonymous
 from ampsuite.sweep import coverage, pool, roots
 from ampsuite.sweep.check import Checked, CrashControl, SubjectCheck
 from ampsuite.sweep.hardware import kind_of_hardware
@@ -140,7 +140,7 @@ class _Gathering:
         libraries = list(self.libraries())
         queue = deque[Sequence[pool.Job]]([[_ReadTables(self.wanted)]])
         queue += [*self.batches(generated), *self.batches(libraries)]
-        if self.request.device == "cpu":  # with a card, tracing would start CUDA
+        if self.request.device == "cpu":  # with a GPU, tracing would start CUDA
             _warm_up({stage.mode for stage in self.stages})
         gc.freeze()  # or each fork's collector would touch, and so copy, all of torch's objects
         for result in pool.results(queue, self.request.workers):

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from ampsuite.ab import run
-from ampsuite.ab.process import Process, Side
-from ampsuite.ab.sides import Survey
-from ampsuite.ab.workloads import CaseChoice, step_workloads
 from ampsuite.cli import build_app
+from ampsuite.common.paths import child_environment
 from ampsuite.errors import UserError
-from ampsuite.locate import child_environment
-from ampsuite.records import Environment, Ratio, read_record
+from ampsuite.matrix.ab import run
+from ampsuite.matrix.ab.process import Process, Side
+from ampsuite.matrix.ab.sides import Survey
+from ampsuite.matrix.ab.workloads import CaseChoice, step_workloads
+from ampsuite.results.records.model import Environment, Ratio
+from ampsuite.results.records.read import read_record
 
 
 @pytest.fixture

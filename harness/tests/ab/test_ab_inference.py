@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ampsuite.ab import experiment
-from ampsuite.ab.experiment import TimingPlan, WorkOrder, compare
-from ampsuite.paired import Interval, Wave, estimate, judge, summarize
+from ampsuite.common.paired_timing import Interval, Wave, estimate, judge, summarize
+from ampsuite.matrix.ab import experiment
+from ampsuite.matrix.ab.experiment import TimingPlan, WorkOrder, compare
 
 BASE, NEW = [1.0, 1.04, 0.97, 1.01], [1.12, 1.13, 1.05, 1.15]
 

@@ -7,19 +7,19 @@ import psutil
 import pytest
 from filelock import FileLock, Timeout
 
-from ampsuite.ab import pair
-from ampsuite.ab.experiment import TimingPlan, compare
-from ampsuite.ab.sides import can_share_card
-from ampsuite.ab.worker import Worker
-from ampsuite.ab.workloads import step_workloads
-from ampsuite.device_lock import alone_on, lock_path
-from ampsuite.runner.machine import FoundCard, Placement
+from ampsuite.matrix.ab import pair
+from ampsuite.matrix.ab.experiment import TimingPlan, compare
+from ampsuite.matrix.ab.sides import can_share_gpu
+from ampsuite.matrix.ab.worker import Worker
+from ampsuite.matrix.ab.workloads import step_workloads
+from ampsuite.runner.device_lock import alone_on, lock_path
+from ampsuite.runner.machine import FoundGpu, Placement
 
 # With more than one thread the worker goes by the clock alone, which these tests control.
 PLAN = TimingPlan(threads=2)
 
-# Stands for torch. Each wait for the card writes down how many steps were queued.
-FAKE_CARD = """
+# Stands for torch. Each wait for the GPU writes down how many steps were queued.
+FAKE_GPU = """
 import fcntl, types
 card, queued = open({card!r}, "a", buffering=1), 0
 def ones(size, device):
@@ -66,7 +66,7 @@ def test_a_clear_verdict_with_a_wide_interval_gets_another_look_in_a_matrix(
 
 
 def test_a_matrixs_pair_gets_its_type_of_gpu_and_each_sides_variables(monkeypatch, tmp_path):
-    cards = [FoundCard("0", "A100", 1)], [[FoundCard("3", "T4", 1)]]
+    cards = [FoundGpu("0", "A100", 1)], [[FoundGpu("3", "T4", 1)]]
     monkeypatch.setattr(pair, "place", lambda device: Placement(device, *cards))
     monkeypatch.setattr(pair, "compare_sides", lambda *arguments: arguments)
     monkeypatch.setattr(pair, "write_record", lambda made, out: calls.append(made))
@@ -145,7 +145,7 @@ def test_a_block_of_skipped_steps_is_not_a_timing(monkeypatch):
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp_path, exclusive):
     card = tmp_path / "card"
-    (tmp_path / "torch.py").write_text(FAKE_CARD.format(card=str(card), exclusive=exclusive))
+    (tmp_path / "torch.py").write_text(FAKE_GPU.format(card=str(card), exclusive=exclusive))
     for side in sides:
         side.variables["PYTHONPATH"] = str(tmp_path)
     file = step_file("""
@@ -155,11 +155,11 @@ def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp
             torch.queued += 1
             spend(0.5 if SIDE == "new" else 0.25)
     """)
-    together = can_share_card(*sides, TimingPlan("cuda"))
+    together = can_share_gpu(*sides, TimingPlan("cuda"))
     assert together != exclusive
     (row,) = compare(*sides, step_workloads([file]), TimingPlan("cuda", together=together))
     assert (row.verdict, row.ratio) == ("slower", pytest.approx(2))
-    assert card.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the card each
+    assert card.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the GPU each
 
 
 def test_the_lock_is_for_one_device():

@@ -87,7 +87,7 @@ def test_another_environment_needs_only_torch(audit):
 
 def test_the_name_is_free_of_torch_until_it_is_used():
     code = (
-        "import sys, ampsuite, ampsuite.auditing.page;"
+        "import sys, ampsuite, ampsuite.diagnose.audit.page;"
         "assert 'torch' not in sys.modules and 'audit' not in vars(ampsuite)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import ampsuite
-from ampsuite.auditing import cost, hardware, kernels, sketches, wording
 from ampsuite.compat.dispatch import KernelMode
+from ampsuite.diagnose.audit import cost, hardware, kernels, sketches, wording
 from ampsuite.errors import UserError
 
 
@@ -152,8 +152,8 @@ def test_the_advice_follows_the_card(monkeypatch, capability, native, tensor_cor
         n: dataclasses.replace(found.cost, native=card.computes_in(n)) for n in ("fp16", "bf16")
     }
     both = {n: dataclasses.replace(found, name=n, cost=each) for n, each in costs.items()}
-    on_card = dataclasses.replace(report, evidence="gpu", precisions=both)
-    assert wording.recommendation(on_card).startswith(advice)
+    on_gpu = dataclasses.replace(report, evidence="gpu", precisions=both)
+    assert wording.recommendation(on_gpu).startswith(advice)
 
 
 def test_on_a_card_dropout_drops_nothing():

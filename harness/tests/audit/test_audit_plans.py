@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import ampsuite
-from ampsuite.auditing import search
 from ampsuite.compat.api import at_least
+from ampsuite.diagnose.audit import search
 
 pytestmark = pytest.mark.skipif(not at_least("2.4"), reason="needs fp16 autocast on the CPU")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

@@ -4,7 +4,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampsuite.bisect.search import Boundary, search, usable_ends
+from ampsuite.matrix.bisect.search import Boundary, search, usable_ends
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 any_history = st.lists(st.sampled_from(["a", "b", "c", None]), max_size=20).flatmap(

@@ -4,7 +4,7 @@ import pytest
 
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.causes.numbers import has_collapsed
-from ampsuite.locate import case_files, case_id
+from ampsuite.common.paths import case_files, case_id
 
 # People keep these in scripts and ignore lists. Add to this list; never take from it.
 PUBLISHED = """

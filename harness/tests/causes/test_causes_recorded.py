@@ -6,9 +6,9 @@ import pytest
 from ampsuite.causes import CAUSES
 from ampsuite.causes.marks import CASE_MARKS
 from ampsuite.causes.recorded import DIGEST, known_bug, missing_api, missing_kernel, scenario_for
-from ampsuite.explain.digest import digest, shipped_digest
-from ampsuite.locate import case_files, case_id
-from ampsuite.records.known_findings import Baseline, KnownFinding, Triage
+from ampsuite.common.paths import case_files, case_id
+from ampsuite.diagnose.explain.digest import digest, shipped_digest
+from ampsuite.results.baselines.known_findings import Baseline, KnownFinding, Triage
 
 RECORDED = Path(__file__).parents[3] / "reports" / "recorded"
 MIXED = "RuntimeError: mat1 and mat2 must have the same dtype, but got BFloat16 and Float"
@@ -17,7 +17,7 @@ FAST_PATH = f"    return torch._transformer_encoder_layer_fwd(\n{MIXED}"
 
 def test_the_digest_is_that_of_the_shipped_records():
     is_fresh = json.loads(DIGEST.read_bytes()) == shipped_digest(RECORDED)
-    assert is_fresh, "run `python -m ampsuite.explain.digest reports/recorded`"
+    assert is_fresh, "run `python -m ampsuite.diagnose.explain.digest reports/recorded`"
 
 
 def test_marks_and_situations_name_what_exists():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ampsuite.checkpoints import inspect_checkpoint
+from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ampsuite.checkpoints import inspect_checkpoint
 from ampsuite.cli import build_app
+from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
 
 needs_cpu_scaler = pytest.mark.skipif(
     not hasattr(torch.amp, "GradScaler"), reason="the CPU has a scaler from torch 2.3"

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from ampsuite.checkpoints import folders, inspect_checkpoint
+from ampsuite.diagnose.checkpoints import folders
+from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
 from ampsuite.errors import UserError
 
 WEIGHTS = {"w": torch.ones(2)}

@@ -15,10 +15,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ampsuite.checkpoints import inspect_checkpoint, tensors
-from ampsuite.checkpoints.reading import opened
+from ampsuite.common.paths import child_environment
+from ampsuite.diagnose.checkpoints import tensors
+from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
+from ampsuite.diagnose.checkpoints.reading import opened
 from ampsuite.errors import UserError
-from ampsuite.locate import child_environment
 
 both_formats = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
 
@@ -70,7 +71,7 @@ def test_pickled_code_never_runs(saved, tmp_path, legacy, protocol):
 def test_nothing_is_imported_not_even_torch(saved):
     path = saved({"w": torch.ones(1), "unknown": Calls(Subclass), "dtype": torch.float16})
     code = (
-        "import sys, pathlib; from ampsuite.checkpoints import inspect_checkpoint;"
+        "import sys, pathlib; from ampsuite.diagnose.checkpoints import inspect_checkpoint;"
         "assert inspect_checkpoint(pathlib.Path(sys.argv[1])).tensors == 1;"
         "assert 'torch' not in sys.modules"
     )

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 import ampsuite
+from ampsuite.common.paths import child_environment
 from ampsuite.compat.api import at_least
 from ampsuite.compat.state import isolated
-from ampsuite.doctor import launch, process
-from ampsuite.doctor.observe import readback, scalers
-from ampsuite.locate import child_environment
+from ampsuite.diagnose.doctor import launch, process
+from ampsuite.diagnose.doctor.observe import readback, scalers
 
 
 def pytest_collection_modifyitems(items):
@@ -72,7 +72,7 @@ def new_loop():
     return Loop
 
 
-class FakeCard:
+class FakeGpu:
     """Copies arrive a few polls late, and every wait by the doctor is written down."""
 
     def __init__(self):
@@ -91,7 +91,7 @@ class FakeCard:
 
         def read(tensor, *args):
             caller = sys._getframe(1).f_code
-            is_doctors = caller.co_filename.startswith(ampsuite.doctor.__path__[0])
+            is_doctors = caller.co_filename.startswith(ampsuite.diagnose.doctor.__path__[0])
             if is_doctors and id(tensor) not in self._on_host:
                 self.waits.append(f"{name} in {caller.co_name}")
             if is_doctors:
@@ -115,10 +115,10 @@ class FakeEvent:
 
 @pytest.fixture
 def card(monkeypatch):
-    """CPU tensors stand in for a card's."""
-    card = FakeCard()
+    """CPU tensors stand in for a GPU's."""
+    card = FakeGpu()
     for module in (readback, scalers):
-        monkeypatch.setattr(module, "on_card", lambda tensor: True)
+        monkeypatch.setattr(module, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(readback, "capturing", lambda tensor: False)
     monkeypatch.setattr(readback, "start_copy", card.start_copy)
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):

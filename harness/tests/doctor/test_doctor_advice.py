@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import ampsuite
-from ampsuite.doctor.findings import Diagnosis, Seen
-from ampsuite.doctor.render import render
+from ampsuite.diagnose.doctor.findings import Diagnosis, Seen
+from ampsuite.diagnose.doctor.render import render
 
 
 def diagnose(work):

@@ -8,7 +8,7 @@ import torch
 
 import ampsuite
 from ampsuite.case import CORRECT, Control, Run, Scenario
-from ampsuite.doctor import launch, process
+from ampsuite.diagnose.doctor import launch, process
 from ampsuite.runner.execute import new_run, observe_form, why_unsupported
 from ampsuite.runner.loading import all_trials
 
@@ -29,7 +29,7 @@ update-without-step updates-round-away
 fused-adam-unscales-twice zero-grad-breaks-flat-buffer
 dtype-mismatch no-16-bit-kernel inference-overflow pure-bf16-training autocast-not-applied
 """
-# These scenarios answer from a card's profile. The doctor asks the real card: test_doctor_cuda.py.
+# These scenarios answer from a GPU's profile. The doctor asks the real GPU: test_doctor_cuda.py.
 FROM_A_PROFILE = {"gpu-unsupported", "no-native-precision"}
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.doctor.findings import Diagnosis, Finding
-from ampsuite.doctor.render import render
-from ampsuite.locate import child_environment
+from ampsuite.common.paths import child_environment
+from ampsuite.diagnose.doctor.findings import Diagnosis, Finding
+from ampsuite.diagnose.doctor.render import render
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -141,7 +141,7 @@ def test_bad_input_is_refused_before_anything_runs(doctor, arguments, message):
 
 
 def test_the_command_side_imports_no_torch():
-    code = "import sys, ampsuite, ampsuite.doctor.launch; sys.exit('torch' in sys.modules)"
+    code = "import sys, ampsuite, ampsuite.diagnose.doctor.launch; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=child_environment()).returncode == 0
 
 

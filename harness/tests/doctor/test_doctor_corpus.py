@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.doctor.observe import trail
-from ampsuite.doctor.session import Session
+from ampsuite.diagnose.doctor.observe import trail
+from ampsuite.diagnose.doctor.session import Session
 
 READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
 SCRIPTS = list(READER["scripts"]())

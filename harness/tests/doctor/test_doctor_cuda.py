@@ -1,4 +1,4 @@
-"""The path for a card, with CPU tensors standing in for the card's. No card has run these."""
+"""The path for a GPU, with CPU tensors standing in for the GPU's. No GPU has run these."""
 
 import itertools
 import multiprocessing
@@ -11,8 +11,8 @@ import torch
 
 import ampsuite
 from ampsuite.compat.cuda import answering_as
-from ampsuite.doctor.checks import refusals
-from ampsuite.doctor.observe import budget, readback
+from ampsuite.diagnose.doctor.checks import refusals
+from ampsuite.diagnose.doctor.observe import budget, readback
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ampsuite
-from ampsuite.doctor.observe import budget, trail
+from ampsuite.diagnose.doctor.observe import budget, trail
 
 
 class Deep(nn.Module):

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import ampsuite
-from ampsuite.doctor.checks.base import Check
-from ampsuite.doctor.checks.call_order import CallOrder
-from ampsuite.doctor.observe import budget
+from ampsuite.diagnose.doctor.checks.base import Check
+from ampsuite.diagnose.doctor.checks.call_order import CallOrder
+from ampsuite.diagnose.doctor.observe import budget
 from ampsuite.errors import UserError
 
 

@@ -7,14 +7,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampsuite.common.gpus import REHEARSAL, parse_profiles
+from ampsuite.common.paths import cases_root
 from ampsuite.compat.api import at_least
 from ampsuite.compat.cuda import on_fake_cuda
+from ampsuite.compat.emulation import policy
+from ampsuite.compat.emulation.policy import cuda_policy
+from ampsuite.compat.emulation.whole import emulated_cuda
 from ampsuite.compat.state import isolated
-from ampsuite.doctor import launch
-from ampsuite.emulation import cuda_policy, emulated_cuda, policy
+from ampsuite.diagnose.doctor import launch
 from ampsuite.errors import NotEmulatedError, UserError
-from ampsuite.gpus import REHEARSAL, parse_profiles
-from ampsuite.locate import cases_root
 from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import trials
 
@@ -187,9 +189,9 @@ def test_the_doctor_runs_a_posted_script_and_says_that_it_is_emulated(tmp_path):
 
 
 def test_a_script_that_wants_a_card_is_told_of_the_flag(tmp_path, monkeypatch):
-    with pytest.raises((RuntimeError, AssertionError)) as no_card:
+    with pytest.raises((RuntimeError, AssertionError)) as no_gpu:
         torch.ones(1).cuda()
-    for crash, is_told in ((str(no_card.value), True), ("KeyError: 'cuda'", False)):
+    for crash, is_told in ((str(no_gpu.value), True), ("KeyError: 'cuda'", False)):
         monkeypatch.setattr(
             launch.ranks, "merge", lambda *_, c=crash, **__: launch.Diagnosis(crash=c)
         )

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 import ampsuite
+from ampsuite.causes.ranking import explain
+from ampsuite.diagnose.explain import output, source
 from ampsuite.errors import UserError
-from ampsuite.explain import explain, output, source
 
 ERROR = "ValueError: Attempting to unscale FP16 gradients."
 LOG = f"époque 1 ██▌\nloss 0.4\n{ERROR}\n"

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from ampsuite.explain import explain, output
+from ampsuite.causes.ranking import explain
+from ampsuite.diagnose.explain import output
 
 MIXED = "RuntimeError: expected scalar type Half but found Float"
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."

@@ -4,10 +4,10 @@ import textwrap
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.explain import explain
-from ampsuite.explain.knowledge import CLUES, SYMPTOMS
-from ampsuite.explain.phrases import phrase, vocabulary, words
-from ampsuite.locate import case_files, case_id
+from ampsuite.causes.knowledge import CLUES, SYMPTOMS
+from ampsuite.causes.phrases import phrase, vocabulary, words
+from ampsuite.causes.ranking import explain
+from ampsuite.common.paths import case_files, case_id
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
 COLLAPSE = "FloatingPointError: Minimum loss scale reached (0.0001)."

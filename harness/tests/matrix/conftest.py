@@ -11,10 +11,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from ampsuite import cli
-from ampsuite.envs import disk, fingerprint
-from ampsuite.envs.requirements import HARNESS
-from ampsuite.envs.uv import Uv
-from ampsuite.releases import RELEASES
+from ampsuite.common.releases import RELEASES
+from ampsuite.matrix.envs import disk, fingerprint
+from ampsuite.matrix.envs.requirements import HARNESS
+from ampsuite.matrix.envs.uv import Uv
 
 
 def add_wheel(index, name, version, files=None, needs=()):
@@ -99,7 +99,7 @@ def machine(indexes, tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(disk, "free_bytes", lambda folder: 1000 * disk.GB)
-    monkeypatch.setattr("ampsuite.envs.index._PYTHONS", ["3.11"])
+    monkeypatch.setattr("ampsuite.matrix.envs.index._PYTHONS", ["3.11"])
     monkeypatch.setattr(fingerprint, "PACKAGE", tmp_path / "harness")
     monkeypatch.setattr(fingerprint, "cases_root", lambda: tmp_path / "cases")
     monkeypatch.chdir(tmp_path)

@@ -20,7 +20,7 @@ def option(name):
 
 
 def answer():
-    if sys.orig_argv[1:3] == ["-m", "ampsuite.ab.pair"]:
+    if sys.orig_argv[1:3] == ["-m", "ampsuite.matrix.ab.pair"]:
         time_a_pair(json.loads(sys.orig_argv[3]))
     if sys.orig_argv[1:4] != ["-m", "ampsuite", "run"]:
         return
@@ -52,7 +52,8 @@ def step_seconds(torch):
 
 
 def time_a_pair(request):
-    from ampsuite.records import Comparison, Environment, Ratio, Record, now, write_record
+    from ampsuite.results.records.model import Comparison, Environment, Ratio, Record, now
+    from ampsuite.results.records.write import write_record
 
     (installed,) = Path(request["python"]).parents[1].glob("lib/*/site-packages/torch-*")
     base, new = installed.stem.removeprefix("torch-"), version("torch")
@@ -84,7 +85,8 @@ def note_in(log, **more):
 
 def record(plan, partial=False):
     """A result's plan is its verdict, its message and, if it has one, its symptom."""
-    from ampsuite.records import Environment, Gpu, Record, Result, Throughput, now, write_record
+    from ampsuite.results.records.model import Environment, Gpu, Record, Result, Throughput, now
+    from ampsuite.results.records.write import write_record
 
     results = [
         Result(

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from ampsuite.bisect.subjects import CaseSubject
+from ampsuite.common.releases import RELEASES
+from ampsuite.matrix.bisect.subjects import CaseSubject
 from ampsuite.matrix.cells import Cell
-from ampsuite.records import Environment, Raised, Record, Result, write_record
-from ampsuite.records.sweep import Sweep, SweepFinding
-from ampsuite.releases import RELEASES
+from ampsuite.results.records.model import Environment, Raised, Record, Result
+from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records.write import write_record
 
 PREAMBLE = """\
 import os, sys, time, torch

@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from ampsuite.envs import disk
-from ampsuite.records import find_records, read_record
-from ampsuite.records.history import History
-from ampsuite.records.sweep import MODES
-from ampsuite.releases import RELEASES
+from ampsuite.common.releases import RELEASES
+from ampsuite.matrix.envs import disk
+from ampsuite.results.history.merge import History
+from ampsuite.results.records.read import find_records, read_record
+from ampsuite.results.records.sweep import MODES
 
 NEWEST = RELEASES[-1].torch
 

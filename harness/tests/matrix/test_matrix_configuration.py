@@ -8,9 +8,9 @@ from pathlib import Path
 
 import yaml
 
-from ampsuite.envs.requirements import HARNESS, requirement_sets
-from ampsuite.records.sweep import MODES
-from ampsuite.releases import CHANNELS, RELEASES
+from ampsuite.common.releases import CHANNELS, RELEASES
+from ampsuite.matrix.envs.requirements import HARNESS, requirement_sets
+from ampsuite.results.records.sweep import MODES
 
 ROOT = Path(__file__).parents[3]
 
@@ -69,6 +69,6 @@ def test_the_nightly_sweeps_every_mode_and_takes_what_the_manual_passes():
 
 
 def test_the_controller_imports_no_torch():
-    modules = "ampsuite.matrix.run, ampsuite.matrix.nightly, ampsuite.bisect.render"
+    modules = "ampsuite.matrix.run, ampsuite.matrix.nightly, ampsuite.matrix.bisect.render"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "harness", check=True)

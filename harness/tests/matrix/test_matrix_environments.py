@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.envs import Environments, Unavailable, disk, parse_target
-from ampsuite.envs.bundle import make_bundle
-from ampsuite.envs.extras import read_requirements
-from ampsuite.envs.pip_settings import with_pip_settings
-from ampsuite.envs.uv import Uv
+from ampsuite.common.releases import RELEASES
 from ampsuite.errors import UserError
-from ampsuite.records import find_records, read_record
-from ampsuite.releases import RELEASES
+from ampsuite.matrix.envs import disk
+from ampsuite.matrix.envs.bundle import make_bundle
+from ampsuite.matrix.envs.environments import Environments, parse_target
+from ampsuite.matrix.envs.extras import read_requirements
+from ampsuite.matrix.envs.pip_settings import with_pip_settings
+from ampsuite.matrix.envs.uv import Unavailable, Uv
+from ampsuite.results.records.read import find_records, read_record
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -56,7 +57,7 @@ def test_the_controllers_packages_stay_out(monkeypatch):
     with Environments() as environments, environments.open("2.4.1") as env:
         assert ask(env, "import ampsuite, torch; print(torch.__version__)") == "2.4.1"
         assert installed(env, "pytest") == "99"
-        cases = Path(ask(env, "from ampsuite.locate import cases_root; print(cases_root())"))
+        cases = Path(ask(env, "from ampsuite.common.paths import cases_root; print(cases_root())"))
     assert list(cases.glob("threads/*.py"))
     # pytest puts this folder on sys.path.
     assert [path.name for path in cases.resolve().parents[1].iterdir()] == ["ampsuite"]

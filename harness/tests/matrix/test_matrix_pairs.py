@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.records import find_records, read_record
-from ampsuite.releases import RELEASES
+from ampsuite.common.releases import RELEASES
+from ampsuite.results.records.read import find_records, read_record
 
 NEWEST = RELEASES[-1].torch
 FP32, FP16 = "fused-adam fp32", "fused-adam fp16"

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.envs import Prepared, Unavailable
+from ampsuite.common.paths import child_environment
 from ampsuite.errors import UserError
-from ampsuite.locate import child_environment
 from ampsuite.matrix.cells import Cell
+from ampsuite.matrix.envs.environments import Prepared
+from ampsuite.matrix.envs.uv import Unavailable
 
 
 def run(**cell):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from ampsuite.records import find_records, read_record
+from ampsuite.results.records.read import find_records, read_record
 
 pytestmark = pytest.mark.skipif(
     "AMPSUITE_LOOPBACK_SLURM" not in os.environ, reason="run it under .ci/with-slurm"
@@ -34,8 +34,8 @@ def until(condition):
     return found
 
 
-def by_card():
-    """The messages of each card's errors, or "ok" or "partial" for a record of results."""
+def by_gpu():
+    """The messages of each GPU's errors, or "ok" or "partial" for a record of results."""
     found = {}
     for record in map(read_record, find_records(Path("reports/runs"))):
         told = "partial" if record.partial else record.results[0].message or "ok"
@@ -97,14 +97,14 @@ def test_each_fate_of_a_job_is_its_own_columns(start, machine):
     output, _ = controller.communicate(timeout=100)
 
     assert controller.returncode == 2, output
-    cards = by_card()
+    cards = by_gpu()
     assert (cards["a100"], cards["cheap"]) == ({"ok"}, {"ok"})
     assert "was pre-empted; trying again" in output
     assert "partial" in cards["slow"] and "ran past its time limit" in str(cards["slow"])
     assert "did not start in 0.4 minutes (PartitionDown)" in str(cards["busy"])
     assert "Slurm refused the job" in str(cards["typo"]) and "mian" in str(cards["typo"])
-    (on_card,) = (run for run in machine.runs() if run["SLURM_JOB_PARTITION"] == "main")
-    assert on_card["CUDA_VISIBLE_DEVICES"] == "0" and "cuda" in on_card["words"]
+    (on_gpu,) = (run for run in machine.runs() if run["SLURM_JOB_PARTITION"] == "main")
+    assert on_gpu["CUDA_VISIBLE_DEVICES"] == "0" and "cuda" in on_gpu["words"]
     assert "2.4.1" in Path("reports/index.html").read_text()
     assert not slurm("squeue", "--noheader", "--states=pending,running")
 

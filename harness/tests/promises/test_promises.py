@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from public_surface import surface
 
-from ampsuite.records import read_record, write_record
-from ampsuite.report import build_report
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.write import write_record
+from ampsuite.results.site.build import build_report
 from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import trials
 

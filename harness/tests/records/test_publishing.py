@@ -7,11 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.records import CaseText, Raised, Result, ScenarioText, read_record, write_record
-from ampsuite.records.credentials import without_credentials, without_index_paths
-from ampsuite.records.model import Environment, Record
-from ampsuite.records.scripts import ScriptPair, pack_scripts, scripts_of
-from ampsuite.records.write import publishable_result
+from ampsuite.results.records.credentials import without_credentials, without_index_paths
+from ampsuite.results.records.model import (
+    CaseText,
+    Environment,
+    Raised,
+    Record,
+    Result,
+    ScenarioText,
+)
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.scripts import ScriptPair, pack_scripts, scripts_of
+from ampsuite.results.records.write import publishable_result, write_record
 
 ROOT = Path(__file__).parents[3]
 RANDOM = "Zq7Lm2Xw9Rt4Vb6Nc8Kd1Hs5"  # so that no scanner takes this file for a leak

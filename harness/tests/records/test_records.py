@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite import __version__, records
+from ampsuite import __version__
 from ampsuite.errors import UserError
-from ampsuite.records import Curve, Environment, Raised, Record, Result, read_record, write_record
-from ampsuite.records.write import anonymous
+from ampsuite.results.records.model import Curve, Environment, Raised, Record, Result
+from ampsuite.results.records.read import read_record, read_records
+from ampsuite.results.records.write import anonymous, write_record
 
 RESULT = Result("a[b]", "a", "absent", True, "cpu", "naïve", curves={"fixed": Curve([1.0, None])})
 RECORD = Record(Environment("2.4.1+cu121", "cpu"), [RESULT], ampsuite=__version__)
@@ -33,7 +34,7 @@ def test_a_record_saved_again_reads_the_same_and_counts_once(tmp_path, encoding)
     again = tmp_path / "again.json"
     again.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
     assert read_record(again) == RECORD
-    assert list(records.read_records([tmp_path], pytest.fail)) == [RECORD]
+    assert list(read_records([tmp_path], pytest.fail)) == [RECORD]
 
 
 @pytest.mark.parametrize(
@@ -89,12 +90,12 @@ def test_no_free_text_keeps_a_name_or_a_colour(tmp_path, monkeypatch, user, host
 
 
 def test_every_committed_record_opens():
-    assert list(records.read_records([RECORDED], pytest.fail))
+    assert list(read_records([RECORDED], pytest.fail))
 
 
 def test_help_and_the_reading_side_import_no_torch():
     code = (
-        "import sys, ampsuite.cli, ampsuite.report, ampsuite.compare, ampsuite.matrix;"
+        "import sys, ampsuite.cli, ampsuite.results.site, ampsuite.results.gate, ampsuite.matrix;"
         "import ampsuite.runner.plugin; ampsuite.cli.build_app(); sys.exit('torch' in sys.modules)"
     )
     assert (

@@ -5,11 +5,10 @@ import difflib
 import pytest
 
 from ampsuite.errors import UserError
-from ampsuite.records import CaseText
-from ampsuite.records.scripts import scripts_of
-from ampsuite.repro import script
-from ampsuite.repro.script import find_trial
-from ampsuite.runner.scripts import packed_scripts, scripts
+from ampsuite.results.records.model import CaseText
+from ampsuite.results.records.scripts import scripts_of
+from ampsuite.runner.scripts.build import packed_scripts, scripts
+from ampsuite.runner.scripts.lookup import find_trial, script
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def test_a_mended_bugs_script_is_written_for_the_releases_that_have_it():
 
 
 def test_before_the_cpu_had_a_scaler_the_script_brings_one(monkeypatch):
-    monkeypatch.setattr("ampsuite.runner.scripts.running_release", lambda: "1.13.1")
+    monkeypatch.setattr("ampsuite.runner.scripts.build.running_release", lambda: "1.13.1")
     text = scripts(find_trial("double-step"), shim=True).broken
     assert "torch.cuda.amp.GradScaler(" in text
     assert "with scaler_shim() if" in text

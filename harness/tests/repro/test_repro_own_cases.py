@@ -10,7 +10,7 @@ import pytest
 from ampsuite.compat.state import isolated
 from ampsuite.runner.execute import observe_form
 from ampsuite.runner.loading import trials
-from ampsuite.runner.scripts import scripts
+from ampsuite.runner.scripts.build import scripts
 
 FILE = '''"""Ours"""
 

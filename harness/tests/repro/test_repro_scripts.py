@@ -22,8 +22,8 @@ from ampsuite.case import CORRECT, Invariant, Raises, Scenario, symptoms
 from ampsuite.compat.state import forget_compiled_code, isolated
 from ampsuite.runner.execute import new_run, observe_form, why_unsupported
 from ampsuite.runner.loading import all_trials
-from ampsuite.runner.script_header import spans
-from ampsuite.runner.scripts import scripts
+from ampsuite.runner.scripts.build import scripts
+from ampsuite.runner.scripts.header import spans
 
 TRIALS = list(all_trials())
 LIBRARIES = {"torch", "torchvision", "torchaudio", *sys.stdlib_module_names}

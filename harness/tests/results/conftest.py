@@ -10,9 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from ampsuite import cli
+from ampsuite.common.paired_timing import Interval, judge
 from ampsuite.matrix import nightly
-from ampsuite.paired import Interval, judge
-from ampsuite.records import (
+from ampsuite.results.records.model import (
     OK_VERDICTS,
     Comparison,
     Environment,
@@ -20,9 +20,9 @@ from ampsuite.records import (
     Ratio,
     Record,
     Result,
-    write_record,
 )
-from ampsuite.report import build_report
+from ampsuite.results.records.write import write_record
+from ampsuite.results.site.build import build_report
 
 
 @pytest.fixture(autouse=True)

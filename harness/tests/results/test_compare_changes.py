@@ -1,8 +1,9 @@
 import pytest
 
-from ampsuite.compare import changes, compare_columns
-from ampsuite.compare.wording import stable_wording
-from ampsuite.records import Comparison
+from ampsuite.results.gate.difference import changes
+from ampsuite.results.gate.pairing import compare_columns
+from ampsuite.results.gate.wording import stable_wording
+from ampsuite.results.records.model import Comparison
 
 STEADY = {"steady": "absent"}
 BROKEN = {"environment": {"verdict": "error", "message": "no disk"}}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.records import Raised
+from ampsuite.results.records.model import Raised
 
 MOVE = "2.4.1 2.5.1"
 

@@ -7,16 +7,16 @@ from random import Random
 
 import pytest
 
-from ampsuite.compare.gate import Gate
-from ampsuite.compare.junit import as_junit, write_junit
-from ampsuite.compare.outstanding import exit_status
-from ampsuite.compare.render import as_json
-from ampsuite.compare.sides import compare_sides
 from ampsuite.matrix.nights import Nights
-from ampsuite.records import CaseText, Curve, Record, Throughput
-from ampsuite.records.history import History
-from ampsuite.records.torch_bugs import torch_bugs
-from ampsuite.report.overview import build_overview
+from ampsuite.results.gate.gate import Gate
+from ampsuite.results.gate.junit import as_junit, write_junit
+from ampsuite.results.gate.outstanding import exit_status
+from ampsuite.results.gate.render import as_json
+from ampsuite.results.gate.sides import compare_sides
+from ampsuite.results.history.merge import History
+from ampsuite.results.records.model import CaseText, Curve, Record, Throughput
+from ampsuite.results.site.overview import build_overview
+from ampsuite.results.torch_bugs import torch_bugs
 
 IDS = "abcd"
 WORKS = dict.fromkeys(IDS, "absent")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from lxml import etree
 
-from ampsuite.compare.junit import write_junit
-from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.results.gate.junit import write_junit
+from ampsuite.results.records.sweep import Sweep, SweepFinding
 
 HOSTILE = {"verdict": "regressed", "message": "<a> & \x00 \x1b[31m é \uffff ]]>"}
 RESULTS = {"bad": HOSTILE, "crash": "error", "good": "reproduced", "cannot": "unsupported"}

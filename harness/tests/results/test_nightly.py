@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from ampsuite.common.releases import RELEASES
 from ampsuite.errors import UserError
 from ampsuite.matrix import nightly, nights
-from ampsuite.records import Comparison, Environment, Ratio, Result, Throughput
-from ampsuite.releases import RELEASES
+from ampsuite.results.records.model import Comparison, Environment, Ratio, Result, Throughput
 
 WORKS = {"a": "absent", "b": "absent", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
 FAILS = WORKS | {"a": "regressed"}

@@ -1,6 +1,6 @@
 import pytest
 
-from ampsuite.records.history import History
+from ampsuite.results.history.merge import History
 
 A, B, C = "2.4.1+cu121", "2.5.1+cu124", "2.6.0+cu124"
 STEP = ("net", "fp16")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.compare import render
-from ampsuite.compare.accepted import Accepted, apply_accepted, save_accepted
-from ampsuite.compare.gate import Gate
-from ampsuite.compare.sides import compare_sides
-from ampsuite.records import Environment, Gpu, Record, Result
-from ampsuite.report import build_report
+from ampsuite.results.gate import render
+from ampsuite.results.gate.accepted import Accepted, apply_accepted, save_accepted
+from ampsuite.results.gate.gate import Gate
+from ampsuite.results.gate.sides import compare_sides
+from ampsuite.results.records.model import Environment, Gpu, Record, Result
+from ampsuite.results.site.build import build_report
 
 WORKS = {"a": "absent", "b": "reproduced", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
 

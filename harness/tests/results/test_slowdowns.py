@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.compare.accepted import Accepted
-from ampsuite.compare.slowdowns import slowdowns, speed_flags
-from ampsuite.records import CaseText, Throughput
-from ampsuite.records.history import History
-from ampsuite.records.speeds import speed_series
+from ampsuite.results.gate.accepted import Accepted
+from ampsuite.results.gate.slowdowns import slowdowns, speed_flags
+from ampsuite.results.history.merge import History
+from ampsuite.results.history.speeds import speed_series
+from ampsuite.results.records.model import CaseText, Throughput
 
 STEADY = [{"fp32": 100}] * 8
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.compare import changes
-from ampsuite.compare.outstanding import exit_status
-from ampsuite.records import known_findings
-from ampsuite.records.known_findings import Baseline, KnownFinding
-from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.results.baselines import known_findings
+from ampsuite.results.baselines.known_findings import Baseline, KnownFinding
+from ampsuite.results.gate.difference import changes
+from ampsuite.results.gate.outstanding import exit_status
+from ampsuite.results.records.sweep import Sweep, SweepFinding
 
 WORKS = {"a": "absent"}
 UNSWEPT = {"torch": "1.12.1", "baselines": {}}  # no baseline has that release

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.locate import child_environment
+from ampsuite.common.paths import child_environment
 
 HEADER = '''"""A case for a test"""
 import os, signal, time

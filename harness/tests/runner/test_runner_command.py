@@ -22,7 +22,7 @@ def test_whatever_a_form_does_it_costs_that_scenario_alone(project):
         import ctypes, functools, pytest, sys
         def segfaults(run): ctypes.string_at(0)
         def hangs(run): ctypes.CDLL(None).sleep(600)
-        def loses_its_card(run):
+        def loses_its_gpu(run):
             open("pids", "a").write(f"{os.getpid()} ")
             raise RuntimeError("CUDA error: device-side assert triggered")
         def after(run): open("pids", "a").write(f"{os.getpid()} "); holds(run)
@@ -30,7 +30,7 @@ def test_whatever_a_form_does_it_costs_that_scenario_alone(project):
         def garbles(run): run.facts[1] = 2; raise ValueError(chr(0xD800))
         def takes_more(run, extra): holds(run)
         CASE = case(
-            Invariant("card", loses_its_card), Invariant("after", after),
+            Invariant("card", loses_its_gpu), Invariant("after", after),
             Invariant("before", holds), Invariant("segfault", segfaults), Invariant("hang", hangs),
             Invariant("exit", lambda run: sys.exit(0)), Invariant("interrupt", interrupts),
             Invariant("skip", lambda run: pytest.skip("not today")), Invariant("garbled", garbles),
@@ -272,7 +272,7 @@ def test_a_torch_that_does_not_import_is_one_error(project, source):
     assert project.verdicts() == {"environment": "error"}
 
 
-FAKE_CARDS = """
+FAKE_GPUS = """
     import os, sys, types
     if "ampsuite" in " ".join(sys.orig_argv) or "pytest" in " ".join(sys.orig_argv):
         import torch
@@ -292,7 +292,7 @@ FAKE_CARDS = """
 
 
 def test_each_type_of_card_gets_a_record_and_missing_kernels_one_error(project):
-    project.install("sitecustomize.py", FAKE_CARDS)
+    project.install("sitecustomize.py", FAKE_GPUS)
     project.variables["CUDA_VISIBLE_DEVICES"] = "4,6"
     project.add("any", "CASE = case(Invariant('s', holds))")
     status, output = project.run("cases", "-n0", "--device=cuda", "--no-report")

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from ampsuite.case import Scenario
 from ampsuite.causes import CAUSES
 from ampsuite.cli import build_app
-from ampsuite.locate import case_files, case_id
+from ampsuite.common.paths import case_files, case_id
 from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import Trial, all_trials
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ampsuite.locate import child_environment
+from ampsuite.common.paths import child_environment
 
 PYTEST = ("pytest", "-p", "no:ampsuite", "-p", "ampsuite.runner.entry")  # once, installed or not
 

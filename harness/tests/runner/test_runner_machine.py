@@ -1,4 +1,4 @@
-"""Decisions about cards, with fakes."""
+"""Decisions about GPUs, with fakes."""
 
 import json
 import os
@@ -7,16 +7,16 @@ from unittest.mock import Mock
 
 import pytest
 
+from ampsuite.common.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
 from ampsuite.errors import UserError
-from ampsuite.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
-from ampsuite.runner import card_probe, machine, plugin
+from ampsuite.runner import gpu_probe, machine, plugin
 from ampsuite.runner.launch import run_cases
-from ampsuite.runner.machine import CardSurvey, FoundCard, Placement
+from ampsuite.runner.machine import FoundGpu, GpuSurvey, Placement
 from ampsuite.runner.workers import Workers
 
 
 def cards(count, free_mb):
-    return [FoundCard(f"GPU-{index}", "A100", free_mb) for index in range(count)]
+    return [FoundGpu(f"GPU-{index}", "A100", free_mb) for index in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_each_worker_is_pinned_to_one_card_in_turn():
     placement = Placement("cuda", cards(2, 80_000))
     pinned = [placement.variables(worker)["CUDA_VISIBLE_DEVICES"] for worker in range(4)]
     assert pinned == ["GPU-0", "GPU-1", "GPU-0", "GPU-1"]
-    assert placement.variables(3)[machine.ALL_CARDS] == "GPU-0,GPU-1"
+    assert placement.variables(3)[machine.ALL_GPUS] == "GPU-0,GPU-1"
 
 
 @pytest.fixture
@@ -49,29 +49,29 @@ def host(monkeypatch):
     def host(survey, **answers):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(machine, "_has_driver", lambda: True)
-        monkeypatch.setattr(machine, "survey_cards", lambda: survey)
+        monkeypatch.setattr(machine, "survey_gpus", lambda: survey)
         monkeypatch.setattr(machine, "ask_the_driver", lambda query: answers.get(query, []))
 
     return host
 
 
 def test_cuda_is_used_where_there_is_a_card_and_types_are_kept_apart(host):
-    found = [FoundCard("0", "T4", 1), FoundCard("1", "L4", 1), FoundCard("2", "T4", 1)]
-    host(CardSurvey(True, found), compute_mode=["Default"] * 3)
+    found = [FoundGpu("0", "T4", 1), FoundGpu("1", "L4", 1), FoundGpu("2", "T4", 1)]
+    host(GpuSurvey(True, found), compute_mode=["Default"] * 3)
     assert machine.place("auto") == Placement("cuda", found[::2], [[found[1]]])
     assert machine.place("cpu") == Placement("cpu")
 
 
-BUSY = FoundCard("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavailable")
+BUSY = FoundGpu("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavailable")
 
 
 @pytest.mark.parametrize(
     ("survey", "reason"),
     [
-        (CardSurvey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
-        (CardSurvey(True, [], "CUDA unknown error"), "unknown error"),
-        (CardSurvey(True, [BUSY]), "busy"),
-        (CardSurvey(True, [FoundCard("0", "T4", 1), BUSY]), "busy"),
+        (GpuSurvey(True, [], "The NVIDIA driver on your system is too old"), "too old"),
+        (GpuSurvey(True, [], "CUDA unknown error"), "unknown error"),
+        (GpuSurvey(True, [BUSY]), "busy"),
+        (GpuSurvey(True, [FoundGpu("0", "T4", 1), BUSY]), "busy"),
     ],
 )
 def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, reason):
@@ -87,7 +87,7 @@ def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, 
 def test_only_an_old_driver_is_recorded_as_unsupported(
     host, project, monkeypatch, complaint, recorded
 ):
-    host(CardSurvey(True, [], complaint), name=["T4", "L4", "T4"], driver_version=["535.54"] * 3)
+    host(GpuSurvey(True, [], complaint), name=["T4", "L4", "T4"], driver_version=["535.54"] * 3)
     monkeypatch.chdir(project.folder)
     assert run_cases(["--device=cuda", "--runner=old", "--out=reports"]) == 2
     records = project.records()
@@ -99,15 +99,15 @@ def test_only_an_old_driver_is_recorded_as_unsupported(
 
 
 def test_a_busy_card_among_its_like_is_left_out_by_name(host):
-    host(CardSurvey(True, [*cards(1, 1), BUSY]))
+    host(GpuSurvey(True, [*cards(1, 1), BUSY]))
     placement = machine.place("auto")
     assert (placement.cards, "card 1 was left out" in placement.remarks[0]) == (cards(1, 1), True)
 
 
 def test_the_cpu_is_used_with_a_reason(host, monkeypatch):
-    host(CardSurvey(False, [], "torch is a build without CUDA"), name=["A100"])
+    host(GpuSurvey(False, [], "torch is a build without CUDA"), name=["A100"])
     assert machine.place("auto").remarks == ["on the CPU, since torch is a build without CUDA"]
-    host(CardSurvey(True, [], "it sees no card"), name=["A100"])
+    host(GpuSurvey(True, [], "it sees no card"), name=["A100"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     placement = machine.place("auto")
     assert (placement.device, "hides the cards" in placement.remarks[0]) == ("cpu", True)
@@ -153,11 +153,11 @@ def test_the_probe_gives_torchs_own_reason(monkeypatch):
     monkeypatch.setattr("torch.version.cuda", "13.0")
     monkeypatch.setattr("torch.cuda.is_available", too_old)
     monkeypatch.setattr("torch.cuda.init", Mock(side_effect=RuntimeError("failed")))
-    assert "too old" in card_probe.survey()["complaint"]
+    assert "too old" in gpu_probe.survey()["complaint"]
 
 
 def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
-    host(CardSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    host(GpuSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     placement = machine.place("auto")
     assert placement.workers(64, 256_000) == 2
 
@@ -173,7 +173,7 @@ def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
 
 @pytest.mark.parametrize(("given", "started"), [(None, 1), (0, 1), (8, 2)])
 def test_nor_can_the_command_line_crowd_it(host, given, started):
-    host(CardSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    host(GpuSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     config = pytest.Config.fromdictargs({}, ["--noconftest", "-p", plugin.__name__])
     config.option.numprocesses = given
     next(plugin.pytest_cmdline_main(config))

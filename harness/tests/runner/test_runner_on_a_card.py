@@ -1,4 +1,4 @@
-"""What changes on a card, with the CPU standing in for one."""
+"""What changes on a GPU, with the CPU standing in for one."""
 
 import contextlib
 import dataclasses
@@ -8,21 +8,21 @@ import pytest
 import torch
 
 from ampsuite.case import Run, needs
+from ampsuite.common.gpus import PROFILES
+from ampsuite.common.paths import cases_root
 from ampsuite.compat.api import at_least
-from ampsuite.gpus import PROFILES
-from ampsuite.locate import cases_root
 from ampsuite.runner import execute, machine, observe
 from ampsuite.runner.loading import all_trials, module_of, trials
 
 TRIALS = {trial.id: trial for trial in all_trials()}
 
 
-def as_if_on_a_card(trial, used_it=True):
-    """Runs on the CPU, and is judged as a card's run would be."""
+def as_if_on_a_gpu(trial, used_it=True):
+    """Runs on the CPU, and is judged as a GPU's run would be."""
     made = execute.attempt(trial, "cpu")
     made.run.device = "cuda"
     for trace in made.traces.values():
-        trace.used_the_card = used_it
+        trace.used_the_gpu = used_it
     return made
 
 
@@ -32,14 +32,14 @@ def as_if_on_a_card(trial, used_it=True):
 )
 def test_a_resume_that_loses_state_is_red_on_a_card_too(monkeypatch, lost, told):
     monkeypatch.setattr(f"{lost}.load_state_dict", lambda *_: None)
-    made = as_if_on_a_card(TRIALS["resume-from-checkpoint[correct-resume-sgd]"])
+    made = as_if_on_a_gpu(TRIALS["resume-from-checkpoint[correct-resume-sgd]"])
     made.traces["fixed"].losses = made.traces["twin"].losses  # which would give it away sooner
     result = made.result()
     assert (result.verdict, told in result.message) == ("regressed", True), result.message
 
 
 def test_only_equal_bits_are_waived_and_the_result_says_so():
-    made = as_if_on_a_card(TRIALS["resume-from-checkpoint[correct-resume-sgd]"])
+    made = as_if_on_a_gpu(TRIALS["resume-from-checkpoint[correct-resume-sgd]"])
     made.traces["fixed"].weights *= 1 + 1e-6
     assert (made.result().verdict, "weights held to" in made.result().notes) == ("absent", True)
     made.run.device = "cpu"
@@ -57,7 +57,7 @@ def test_what_concerns_the_cpu_runs_there():
 def test_so_do_ranks_where_a_card_admits_one_process(monkeypatch):
     trial = TRIALS["ddp-ranks-agree[two-ranks]"]
     assert execute.device_for(trial, "cuda") == "cuda"
-    placement = machine.Placement("cuda", [machine.FoundCard("0", "T4", 1)], exclusive=True)
+    placement = machine.Placement("cuda", [machine.FoundGpu("0", "T4", 1)], exclusive=True)
     for name, value in placement.variables(0).items():
         monkeypatch.setenv(name, value)
     assert execute.device_for(trial, "cuda") == "cpu"
@@ -76,7 +76,7 @@ def test_only_a_card_that_was_used_and_agreed_verifies(
 ):
     scenario = f"Scenario('s', trains, trains, cause='c', expect=CORRECT, on_cuda={expected})"
     (trial,) = trials(project.add("one", f"CASE = case({scenario})"))
-    result = as_if_on_a_card(trial, used_it).result()
+    result = as_if_on_a_gpu(trial, used_it).result()
     assert (result.evidence, result.unverified) == (evidence, unverified)
 
 
@@ -86,7 +86,7 @@ def test_a_kernel_that_fails_late_is_laid_on_the_form_that_ran_it(monkeypatch):
 
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
     monkeypatch.setattr("torch.cuda.synchronize", synchronize)
-    monkeypatch.setattr(observe, "allocations_on_the_card", lambda: 0)
+    monkeypatch.setattr(observe, "allocations_on_the_gpu", lambda: 0)
     monkeypatch.setattr(observe, "prepared", lambda run: contextlib.nullcontext())
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     assert observe.observe(lambda run: None, Run()).failure.poisons
@@ -108,7 +108,7 @@ def test_each_fused_kernel_that_the_wheel_has_for_cuda_is_run(optimizer):
 
 
 class CudaToTheCases(str):
-    """The CPU to torch, and CUDA to a case that asks, so that it takes a card's branches."""
+    """The CPU to torch, and CUDA to a case that asks, so that it takes a GPU's branches."""
 
     __hash__ = str.__hash__
 

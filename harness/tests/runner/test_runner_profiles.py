@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from ampsuite.case import CORRECT, Run
-from ampsuite.gpus import PRECISIONS, PROFILES, REHEARSAL
-from ampsuite.records import Environment, Result
-from ampsuite.records.table import FORUM_CASES
+from ampsuite.common.gpus import PRECISIONS, PROFILES, REHEARSAL
+from ampsuite.results.records.model import Environment, Result
+from ampsuite.results.table.model import FORUM_CASES
 from ampsuite.runner.environment import with_profile
 from ampsuite.runner.loading import all_trials
 from ampsuite.runner.profiles import expected_on, runs_for

@@ -2,8 +2,8 @@
 
 import re
 
-from ampsuite.records import read_record
-from ampsuite.records.scripts import scripts_of
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.scripts import scripts_of
 
 OURS = """
 import pytest

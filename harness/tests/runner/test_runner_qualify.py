@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-from ampsuite.locate import cases_root
+from ampsuite.common.paths import cases_root
 
 
 def qualify(out, *arguments):

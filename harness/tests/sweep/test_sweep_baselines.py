@@ -3,14 +3,16 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite import sweep
 from ampsuite.cli.accept_sweep_command import command
+from ampsuite.common.paths import case_files, case_id
 from ampsuite.errors import UserError
-from ampsuite.locate import case_files, case_id
-from ampsuite.records import Environment, Record, known_findings, write_record
-from ampsuite.records.expected_findings import ExpectedFindings
-from ampsuite.records.known_findings import Baseline, accepted
-from ampsuite.records.sweep import Sweep, SweepFinding
+from ampsuite.results.baselines import known_findings
+from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.baselines.known_findings import Baseline, accepted
+from ampsuite.results.records.model import Environment, Record
+from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records.write import write_record
+from ampsuite.sweep import launch as sweep
 from ampsuite.sweep.hardware import newest_feature
 
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from ampsuite import sweep
+from ampsuite.common.paths import child_environment
 from ampsuite.compat.state import switches_restored
-from ampsuite.locate import child_environment
+from ampsuite.sweep import launch as sweep
 from ampsuite.sweep import pool, server, source
 from ampsuite.sweep.check import Checked
 from ampsuite.sweep.launch import Request
@@ -136,7 +136,7 @@ def test_a_trial_on_a_gpu_turns_tf32_off():
 # A run, its sweep's server, and two forks that each wait for a compiler.
 FAMILY = """
 import collections, os, subprocess, sys
-from ampsuite.envs.children import run_child
+from ampsuite.common.processes import run_child
 from ampsuite.sweep import pool
 if sys.argv[1:]:
     job = lambda announce: subprocess.run(["sleep", "600"])

@@ -71,8 +71,8 @@ def test_a_row_brings_the_forms_that_write(monkeypatch):
 def test_each_own_subject_runs_in_fp32():
     """A slip in a sample's text would otherwise pass for something that the release lacks."""
     slow = ("flex_attention", "DTensor")
-    need_a_card = ("scaled_addmm", "SyncBatchNorm")
-    subjects = [s for s in own.SUBJECTS if not s.name.endswith(slow + need_a_card)]
+    need_a_gpu = ("scaled_addmm", "SyncBatchNorm")
+    subjects = [s for s in own.SUBJECTS if not s.name.endswith(slow + need_a_gpu)]
     assert [s.name for s in subjects if not works_in_fp32(s.samples[0])] == []
 
 

@@ -243,7 +243,7 @@ def _on_two_ranks(way: Way) -> Way:
 
 
 def two_ranks(subject: Subject, device: str) -> Iterator[SweepTrial]:
-    """On a CPU alone: a fork cannot use the card that its parent has."""
+    """On a CPU alone: a fork cannot use the GPU that its parent has."""
     wrappers = (*_ddp(), *_fsdp(device), *_fsdp2()) if device == "cpu" else ()
     for way in (_way(wrapper) for wrapper in wrappers if wrapper.options):
         for each in (_clipped(way), *_scaled(way, device)):

@@ -19,7 +19,7 @@ FAKE_CUDA = Way(
     "cuda-emulated",
     imports=(IMPORT_FAKE_MODE,),
     whole=(
-        # torch.autocast would turn itself off on finding no card.
+        # torch.autocast would turn itself off on finding no GPU.
         "torch.set_autocast_enabled(bool(amp))",
         'torch.set_autocast_dtype("cuda", amp or torch.float16)',
         "try:",

@@ -36,7 +36,7 @@ def _loop(kind: str, **changes: str) -> Subject:
     prologue = (
         "import copy, pickle",
         f"def scaler_of(on): return {_SCALER}{parts['scale']}, growth_interval=2, enabled=on)",
-        "assert scaler_of(True).is_enabled()",  # an old one turns itself off without a card
+        "assert scaler_of(True).is_enabled()",  # an old one turns itself off without a GPU
     )
     operands = (as_is("torch.rand(4) + 1"),)
     samples = (

@@ -1,0 +1,1 @@
+"""CUDA's rules, applied to tensors that stay on the CPU. What runs here is never GPU evidence."""

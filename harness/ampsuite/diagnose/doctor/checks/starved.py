@@ -1,0 +1,116 @@
+"""fp16 gradients that underflow because nothing scales the loss."""
+
+from typing import Any
+
+import torch
+
+from ampsuite.causes.numbers import FP16_SMALLEST
+from ampsuite.diagnose.doctor.checks.base import Check
+from ampsuite.diagnose.doctor.observe import tensors
+from ampsuite.diagnose.doctor.observe.events import Backward
+from ampsuite.diagnose.doctor.observe.run import WatchedRun
+
+_SAMPLE = 2**16
+_MOST_NODES = 256
+
+
+class Starved(Check):
+    """Measures a few backward passes, ever more rarely while they are sound."""
+
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self._passes = 0
+        self._next = 1
+        self._rows: list[torch.Tensor] = []
+        self._handles: list[Any] = []
+        self._in_a_row = 0
+        self._worst = 0
+
+    def on_backward_begins(self, backward: Backward) -> None:
+        run = self.run
+        if backward.scale is not None or not backward.unscaled:
+            return
+        if backward.returns_gradients and run.scalers:
+            return
+        self._passes += 1
+        slots = run.ledger.slots.values()
+        if self._passes < self._next or run.compiled:
+            return
+        self._next = self._passes + min(self._passes, 256)
+        is_cast = "fp16" in run.seen.precisions or run.seen.policy.endswith("fp16")
+        if is_cast or any(slot.param.dtype is torch.float16 for slot in slots):
+            nodes = [n for n in tensors.nodes_behind(backward.roots) if not hasattr(n, "variable")]
+            chosen = nodes[:16] + nodes[16 :: len(nodes) // _MOST_NODES + 1]
+            self._handles = [node.register_hook(self._hook) for node in chosen]
+
+    def _hook(self, outputs: Any, inputs: Any) -> None:
+        self.run.guard.call(self._measure, outputs, inputs)
+
+    def _measure(self, outputs: Any, inputs: Any) -> None:
+        source = next(filter(tensors.measurable, inputs), None)
+        for grad in filter(tensors.measurable, outputs):
+            if grad.dtype is not torch.float16 or grad.numel() < 8 or source is None:
+                continue
+            size = _sample(grad)
+            is_cast = source.dtype is torch.float32 and source.shape == grad.shape
+            exact = _sample(source) if is_cast else size
+            row = [
+                (size == 0).float().mean(),
+                size.mean(),
+                (exact - size).abs().mean(),
+                exact.mean(),
+            ]
+            self._rows.append(torch.stack(row))
+
+    def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
+        for handle in self._handles:
+            handle.remove()
+        rows, self._rows, self._handles = self._rows, [], []
+        if rows and error is None:
+            table = torch.stack([row.to(rows[0].device) for row in rows])
+            self.run.readback.read(table, lambda values: self._judge(backward, values))
+
+    def _judge(self, backward: Backward, rows: list[list[float]]) -> None:
+        starved = [
+            z for z, mean, _, _ in rows if 0.2 <= z < 1 and mean / (1 - z) < 6 * FP16_SMALLEST
+        ]
+        lost = [
+            (error / exact, z) for z, _, error, exact in rows if exact > 0 and error > 0.05 * exact
+        ]
+        lost = [(share, zeros) for share, zeros in lost if share <= 1]
+        dead = sum(zeros == 1 for zeros, *_ in rows)
+        faintest = min(
+            (mean for _, mean, *_ in rows if mean), default=abs(backward.loss or 1) / 100
+        )
+        if lost:
+            share, zeros = max(lost)
+            found = f"on entering fp16, {zeros:.0%} become 0 and {share:.0%} of their size is lost"
+        elif dead >= len(rows) / 2 and faintest < 1e-4:
+            found = f"they fade until {dead} of {len(rows)} fp16 tensors hold nothing but 0"
+        elif starved and len(starved) + dead >= len(rows) / 4:
+            where = f"{len(starved) + dead} of {len(rows)} fp16 tensors"
+            found = f"{min(starved):.0%} or more are 0 in {where}"
+        else:
+            self._in_a_row = 0
+            return
+        self._in_a_row += 1
+        if self._in_a_row < 3:
+            self._next = 0
+        disabled = self.run.disabled_scaler_at
+        why = "This scaler is disabled" if disabled else "No scaler multiplies this loss"
+        self.run.report(
+            "fp16-without-scaler",
+            disabled or backward.site,
+            f"{why}, and the gradients underflow: {found}.",
+            step=backward.step,
+            # Beside a scaler, an unscaled pass may only serve to perturb an input.
+            holds=lambda: self._persists() and (backward.consumed or not self.run.scalers),
+        )
+        self._worst = max(self._worst, self._in_a_row)
+
+    def _persists(self) -> bool:
+        return self._worst >= min(3, self._passes) and not self.run.has_found("loss-not-scaled")
+
+
+def _sample(grad: torch.Tensor) -> torch.Tensor:
+    return grad.detach().flatten()[:_SAMPLE].float().abs()

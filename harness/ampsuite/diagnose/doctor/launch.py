@@ -1,0 +1,145 @@
+"""Runs a script under the doctor in another process, and collects what was seen. Needs no torch."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ampsuite.common.processes import status_name
+from ampsuite.diagnose.doctor import ranks
+from ampsuite.diagnose.doctor.findings import Diagnosis
+from ampsuite.errors import UserError
+
+_BOOT = Path(__file__).resolve().parent / "boot"
+_PROBE = (
+    "import importlib.util, sys;"
+    "print(sys.version_info >= (3, 10), importlib.util.find_spec('torch') is not None)"
+)
+_NO_GPU = re.compile(
+    r"no NVIDIA driver|not compiled with CUDA|No CUDA GPUs|object on a CUDA device|Cannot "
+    r"initialize CUDA|CUDA driver version is insufficient|only supported with GPUs|No supported "
+    r"gpu backend|(cuda|gpu)\b.*\b(not available|unavailable|required)"
+    r"|(needs|requires) .*(cuda|gpu)",
+    re.IGNORECASE,
+)
+_TRY_EMULATION = (
+    "This script is written for a CUDA card. `ampsuite doctor --emulate-cuda` runs it unchanged "
+    "on the CPU, under CUDA's rules."
+)
+_EMULATED = (
+    "Emulated: casts and refusals were CUDA's, and every kernel was the CPU's. A card may round "
+    "differently, or have a 16-bit kernel that the CPU lacks. No time or memory figure is a card's."
+)
+
+
+def interpreter(path: Path | None) -> str:
+    """A Python that the doctor can run in, from its executable or its environment's folder."""
+    if path is None:
+        return sys.executable
+    inside = [path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe"]
+    found = next(filter(None, map(shutil.which, map(str, [path, *inside]))), None)
+    if found is None:
+        raise UserError(f"--python {path}: no Python there")
+    try:
+        probe = subprocess.run([found, "-c", _PROBE], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"--python {path} does not start: {error}") from None
+    answer = probe.stdout.split()[-2:]
+    if answer[:1] != ["True"]:
+        raise UserError(f"--python {path} is not Python 3.10 or later")
+    if answer[1:] != ["True"]:
+        raise UserError(f"--python {path} has no torch")
+    return str(Path(found).absolute())
+
+
+def script_path(name: str, python: str) -> str:
+    """The script, or a launcher such as torchrun that is installed beside the interpreter."""
+    path = Path(name)
+    if path.suffix == ".ipynb":
+        raise UserError(f"{name} is a notebook: put `with ampsuite.watch():` around its training")
+    if path.is_file() or (path / "__main__.py").is_file():
+        return name
+    if path.name == name and (Path(python).parent / name).is_file() and "python" not in name:
+        return str(Path(python).parent / name)
+    raise UserError(
+        f"{name}: {'a folder with no __main__.py' if path.is_dir() else 'no such script'}"
+    )
+
+
+def diagnose(
+    python: str, arguments: list[str], max_steps: int | None, emulate_cuda: bool = False
+) -> tuple[Diagnosis, int]:
+    """Also gives the script's own exit status, as a shell would."""
+    with tempfile.TemporaryDirectory(
+        prefix="ampsuite-doctor-", ignore_cleanup_errors=True
+    ) as folder:
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH")))),
+            "AMPSUITE_DOCTOR_REPORTS": folder,
+            "AMPSUITE_DOCTOR_MAX_STEPS": str(max_steps or 0),
+            "AMPSUITE_DOCTOR_EMULATES_CUDA": "1" if emulate_cuda else "",
+            **({"CUDA_VISIBLE_DEVICES": ""} if emulate_cuda else {}),
+        }
+        script = subprocess.Popen([python, *arguments], env=environment, close_fds=False)
+        with _signals_go_to(script):
+            status = script.wait()
+        diagnosis = collect(Path(folder), status, emulate_cuda)
+        return diagnosis, status if status >= 0 else 128 - status
+
+
+def collect(folder: Path, status: int, emulated: bool = False) -> Diagnosis:
+    if (refused := folder / "refused.txt").exists():
+        raise UserError(refused.read_text(encoding="utf-8"))
+    diagnosis = ranks.merge(folder, failed=status != 0)
+    if (failed := folder / "failed.txt").exists():
+        diagnosis.notes.append(f"The doctor could not start: {failed.read_text(encoding='utf-8')}")
+        diagnosis.own_faults += 1
+    elif not status and not any(folder.glob("*.json")):
+        diagnosis.notes.append("The script never imported torch.")
+    if status and not diagnosis.crash:
+        # With no error to judge, any finding counts as the reason.
+        diagnosis.crash, diagnosis.crash_explained = status_name(status), bool(diagnosis.findings)
+    diagnosis.emulated = emulated
+    if emulated:
+        diagnosis.notes.append(_EMULATED)
+    elif diagnosis.seen.scaler_disabled_itself or _NO_GPU.search(diagnosis.crash or ""):
+        diagnosis.notes.append(_TRY_EMULATION)
+    return diagnosis
+
+
+@contextlib.contextmanager
+def _signals_go_to(script: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """The script decides what a signal means. The doctor stays to report."""
+
+    def forward(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            # A terminal's Ctrl-C has reached the script already, and a second would cut short
+            # its clean-up.
+            if _is_in_foreground():
+                return
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                script.wait(2)
+        script.send_signal(number)
+
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _is_in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            return os.name == "nt" or os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False

@@ -1,0 +1,56 @@
+"""A folder from which ampsuite runs in someone else's environment, with no network."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from ampsuite.errors import UserError
+from ampsuite.matrix.envs.package_copy import copy_into
+from ampsuite.matrix.envs.requirements import HARNESS
+from ampsuite.matrix.envs.uv import OLDEST_PYTHON, Uv
+
+_MAIN = '''\
+"""Runs ampsuite on the torch of the Python that is given this folder: python FOLDER run"""
+
+import os
+import sys
+
+if "%d.%d" % sys.version_info[:2] != "{python}":
+    sys.stderr.write("ampsuite: this bundle is for Python {python}; see --python-version\\n")
+    sys.exit(2)
+# In the variable, so that the workers find it too.
+paths = [os.path.dirname(os.path.abspath(__file__)), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+os.execv(sys.executable, [sys.executable, "-m", "ampsuite"] + sys.argv[1:])
+'''
+
+
+def make_bundle(folder: Path, python: str, platform: str | None = None) -> None:
+    """Holds ampsuite, its cases and the harness's packages; neither torch nor NumPy."""
+    python = _minor_version(python)
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} is already there; name a new folder")
+    options = ["--python-version", python, *(["--python-platform", platform] if platform else [])]
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "bundle").absolute()
+            Uv.configured(draft.parent).install_into(draft, *options, *HARNESS)
+            shutil.rmtree(draft / "bin", ignore_errors=True)  # they name this machine's Python
+            copy_into(draft)
+            (draft / "__main__.py").write_text(_MAIN.format(python=python), encoding="utf-8")
+            draft.replace(folder)
+    except OSError as error:
+        raise UserError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _minor_version(text: str) -> str:
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        version = Version("0")
+    if version < OLDEST_PYTHON:
+        raise UserError(f"--python-version takes {OLDEST_PYTHON} or a later one, not {text!r}")
+    return f"{version.major}.{version.minor}"

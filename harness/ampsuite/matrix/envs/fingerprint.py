@@ -1,0 +1,78 @@
+"""Short digests that say whether earlier work can be used again."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Iterator, Sequence, Set
+from pathlib import Path
+
+import ampsuite
+from ampsuite.common.paths import cases_root, project_root
+
+PACKAGE = Path(ampsuite.__file__).resolve().parent
+# What a model is built from, beside Python. With every file, a growing log would stop resuming.
+_DATA = {
+    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".so"),
+    *(".cfg", ".gin", ".ini", ".json", ".toml", ".yaml", ".yml"),
+    *(".bin", ".ckpt", ".csv", ".jsonl", ".npy", ".npz", ".pkl", ".pt", ".pth", ".safetensors"),
+}
+_NOT_SOURCES = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # a folder that holds one of these
+
+
+def digest(*parts: object) -> str:
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def contents(*roots: Path, skipping: Sequence[Path] = ()) -> str:
+    """Of the Python files below these folders."""
+    code = hashlib.sha256()
+    for root in roots:
+        for file in _files(root, {".py"}, skipping):
+            code.update(bytes(file.relative_to(root)) + b"\0")
+            with contextlib.suppress(OSError):  # such as a link to nothing
+                code.update(file.read_bytes())
+    return code.hexdigest()[:12]
+
+
+def circumstances(
+    own: Sequence[Path] = (), skipping: Sequence[Path] = (), *, on_this_machine: bool = True
+) -> str:
+    """What shapes a result, options and torch aside: the code, the machine and its GPUs.
+
+    A team's case, in `own`, may import or open anything in its project. `skipping` are the
+    folders that the command itself writes into.
+    """
+    places = [each.resolve() for each in own]
+    projects = sorted({project_root(each if each.is_dir() else each.parent) for each in places})
+    on_path = map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    # The cases are named again, since they may lie in a folder of a kind that is not searched.
+    code = contents(PACKAGE, cases_root(), *places, *projects, *on_path, skipping=skipping)
+    data = [_stamp(file) for root in projects for file in _files(root, _DATA, skipping)]
+    machine = [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")] if on_this_machine else []
+    return digest(code, data, machine, os.environ.get("PYTEST_ADDOPTS"))
+
+
+def _stamp(file: Path) -> tuple[Path, int, int] | None:
+    """Weights are too large to read."""
+    with contextlib.suppress(OSError):
+        status = file.stat()
+        return file, status.st_size, status.st_mtime_ns
+    return None
+
+
+def _files(root: Path, suffixes: Set[str], skipping: Sequence[Path]) -> Iterator[Path]:
+    """Through links too, but not in hidden folders, environments or caches."""
+    seen = {os.path.realpath(folder) for folder in skipping}
+    for parent, folders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen or (Path(parent) != root and _NOT_SOURCES.intersection(folders + files)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        for name in sorted(files):
+            if not name.startswith(".") and name[name.rfind(".") :] in suffixes:
+                yield Path(parent, name)

@@ -1,0 +1,1 @@
+"""Records, their history, the table, the gate and the site. Nothing here imports torch."""

@@ -1,0 +1,194 @@
+"""The sweep's baselines: a file for each kind of hardware, and the triage of their findings.
+
+ampsuite ships some, and a team keeps its own in its project.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ampsuite.common.files import write_atomically
+from ampsuite.common.releases import release_order
+from ampsuite.common.settings import load_settings, project_folder
+from ampsuite.errors import UserError
+from ampsuite.results.records.decode import decode
+from ampsuite.results.records.sweep import Sweep, SweepFinding
+
+FOLDER = Path(__file__).parent / "known"
+_TRIAGE = "triage.json"
+CHANGED_DTYPE = (
+    "eager-dtype-changed-"  # starts the id of a finding that a result's dtype is not the baseline's
+)
+
+
+@dataclass(frozen=True)
+class KnownFinding:
+    """Described as on the newest release that shows it."""
+
+    subject: str
+    mode: str
+    kind: str
+    detail: str
+    releases: list[str]
+    also: list[str] = field(default_factory=list)  # on any of those releases
+    emulated: bool = False
+    script: list[str] = field(default_factory=list)  # in lines, for the sake of diffs
+
+
+@dataclass(frozen=True)
+class Baseline:
+    swept: dict[str, list[str]] = field(default_factory=dict)  # mode: releases, oldest first
+    findings: dict[str, KnownFinding] = field(default_factory=dict)
+    # For each release, the facts that differ from the release before; "" for one that ends.
+    facts: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def release_for(self, mode: str, release: str) -> str | None:
+        """The release itself, or the newest one if it is newer than all."""
+        swept = self.swept.get(mode, [])
+        if release in swept:
+            return release
+        return swept[-1] if swept and release_order(release) > release_order(swept[-1]) else None
+
+    def shown_on(self, mode: str, releases: Iterable[str]) -> set[tuple[str, str]]:
+        """Each finding's id with each of its subjects."""
+        wanted = set(releases)
+        return {
+            (name, subject)
+            for name, each in self.findings.items()
+            if each.mode == mode and wanted.intersection(each.releases)
+            for subject in (each.subject, *each.also)
+        }
+
+    def facts_on(self, release: str) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        for each, changes in self.facts.items():
+            if release_order(each) <= release_order(release):
+                facts |= changes
+        return {key: value for key, value in facts.items() if value}
+
+
+@dataclass(frozen=True)
+class Triage:
+    verdict: Literal["real", "by design"]
+    upstream: str = ""  # the report's address, or "none found"; empty if nobody has searched
+    first_release: str = ""
+    title: str = ""
+    note: str = ""  # why it is by design, or a text that is ready to file
+    case: str = ""  # the case that shows a way round it
+    same_as: str = ""  # another finding with the same root, which stands for both
+
+
+def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
+    """By kind of hardware."""
+    paths = sorted(path for path in folder.glob("*.json") if path.name != _TRIAGE)
+    return {path.stem: _read(Baseline, path) for path in paths}
+
+
+def project_baselines() -> Path:
+    """The folder that runs read first, and that `accept-sweep` writes to."""
+    settings = load_settings(project_folder())
+    root = settings.file.parent if settings.file else project_folder()
+    is_ampsuites_own = FOLDER.resolve().is_relative_to(root.resolve() / "harness")
+    return settings.sweep_baselines or (FOLDER if is_ampsuites_own else root / "sweep-baselines")
+
+
+def usual_folders() -> list[Path]:
+    return list(dict.fromkeys([project_baselines(), FOLDER]))
+
+
+def triage(folder: Path = FOLDER) -> dict[str, Triage]:
+    """By finding. One that is the same as another takes all but its note from that one."""
+    path = folder / _TRIAGE
+    entries = dict(_read(dict[str, Triage], path)) if path.exists() else {}
+    roots = {name: each for name, each in entries.items() if not each.same_as}
+    for name, each in entries.items():
+        if each.same_as in roots:
+            root = roots[each.same_as]
+            entries[name] = dataclasses.replace(root, same_as=each.same_as, note=each.note)
+        elif each.same_as:
+            raise UserError(f"{path}: {name} is the same as {each.same_as}, which is no root there")
+    return entries
+
+
+def _read(kind: Any, path: Path) -> Any:
+    try:
+        return _decoded(kind, path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as known findings: {error}") from None
+
+
+@functools.lru_cache(maxsize=32)  # a history asks once for each of its sweeps
+def _decoded(kind: Any, content: bytes) -> Any:
+    return decode(kind, json.loads(content))
+
+
+def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
+    """The baseline with this sweep in the place of what it said of the release and its modes."""
+    swept = baseline.swept | {
+        mode: _in_order([*baseline.swept.get(mode, []), release]) for mode in sweep.modes
+    }
+    findings = dict(baseline.findings)
+    for name, old in baseline.findings.items():
+        if old.mode in sweep.modes:
+            others = [each for each in old.releases if each != release]
+            findings[name] = dataclasses.replace(old, releases=others)
+    for each in sweep.findings:
+        if not each.id.startswith(CHANGED_DTYPE):  # accepted as a fact, below
+            findings[each.id] = _merged(findings.get(each.id), each, release)
+    facts = _with_facts(baseline, sweep, release) if "eager" in sweep.modes else baseline.facts
+    kept = {name: each for name, each in sorted(findings.items()) if each.releases}
+    return Baseline(swept, kept, facts)
+
+
+def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> KnownFinding:
+    # A record leaves out the scripts that ampsuite ships.
+    script = found.script.splitlines() or (old.script if old else [])
+    script = script or (known_script(found.id, [FOLDER]) or "").splitlines()
+    new = KnownFinding(
+        found.subject, found.mode, found.kind, found.detail, [], found.also, found.emulated, script
+    )
+    if old is None or not old.releases:
+        return dataclasses.replace(new, releases=[release])
+    releases = _in_order([*old.releases, release])
+    newest = new if releases[-1] == release else old
+    also = {old.subject, *old.also, new.subject, *new.also} - {newest.subject}
+    return dataclasses.replace(newest, releases=releases, also=sorted(also))
+
+
+def _with_facts(baseline: Baseline, sweep: Sweep, release: str) -> dict[str, dict[str, str]]:
+    whole = {each: baseline.facts_on(each) for each in baseline.facts}
+    whole[release] = sweep.facts
+    changes: dict[str, dict[str, str]] = {}
+    before: dict[str, str] = {}
+    for each in _in_order(whole):
+        now = whole[each]
+        keys = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
+        changes[each], before = {key: now.get(key, "") for key in keys}, now
+    return changes
+
+
+def _in_order(releases: Iterable[str]) -> list[str]:
+    return sorted(set(releases), key=release_order)
+
+
+def write_baseline(baseline: Baseline, hardware: str, folder: Path = FOLDER) -> Path:
+    path = folder / f"{hardware}.json"
+    if not re.fullmatch(r"\w[\w.-]*", hardware) or path.name == _TRIAGE:
+        raise UserError(f"{hardware!r} is no kind of hardware, so it can have no baseline")
+    try:
+        write_atomically(path, json.dumps(dataclasses.asdict(baseline), indent=1) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def known_script(finding_id: str, folders: Iterable[Path]) -> str | None:
+    for baseline in (each for folder in folders for each in baselines(folder).values()):
+        if (finding := baseline.findings.get(finding_id)) and finding.script:
+            return "\n".join(finding.script) + "\n"
+    return None

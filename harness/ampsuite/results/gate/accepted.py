@@ -1,0 +1,154 @@
+"""The changes that a team has accepted, and the file that holds them."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ampsuite.common.files import write_atomically
+from ampsuite.common.settings import load_settings
+from ampsuite.errors import UserError
+from ampsuite.results.gate.change import Change, Column, Kind
+from ampsuite.results.gate.wording import has_grown
+from ampsuite.results.history.timeline import hardware_of
+from ampsuite.results.records.decode import ShapeError, decode
+from ampsuite.results.records.model import Environment
+from ampsuite.results.records.read import read_json
+
+VERSION = 1
+_SAME_SLOWDOWN = 1.2  # timing the same pair again can move a ratio by this much
+
+
+@dataclass(frozen=True)
+class Accepted:
+    id: str
+    kind: Kind
+    reason: str
+    failure: str = ""
+    torch: str | None = None  # the new side's release or channel; None: any
+    hardware: str | None = None
+    size: list[float] = field(default_factory=list, hash=False)  # as it was reviewed; empty: any
+    old_torch: str | None = None  # the release that it was compared with
+
+    def applies_to(self, environment: Environment | None) -> bool:
+        return (
+            environment is not None
+            and self.torch in (None, _name(environment))
+            and self.hardware in (None, environment.hardware, hardware_of(environment))
+        )
+
+    def covers(self, change: Change, environment: Environment | None) -> bool:
+        same = (self.id, self.kind, self.failure) == (change.id, _kind(change), change.failure)
+        return same and self.applies_to(environment) and not self._is_outgrown(change)
+
+    def _is_outgrown(self, change: Change) -> bool:
+        if not (self.size and change.size):
+            return False
+        if change.kind == "slower":
+            return change.size[0] > _SAME_SLOWDOWN * self.size[0]
+        return has_grown(self.size, change.size)
+
+    def is_due_in(self, column: Column) -> bool:
+        """One file serves many pairs of releases, and an entry is stale only in its own."""
+        return self.applies_to(column.new) and self.old_torch in (None, _name(column.old))
+
+
+def reason_for(change: Change, where: Environment | None, accepted: Sequence[Accepted]) -> str:
+    return next((entry.reason for entry in accepted if entry.covers(change, where)), "")
+
+
+def apply_accepted(
+    columns: Sequence[Column], accepted: Sequence[Accepted]
+) -> tuple[list[Column], list[Accepted]]:
+    """The columns with each accepted change marked, and the entries that are stale in them."""
+    marked = [
+        replace(
+            column,
+            changes=[
+                replace(change, accepted=reason_for(change, column.new, accepted))
+                for change in column.changes
+            ],
+        )
+        for column in columns
+    ]
+    found = [(c, column.new) for column in marked for c in column.changes if c.accepted]
+    due = [entry for entry in accepted if any(map(entry.is_due_in, columns))]
+    return marked, [e for e in due if not any(e.covers(*each) for each in found)]
+
+
+def unbounded(columns: Sequence[Column], accepted: Sequence[Accepted]) -> list[Accepted]:
+    """The entries without a size that accept a change with one, however large it has become."""
+    return [entry for entry in accepted if sized(entry, columns) != entry]
+
+
+def sized(entry: Accepted, columns: Sequence[Column]) -> Accepted:
+    """If the entry has no size, it takes that of the change which it accepts now."""
+    sizes = (c.size for column in columns for c in column.changes if entry.covers(c, column.new))
+    return entry if entry.size else replace(entry, size=list(max(sizes, default=())))
+
+
+def accepted_by_team(flag: Path | None, *, may_be_new: bool = False) -> list[Accepted]:
+    """From the file of `--accept`, or else the settings' one, which need not exist yet."""
+    path = flag or load_settings().accept
+    is_new = path is None or not path.exists() or not path.stat().st_size
+    return read_accepted(path) if path and (not is_new or (flag and not may_be_new)) else []
+
+
+def read_accepted(path: Path) -> list[Accepted]:
+    data = read_json(path)
+    if not isinstance(data, dict) or not isinstance(data.get("accepted"), list):
+        raise UserError(f"{path}: not a file of accepted changes, as --write-accepted makes")
+    if (version := data.get("version")) != VERSION:
+        raise UserError(f"{path}: its version is {version!r}, and this ampsuite reads {VERSION}")
+    entries = []
+    for number, given in enumerate(data["accepted"], 1):
+        try:
+            entries.append(_entry(given))
+        except ShapeError as error:
+            raise UserError(f"{path}: entry {number}: {error}") from None
+    return entries
+
+
+def entry_for(change: Change, column: Column, reason: str) -> Accepted:
+    assert column.new is not None
+    what = change.id, _kind(change), reason, change.failure
+    where = _name(column.new), hardware_of(column.new)
+    return Accepted(*what, *where, list(change.size), _name(column.old))
+
+
+def save_accepted(path: Path, entries: Sequence[Accepted]) -> None:
+    written = [
+        {key: value for key, value in dataclasses.asdict(entry).items() if value}
+        for entry in entries
+    ]
+    data = {"version": VERSION, "accepted": written}
+    try:
+        write_atomically(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _name(environment: Environment | None) -> str | None:
+    return (environment.channel or environment.release) if environment else None
+
+
+def _kind(change: Change) -> Kind:
+    """A failure that was accepted on its first night is the same one on its second."""
+    if change.new == "unsupported" and change.kind == "unchecked":
+        return "unsupported"
+    return (
+        change.kind if change.new in (None, "reproduced", "absent", "unsupported") else change.new
+    )
+
+
+def _entry(given: object) -> Accepted:
+    entry = decode(Accepted, given)
+    # A misspelt `torch` or `hardware` would otherwise widen the entry without a word.
+    if isinstance(given, dict) and (unknown := given.keys() - vars(entry).keys()):
+        raise ShapeError(f"unknown key {min(unknown)!r}")
+    if not entry.reason.strip():
+        raise ShapeError(f"{entry.id} has no reason")
+    if not entry.id:
+        raise ShapeError("it names no result; a column that did not report cannot be accepted")
+    return entry

@@ -1,0 +1,305 @@
+"""Decides which column of one history is compared with which column of another."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ampsuite.common.gpus import REHEARSAL
+from ampsuite.common.releases import last_with_kernels, release_order
+from ampsuite.results.gate.change import Change, Column, Speed, as_change, in_order
+from ampsuite.results.gate.difference import differences
+from ampsuite.results.gate.outstanding import outstanding
+from ampsuite.results.gate.slowdowns import speed_between
+from ampsuite.results.gate.sweeps import sweep_changes
+from ampsuite.results.gate.wording import counted
+from ampsuite.results.history.merge import History, with_a_gpu
+from ampsuite.results.history.problems import (
+    GPU_UNSUPPORTED,
+    Problem,
+    is_profile,
+    is_team_case,
+    lacks_kernels,
+)
+from ampsuite.results.history.ratios import PairedTimings
+from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of
+from ampsuite.results.records.model import ENVIRONMENT, Environment, Record
+
+_BROKEN_OFF = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
+
+
+def column_name(environment: Environment) -> str:
+    return f"torch {_version(environment)} on {hardware_of(environment)}"
+
+
+def compare_columns(old: Iterable[Record], new: Iterable[Record]) -> list[Column]:
+    """Merges each side into columns, and pairs them by release (or channel) and hardware.
+
+    Two sets of one release each are paired by hardware alone, and two single columns are always
+    paired. On the old side a result's last answer counts, so a run that was broken, cut short or
+    narrowed cannot hide a regression.
+    """
+    before, after = History(old), History(new)
+    pair = functools.partial(compare_pair, timings=PairedTimings(before.entries + after.entries))
+    return compare_timelines(before.columns(), after.columns(), pair)
+
+
+def compare_timelines(
+    old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., Column]
+) -> list[Column]:
+    """`pair` is `compare_pair` with its timings, or a caller's that remembers its answers."""
+    if len(old) == len(new) == 1:
+        return [pair(old[0], new[0])]
+    releases = [{column.release for column in side} for side in (old, new)]
+    is_move = len(releases[0]) == len(releases[1]) == 1 and releases[0] != releases[1]
+    pairs = [(closest(column, old, any_release=is_move), column) for column in new]
+    matched = {earlier for earlier, _ in pairs}
+    really_ran = any(earlier and later.results and not later.is_profile for earlier, later in pairs)
+
+    def is_extra(column: Timeline) -> bool:
+        """It adds to the answer where both sides have it, and no answer depends on it."""
+        unasked = column.is_shipped or column.environment.device == REHEARSAL
+        return is_move and really_ran and unasked
+
+    columns = []
+    for earlier, later in pairs:
+        found = pair(earlier, later, needs_old=is_move and not is_extra(later))
+        columns.append(_excused(found) if is_extra(later) else found)
+    for column in old:
+        if column in matched or with_a_gpu(column, new):
+            continue
+        # A release's builds have other names in the next one, so none of them is expected there.
+        if is_move and (same := closest(column, new, any_release=True)):
+            columns.append(pair(column, same))
+        elif is_extra(column) or column.unusable:
+            only_old = Change("not-compared", detail="the new release has no run on this hardware")
+            columns.append(replace(silent(column), changes=[only_old]))
+        else:
+            columns.append(silent(column))
+    return sorted(columns, key=_reading_order)
+
+
+def _excused(column: Column) -> Column:
+    """Where one side ran fewer cases than the other, that is told and does not block."""
+    changes = [
+        replace(c, kind="not-compared") if c.kind == "unchecked" and not c.id else c
+        for c in column.changes
+    ]
+    return replace(column, changes=in_order(changes))
+
+
+def expecting(columns: Sequence[Column], cases: Collection[str]) -> list[Column]:
+    """Adds a change for each of a team's cases that a new side on real hardware has not run."""
+
+    def never_run(column: Column) -> list[Change]:
+        new = column.new
+        if not cases or new is None or is_profile(new):
+            return []
+        records = (entry.record for entry in column.sources)
+        runs = [run for run in records if _is_like(run.environment, new)]
+        told = {each.case for run in runs for each in run.results}
+        if told <= {ENVIRONMENT}:  # which is a change already
+            return []
+        told |= {change.case for change in column.changes if change.kind == "missing"}
+        detail = "it is among the project's cases, and the new side has not run it"
+        return [Change("unchecked", c, c, detail=detail, team=True) for c in cases if c not in told]
+
+    return [replace(each, changes=in_order([*each.changes, *never_run(each)])) for each in columns]
+
+
+def _is_like(a: Environment, b: Environment) -> bool:
+    return (a.channel or a.torch, hardware_of(a)) == (b.channel or b.torch, hardware_of(b))
+
+
+def closest(
+    column: Timeline, others: Iterable[Timeline], *, any_release: bool = False
+) -> Timeline | None:
+    """Of the columns on the same hardware, the one whose runner and build are most alike."""
+    mine = column.environment
+
+    def likeness(other: Timeline) -> tuple[bool, ...]:
+        its = other.environment
+        builds = [environment.torch.partition("+")[2] for environment in (mine, its)]
+        same_kind = (builds[0] == "cpu") == (builds[1] == "cpu")
+        return its.runner == mine.runner, builds[0] == builds[1], same_kind
+
+    candidates = [
+        other
+        for other in others
+        if other.environment.hardware == mine.hardware
+        and (any_release or other.release == column.release)
+        and len({mine.runner, other.environment.runner} - {None}) < 2
+    ]
+    return max(candidates, key=likeness, default=None)
+
+
+def compare_pair(
+    old: Timeline | None,
+    new: Timeline,
+    *,
+    needs_old: bool = False,
+    timings: PairedTimings | None = None,
+) -> Column:
+    """A move between two releases has no answer unless both ran. A column's own night has.
+
+    Without `timings`, speed is left out.
+    """
+    found = _changes(old, new, needs_old)
+    if timings is None:
+        return paired(old, new, in_order(found), None)
+    if not (old and old.results and new.results):
+        return paired(old, new, in_order(found), Speed(why_not="only one side ran"))
+    changes, speed, used = speed_between(old, new, timings)
+    return paired(old, new, in_order(found + changes), speed, used)
+
+
+def paired(
+    old: Timeline | None,
+    new: Timeline,
+    changes: list[Change],
+    speed: Speed | None,
+    timings: Sequence[StoredRun] = (),
+) -> Column:
+    sources = [*(entry for side in (old, new) if side for entry in _used(side)), *timings]
+    environments = old.environment if old else None, new.environment
+    return Column(_name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed)
+
+
+def substance(column: Timeline) -> Hashable:
+    """All that `_changes` reads of one column, but its release. Most profiles have a twin in it."""
+    if not column.is_gpu_profile or column.swept:
+        return column
+    run = column.current
+    results = [
+        [replace(result, curves={}, notes={}, seconds=0.0) for result in each]
+        for each in (run.results, column.baseline.results, column.lost.values())
+    ]
+    extent = run.partial, run.selection, run.too_slow, bool(column.results)
+    return repr((results, extent, run.throughput, column.problems))
+
+
+def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Change]:
+    if new.unusable:
+        reason = Change("unusable", detail=new.unusable)
+        return [_gpu_lost(new, new.unusable) if old and old.results else reason]
+    same_release = old is not None and old.release == new.release
+    found = sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
+    if new.results:
+        found += differences(_reference(old, new) if old else None, new.current)
+    # What is wrong with the new side is wrong whatever the old side says.
+    told = {(c.id, c.kind == "moved") for c in found if c.finding or c.kind == "still-failing"}
+    found += [
+        change
+        for change in outstanding(new)
+        if not change.id or (change.id, change.kind == "moved") not in told
+        if same_release or not change.case or not _is_retired(change.id, old, new)
+    ]
+    if old and new.results and not new.is_profile:
+        found += _left_out(old, new, {change.id for change in found if change.finding})
+    if old and not same_release:
+        found = _kernels_told_once(found, old, new)
+        # Its earlier answers still stand under a later run that broke off.
+        answered = bool(old.results) and not old.current.partial
+        found += [
+            Change("incomplete", detail=f"on the old side, {problem}")
+            for problem in old.problems
+            if not answered or problem.kind not in _BROKEN_OFF
+        ]
+    elif needs_old and not old:
+        found.append(Change("incomplete", detail="the old release has no run on this hardware"))
+    return found
+
+
+def _kernels_told_once(found: list[Change], old: Timeline, new: Timeline) -> list[Change]:
+    """A profile skips every scenario if the wheel has no kernels for it. That is one change."""
+    if lacks_kernels(old.environment):
+        rest = [c for c in found if c.kind != "supported"]
+        return rest + [Change("supported", detail="the wheel has kernels for it")] * (rest != found)
+    skipped = [c for c in found if (c.kind, c.cause) == ("unsupported", GPU_UNSUPPORTED)]
+    if not (skipped and lacks_kernels(new.environment)):
+        return found
+    lost = replace(_gpu_lost(new, skipped[0].detail), emulated=True)
+    return [lost, *(change for change in found if change not in skipped)]
+
+
+def _gpu_lost(new: Timeline, reason: str) -> Change:
+    """The old side could use the GPU and the new one cannot, which is an answer."""
+    gpu, detail = new.environment.gpu, reason.rstrip(".")
+    capability = tuple(map(int, re.findall(r"\d+", gpu.capability))) if gpu else ()
+    if gpu and gpu.kernels is False and capability and (last := last_with_kernels(capability)):
+        detail += f". The last release whose wheel on PyPI has kernels for it is {last}"
+    else:
+        detail += ". The old side could use it"
+    return replace(as_change(Problem("gpu-unsupported")), detail=f"{detail}.")
+
+
+def _left_out(old: Timeline, new: Timeline, told: Collection[str]) -> Iterator[Change]:
+    """What does not block, and yet narrows the answer."""
+    run = new.current
+    for r in run.results:
+        if r.verdict == "unsupported" and r.id not in told and is_team_case(r.case, run):
+            was = old.results[r.id].verdict if r.id in old.results else None
+            yield Change("not-compared", r.id, r.case, was, r.verdict, r.message, team=True)
+    if old.release == new.release:
+        return
+    if run.selection and run.selection == old.current.selection:
+        yield Change("not-compared", detail=f"both sides ran only `{run.selection}`")
+    if slow := old.results.keys() & set(run.too_slow):
+        detail = f"the new side needs --slow for {counted(len(slow), 'result')} of the old side's"
+        yield Change("not-compared", detail=detail)
+
+
+def silent(old: Timeline) -> Column:
+    changes = [as_change(Problem("silent"))]
+    return Column(column_name(old.environment), old.environment, None, changes, _used(old))
+
+
+def gap(problem: Problem) -> Column:
+    """A problem that belongs to no column, in the shape of one."""
+    return Column(problem.subject, None, None, [as_change(problem)])
+
+
+def _is_retired(name: str, old: Timeline | None, new: Timeline) -> bool:
+    """A result that was fine, and that neither release runs any more, says nothing of a move."""
+    return old is not None and all(
+        name not in side.results and (name not in side.lost or side.lost[name].ok)
+        for side in (old, new)
+    )
+
+
+def _reference(old: Timeline, new: Timeline) -> Record:
+    """What the new side is held to."""
+    if old.release == new.release:
+        return old.baseline
+    results = [
+        r for r in old.answers.results if r.id in old.results or not _is_retired(r.id, old, new)
+    ]
+    return replace(old.answers, results=results)
+
+
+def _used(column: Timeline) -> list[StoredRun]:
+    return [entry for entry in column.entries if entry in column.witnesses]
+
+
+def _reading_order(column: Column) -> tuple[object, ...]:
+    environment = column.new or column.old
+    assert environment is not None
+    release = release_order(environment.channel or environment.release)
+    return release, environment.device != "cpu", hardware_of(environment), environment.torch
+
+
+def _version(environment: Environment) -> str:
+    if environment.channel in (None, environment.torch):
+        return environment.torch
+    return f"{environment.channel} ({environment.torch})"
+
+
+def _name(old: Timeline | None, new: Timeline) -> str:
+    if not old or (old.release == new.release and not new.results):
+        return column_name(new.environment)
+    name = column_name(new.environment)
+    if old.hardware != new.hardware:
+        return f"{column_name(old.environment)} -> {name}"
+    if old.environment.torch != new.environment.torch:
+        return name.replace("torch", f"torch {_version(old.environment)} ->", 1)
+    return name

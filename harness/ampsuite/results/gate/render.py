@@ -1,0 +1,265 @@
+"""A comparison as text, Markdown or JSON."""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ampsuite.results.gate.accepted import Accepted
+from ampsuite.results.gate.change import HEADINGS, Change, Column, Kind, Speed
+from ampsuite.results.gate.gate import Gate, Group
+from ampsuite.results.gate.slowdowns import SpeedFlag
+from ampsuite.results.gate.wording import counted, one_line
+from ampsuite.results.history.problems import is_profile, started
+from ampsuite.results.history.timeline import StoredRun, hardware_of
+from ampsuite.results.records.credentials import without_credentials
+
+# GitHub drops a job summary that is over 1 MB.
+_MARKDOWN_ROWS = 40
+# These can run to hundreds, and call for no action unless they fail.
+_ONLY_COUNTED: tuple[Kind, ...] = ("supported", "added")
+_GROUPS: dict[Group, str] = {
+    "blocks": "What blocks",
+    "better": "What got better",
+    "rest": "The rest",
+    "accepted": "Accepted",
+}
+_STALE = "Stale: accepted, and not found"
+
+_Section = tuple[str, list[tuple[Column, Change]]]  # its heading, and the changes that it lists
+
+
+def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
+    """The plain answer, then what qualifies it. `names` stand in for those of the two releases."""
+    open_changes = [change for _, change in gate.entries() if not change.accepted]
+    blocking = sum(gate.group(change) == "blocks" for change in open_changes)
+    move = _move(gate, names)
+    if gate.answer == "no":
+        harm = f"block{'s' * (blocking == 1)} {move}" if move else "to look into"
+        lines = [f"No: {counted(blocking, 'change')} {harm}."]
+    elif gate.answer == "unknown":
+        lines = ["No answer: some of what was expected was not seen."]
+    else:
+        in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in open_changes)
+        yes = "Yes, in the part that could be compared" if in_part else "Yes"
+        lines = [f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."]
+    passing = [change for change in open_changes if gate.group(change) != "blocks"]
+    if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
+        lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
+    if newly_seen := sum(map(_is_new_failure, passing)):
+        lines.append(f"Known failures that the old side did not run: {newly_seen}, listed below.")
+    lines += speed_lines(gate)
+    if unreviewed := [change for change in passing if change.kind == "unreviewed"]:
+        arrived = sum(change.old == "absent" for change in unreviewed)
+        only_new = f", {arrived} of them only on the new side" * bool(arrived)
+        lines.append(f"Unreviewed: {counted(len(unreviewed), 'finding')} of the sweep{only_new}.")
+    if gate.answer == "yes" and not gate.passes and not gate.fail_on:
+        lines.append("The exit status is 1 for any finding. `--fail-on blocking` passes these.")
+    if gate.stale:
+        lines.append(f"Stale: {counted(len(gate.stale), 'accepted change')} did not occur.")
+    if gate.unbounded:
+        lines.append(
+            f"Accepted at any size: {counted(len(gate.unbounded), 'change')}. "
+            "`--write-accepted` gives each entry the size that it has now."
+        )
+    return lines
+
+
+def speed_lines(gate: Gate) -> list[str]:
+    """Where speed was compared and where it was not. Emulation is named only if all is emulated."""
+    asked = [(column.new, column.speed) for column in gate.columns if column.new and column.speed]
+    real = [(new, speed) for new, speed in asked if not is_profile(new)]
+    places: dict[Speed, list[str]] = defaultdict(list)
+    for new, speed in real or asked[:1]:
+        places[speed].append(code(hardware_of(new)) if real else "")
+    lines = [speed_sentence(s, ", ".join(dict.fromkeys(names))) for s, names in places.items()]
+    if names := [c.id for _, c in gate.entries() if c.kind == "suspected" and not c.accepted]:
+        lines.append(f"Suspected to be slower: {code(', '.join(dict.fromkeys(names)))}.")
+    return lines
+
+
+def speed_sentence(speed: Speed, hardware: str = "") -> str:
+    where = f" on {hardware}" if hardware else ""
+    if not speed.timed and not speed.left_out:
+        return f"Speed was not compared{where}: {speed.why_not}."
+    timed = f"was compared{where} for {counted(speed.timed, 'workload')}"
+    parts = [f"Speed {timed if speed.timed else f'was not compared{where}'}."]
+    return " ".join(parts + [f"{why}: {code(names)}." for why, names in speed.left_out])
+
+
+def _is_new_failure(change: Change) -> bool:
+    return change.kind in _ONLY_COUNTED and change.new == "reproduced"
+
+
+def as_text(gate: Gate) -> str:
+    lines = [*answer(gate), ""]
+    for title, sections in groups(gate):
+        lines.append(f"== {title} ==")
+        for heading, entries in sections:
+            lines.append(heading)
+            shown = None
+            for column, change in entries:
+                if column is not shown:
+                    shown = column
+                    lines.append(f"  {one_line(column.name)}")
+                if change.id:
+                    lines.append(f"    {one_line(change.id)}: {transition(change)}".rstrip())
+                if detail := change.accepted or change.detail:
+                    lines.append(f"    {'  ' * bool(change.id)}{one_line(detail, 900)}")
+            lines.append("")
+    if gate.stale:
+        lines += [f"== {_STALE} ==", *(f"  {stale_line(entry)}" for entry in gate.stale), ""]
+    if used := _records(gate):
+        lines += ["== Records used ==", *(f"  {one_line(each, 900)}" for each in used), ""]
+    return "\n".join([*lines, tally(gate)])
+
+
+def as_markdown(gate: Gate) -> str:
+    first, *notes = answer(gate)
+    lines = [f"## {first}", "", " ".join([f"{tally(gate)}.", *notes])]
+    for title, sections in groups(gate):
+        lines += ["", f"### {title}"]
+        for heading, entries in sections:
+            lines += ["", f"#### {heading}"]
+            if entries:
+                lines += ["", "| Column | Result | Verdict | Detail |", "| --- | --- | --- | --- |"]
+            for column, change in entries[:_MARKDOWN_ROWS]:
+                detail = code(change.accepted or change.detail)
+                cells = (code(column.name), code(change.id), transition(change), detail)
+                lines.append(f"| {' | '.join(cells)} |")
+            lines += _left_out(len(entries))
+    for title, items in (
+        (_STALE, [*map(stale_line, gate.stale)]),
+        ("Records used", _records(gate)),
+    ):
+        if items:
+            lines += ["", f"### {title}", "", *(f"- {code(i)}" for i in items[:_MARKDOWN_ROWS])]
+            lines += _left_out(len(items))
+    return "\n".join(lines)
+
+
+def speed_flags_as_markdown(flags: Sequence[SpeedFlag]) -> str:
+    lines = [f"### Speed and memory ({len(flags)})", ""]
+    lines += ["| Flag | Column | Workload | Run of | Seen | To confirm it |", "| --- " * 6 + "|"]
+    for each in flags[:_MARKDOWN_ROWS]:
+        cells = (
+            *(each.kind.capitalize(), code(each.column.name), code(each.workload)),
+            *(f"{started(each.run):%Y-%m-%d}", code(each.seen), code(each.command)),
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    more = len(flags) - _MARKDOWN_ROWS
+    return "\n".join(lines + ["", f"And {more} more."] * (more > 0))
+
+
+def as_json(gate: Gate) -> str:
+    changes = [
+        {
+            "column": column.name,
+            **dataclasses.asdict(change),
+            "detail": without_credentials(change.detail),  # an older record may hold one
+            "failure": without_credentials(change.failure),
+            "finding": change.finding,
+            "group": gate.group(change),
+            "fails": gate.fails(change),
+        }
+        for column, change in gate.entries()
+    ]
+    data = {
+        "answer": gate.answer,
+        "passes": gate.passes,
+        "findings": gate.findings,
+        "columns": [column.name for column in gate.columns],
+        "changes": changes,
+        "speed": [
+            {
+                "column": column.name,
+                "compared": bool(speed.timed),
+                "workloads": speed.timed,
+                "detail": speed_sentence(speed),
+            }
+            for column in gate.columns
+            if (speed := column.speed)
+        ],
+        "stale": list(map(dataclasses.asdict, gate.stale)),
+        "records": [str(entry.path) for entry in _sources(gate)],
+    }
+    return json.dumps(data, indent=2)
+
+
+def code(text: str) -> str:
+    """A span for a Markdown table, in which no link, tag or mention comes alive."""
+    shown = re.sub(r"\\*\|", r"\\|", one_line(text, 500).replace("`", "'"))
+    return f"`{shown}`" if shown else ""
+
+
+def transition(change: Change) -> str:
+    if not (change.old or change.new):
+        return ""
+    verdicts = f"{change.old or 'no result'} -> {change.new or 'no result'}"
+    if change.old == change.new:
+        verdicts = str(change.new)
+    return f"{verdicts} ({', '.join(marks(change))})" if marks(change) else verdicts
+
+
+def marks(change: Change) -> list[str]:
+    return ["known for these releases"] * change.known + ["emulated"] * change.emulated
+
+
+def stale_line(entry: Accepted) -> str:
+    place = f"torch {entry.torch or '(any)'} on {entry.hardware or 'any hardware'}"
+    return one_line(f"{entry.id}: {entry.kind}, {place}: {entry.reason}", 400)
+
+
+def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
+    found: dict[tuple[Group, Kind], list[tuple[Column, Change]]] = defaultdict(list)
+    for column, change in gate.entries():
+        found[gate.group(change), change.kind].append((column, change))
+    for group, title in _GROUPS.items():
+        sections: list[_Section] = []
+        for kind, heading in HEADINGS.items():
+            entries = found[group, kind]
+            only_counted = kind in _ONLY_COUNTED and group != "blocks"
+            if failing := [each for each in entries if only_counted and _is_new_failure(each[1])]:
+                sections.append((f"{heading}, with a known failure ({len(failing)})", failing))
+            if count := len(entries) - len(failing):
+                sections.append((f"{heading} ({count})", [] if only_counted else entries))
+        if sections:
+            yield title, sections
+
+
+def _move(gate: Gate, names: tuple[str, str] | None) -> str:
+    """Empty unless one release is compared with one other."""
+    pairs = {(c.old.release, c.new.release) for c in gate.columns if c.old and c.new}
+    old, new = pairs.pop() if len(pairs) == 1 else ("", "")
+    shown = names or (plain(old), plain(new))
+    return "the move from torch {} to {}".format(*shown) if old != new else ""
+
+
+def plain(version: str) -> str:
+    """A version comes from a record, and goes into Markdown outside a code span."""
+    return re.sub(r"[^\w. ]", "?", version)
+
+
+def _sources(gate: Gate) -> list[StoredRun]:
+    return list({e.path: e for column in gate.columns for e in column.sources if e.path}.values())
+
+
+def _records(gate: Gate) -> list[str]:
+    return [
+        f"{entry.path}{' (shipped with ampsuite)' * entry.shipped}"
+        f"{' (undated, or dated in the future)' * entry.misdated}"
+        for entry in _sources(gate)
+    ]
+
+
+def _left_out(count: int) -> list[str]:
+    more = count - _MARKDOWN_ROWS
+    return ["", f"And {more} more: text and JSON list them all."] if more > 0 else []
+
+
+def tally(gate: Gate) -> str:
+    findings = counted(gate.findings, "finding") if gate.findings else "No findings"
+    accepted = sum(bool(change.accepted) for _, change in gate.entries())
+    columns = sum(bool(column.old or column.new) for column in gate.columns)
+    return f"{findings} in {counted(columns, 'column')}{f', {accepted} accepted' * bool(accepted)}"

@@ -1,0 +1,95 @@
+"""Failure texts, made fit to compare and to print."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+
+from ampsuite.common.files import strip_colour
+from ampsuite.results.records.credentials import without_credentials
+from ampsuite.results.records.model import Result
+
+_PATH = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|\.{1,2}|~)?(?:[/\\][^\s/\\'":,()]+)+[/\\]?""")
+# Digits inside a name stay: float16 and float32 are different failures.
+_NUMBER = re.compile(r"(?<!\w)(?:0x[0-9a-fA-F]+|[-+]?\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?(?:\+\w+)?)")
+
+_FIGURE = r"[-+]?(?:\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?|(?:nan|inf)\b)"
+_MEASUREMENT = re.compile(rf"(?<![\w.])({_FIGURE})", re.IGNORECASE)
+_FINAL_LOSS = re.compile(rf"\bloss {_FIGURE} to ({_FIGURE})")
+# These numbers say where something happened, and not how large it was.
+_POSITION = re.compile(r"(?:index|line|pid|port|process) \(?[\d, ]+|<path>:\d+|0x\w+", re.I)
+_COMPARED = re.compile(r"\b(?:against|vs|versus|not|but|expected|got|instead|should)\b|[!=]=")
+_SAME_SIZE = 3  # the factor by which an error may grow
+_LARGEST = 1e300  # JSON has no infinity
+
+
+@functools.lru_cache(maxsize=1024)
+def stable_wording(text: str) -> str:
+    """The text on one line, without its numbers, addresses and paths."""
+    return " ".join(_NUMBER.sub("<n>", _PATH.sub("<path>", strip_colour(text))).split())
+
+
+def failure_of(result: Result) -> str:
+    """How a result fails, in words that stay the same from run to run.
+
+    Older records have neither `raised` nor `symptom`. Their message gives the same words.
+    """
+    if raised := result.raised:
+        text = " ".join(raised.text.split())[:400] or "(no text)"
+        return stable_wording(f"{raised.type}: {text} [in {raised.function}()]")
+    as_expected = result.expected and result.message.startswith(result.expected)
+    return stable_wording(result.symptom or (result.expected if as_expected else result.message))
+
+
+def size_of(result: Result) -> tuple[float, ...]:
+    """How large a failure is, from the measurements that `failure_of` leaves out.
+
+    Of two numbers that the message compares, the gap counts: 1.5 against 1 is far worse than 1.002.
+    """
+    text = strip_colour(result.raised.text if result.raised else result.message)
+    if not result.raised and len(losses := _FINAL_LOSS.findall(text)) == 2:
+        return (_bounded(float(losses[0]) - float(losses[1])),)
+    parts = _MEASUREMENT.split(_POSITION.sub("", _PATH.sub("<path>", text)))
+    numbers = [float(part.replace(",", "")) for part in parts[1::2]]
+    gaps = [
+        a - b
+        for (a, b), between in zip(itertools.pairwise(numbers), parts[2::2], strict=False)
+        if len(numbers) == 2 or _COMPARED.search(between)
+    ]
+    return tuple(map(_bounded, (*numbers, *gaps)))
+
+
+def _bounded(number: float) -> float:
+    return float(f"{abs(number):.3g}") if abs(number) < _LARGEST else _LARGEST
+
+
+def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
+    """Whether an error is no longer of about the size that it had."""
+    if len(was) != len(now):
+        was, now = [max(was, default=0.0)], [max(now, default=0.0)]
+    return any(b > _SAME_SIZE * a for a, b in zip(was, now, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def one_line(text: str, limit: int = 200) -> str:
+    """The start of a text, with no credential in it, and nothing that a terminal would obey."""
+    words = " ".join(strip_colour(text).split())
+    # Searching is slow, so it stops well past the last credential that could be shown.
+    words = without_credentials(words[: limit + 1000]) + "..." * (len(words) > limit + 1000)
+    shown = words[:limit]
+    if not shown.isprintable():
+        shown = "".join(letter if letter.isprintable() else "?" for letter in shown)
+    return shown if len(words) <= limit else f"{shown}..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
+
+
+def memory(size: float) -> str:
+    megabytes = min(size, 2**63) / 2**20
+    return f"{megabytes / 1024:.1f} GiB" if megabytes >= 1024 else f"{rate(megabytes)} MiB"

@@ -1,0 +1,1 @@
+"""Merges records into one history for each environment."""

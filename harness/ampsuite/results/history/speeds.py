@@ -1,0 +1,181 @@
+"""Each workload's figures over the nights, and the rule by which the last of them is suspect."""
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ampsuite.results.history.problems import is_complete
+from ampsuite.results.history.timeline import Timeline, hardware_of, same_machine
+from ampsuite.results.records.model import Environment, Record, Throughput
+
+Measure = Literal["rate", "paced", "speed_up", "memory"]  # attributes of a `Reading`
+
+_PAST_RUNS = 14  # the last figure is held to the median of these
+ENOUGH_RUNS = 7  # to know how steady a series is
+# The least and the most by which a rate has to fall. Noise must not hide a halving.
+_LEAST_DROP, _MOST_DROP = 1.25, 1.5
+_DROP_BESIDE_FP32 = 1.1  # enough, if the ratio to fp32 has fallen too
+_MEMORY_RISE = 1.1
+
+
+class Machine(NamedTuple):
+    is_cpu: bool
+    name: str
+
+
+class Setup(NamedTuple):
+    case: str
+    name: str
+    size: str
+    batch: int
+    threads: int
+    switches: tuple[tuple[str, bool], ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    run: Record
+    figure: Throughput
+    fp32: Throughput | None  # of the same run
+
+    @property
+    def rate(self) -> float:
+        return self.figure.samples_per_s
+
+    @property
+    def times_fp32(self) -> float | None:
+        return self.rate / self.fp32.samples_per_s if self.fp32 else None
+
+    @property
+    def speed_up(self) -> float | None:
+        """`times_fp32`, allowing for a change in the machine's pace between the two timings."""
+        if not (self.fp32 and self.times_fp32):
+            return None
+        paces = _sane(self.figure.yardstick), _sane(self.fp32.yardstick)
+        return self.times_fp32 * (paces[0] / paces[1] if paces[0] and paces[1] else 1)
+
+    @property
+    def paced(self) -> float | None:
+        """Samples in the time of the runner's yardstick."""
+        return _sane(self.rate * self.figure.yardstick)
+
+    @property
+    def memory(self) -> float | None:
+        return _sane(self.figure.peak_memory_bytes)
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    measure: Measure
+    usual: float
+    now: float
+    runs: int  # of which `usual` is the median
+
+
+@dataclass(frozen=True, eq=False)
+class SpeedSeries:
+    """Figures of one column that agree in machine, workload, precision and switches."""
+
+    column: Timeline
+    machine: Machine
+    setup: Setup
+    precision: str
+    readings: list[Reading]  # oldest first
+    standing: bool = True  # no later run has timed the whole suite without it
+
+    @property
+    def latest(self) -> Reading:
+        return self.readings[-1]
+
+    @functools.cached_property
+    def suspicions(self) -> list[Suspicion]:
+        if not self.standing:
+            return []
+        return list(filter(None, (self._slowdown(), self._growth())))
+
+    def _slowdown(self) -> Suspicion | None:
+        rate = self._against_the_past("paced") or self._against_the_past("rate")
+        if rate is None:
+            return None
+        if self._has_dropped(rate):
+            return rate
+        ratio = self._against_the_past("speed_up")
+        slower = rate.usual / rate.now >= _DROP_BESIDE_FP32
+        return ratio if ratio and slower and self._has_dropped(ratio) else None
+
+    def _growth(self) -> Suspicion | None:
+        memory = self._against_the_past("memory")
+        return memory if memory and memory.now / memory.usual >= _MEMORY_RISE else None
+
+    def _past(self, measure: Measure) -> list[float]:
+        values = (getattr(reading, measure) for reading in self.readings[:-1])
+        return list(filter(None, values))[-_PAST_RUNS:]
+
+    def _against_the_past(self, measure: Measure) -> Suspicion | None:
+        past, now = self._past(measure), getattr(self.latest, measure)
+        return Suspicion(measure, statistics.median(past), now, len(past)) if past and now else None
+
+    def _has_dropped(self, seen: Suspicion) -> bool:
+        """By three times the range of its past, in logarithms."""
+        past = self._past(seen.measure)
+        noise = (max(past) / min(past)) ** 3 if len(past) >= ENOUGH_RUNS else _MOST_DROP
+        return seen.usual / seen.now >= min(max(noise, _LEAST_DROP), _MOST_DROP)
+
+
+def machine_of(environment: Environment) -> Machine:
+    if environment.gpu:
+        return Machine(False, hardware_of(environment))
+    if environment.device == "cpu":
+        name = environment.cpu or "a CPU of unrecorded model"
+        # Virtual machines give different processors one name.
+        about = [f"model {environment.cpu_id}"] if environment.cpu_id else []
+        about += [f"native {' '.join(environment.cpu_native)}"] if environment.cpu_native else []
+        name += f" ({', '.join(about)})" if about else ""
+        return Machine(True, f"{name} [{environment.runner}]" if environment.runner else name)
+    return Machine(False, environment.device)
+
+
+def speed_series(columns: Iterable[Timeline]) -> list[SpeedSeries]:
+    return [series for column in columns if not column.is_profile for series in series_of(column)]
+
+
+@functools.lru_cache(maxsize=256)  # the report holds each column to every other
+def series_of(column: Timeline) -> list[SpeedSeries]:
+    timed = [entry for entry in column.entries if entry.record.throughput]
+    # A shipped figure comes from another machine, whatever its processor is called.
+    runs = [entry.record for entry in timed if entry.shipped == timed[-1].shipped]
+    found: dict[tuple[Machine, Setup, str], list[Reading]] = defaultdict(list)
+    standing: set[tuple[Machine, Setup, str]] = set()
+    for run in runs:
+        if is_complete(run):
+            standing.clear()
+        # A record from before processors had an id joins the latest that it may have run on.
+        alike = (r.environment for r in runs[::-1] if same_machine(r.environment, run.environment))
+        machine = machine_of(run.environment if run.environment.cpu_id else next(alike))
+        for (setup, precision), reading in _readings(run).items():
+            key = machine, setup, precision
+            found[key].append(reading)
+            standing.add(key)
+    return [SpeedSeries(column, *key, found[key], key in standing) for key in sorted(found)]
+
+
+def _readings(run: Record) -> dict[tuple[Setup, str], Reading]:
+    figures = {(_setup(f), f.precision): f for f in run.throughput if _sane(f.samples_per_s)}
+    readings = {}
+    for (setup, precision), figure in figures.items():
+        base = figures.get((setup, "fp32")) if precision != "fp32" else None
+        readings[setup, precision] = Reading(run, figure, base)
+    return readings
+
+
+def _setup(f: Throughput) -> Setup:
+    switches = tuple(sorted(f.switches.items()))
+    return Setup(f.case, f.workload or f.case, f.size, f.batch, f.threads, switches)
+
+
+def _sane(value: float) -> float | None:
+    """None for what was not measured, or is too far out to be divided."""
+    return value if 1e-30 < value < 1e30 else None

@@ -1,0 +1,190 @@
+"""The record's fields. One with a default may be missing from a file."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Literal
+
+from ampsuite.results.records.sweep import Sweep
+
+SCHEMA = 1
+
+Verdict = Literal[
+    "reproduced", "absent", "unsupported", "vanished", "regressed", "changed", "fix-broken", "error"
+]
+Evidence = Literal["gpu", "cpu", "emulated"]
+OK_VERDICTS = frozenset({"reproduced", "absent", "unsupported"})
+
+# The id and case of the one result that a run has when its environment is broken.
+ENVIRONMENT = "environment"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str = ""  # "8.0"
+    emulated: bool = False  # a profile, not a GPU
+    kernels: bool | None = None  # None: a CPU-only build does not know
+    native: list[str] = field(default_factory=list)
+    memory_mb: int | None = None
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    torch: str
+    device: str  # "cpu", "cuda", or a profile's name
+    python: str | None = None
+    torchvision: str | None = None
+    torchaudio: str | None = None
+    os: str | None = None
+    cpu: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    arch_flags: list[str] | None = None  # None in a CPU-only build
+    gpu: Gpu | None = None
+    channel: str | None = None  # "latest" or "nightly": one column, whose version moves
+    runner: str | None = None  # a label that keeps two machines with the same GPU apart
+    cpu_native: list[str] | None = None  # the precisions that the processor has in hardware
+    packages: dict[str, str] = field(default_factory=dict)  # a team's requirements, with versions
+    cpu_id: str | None = None  # family and model, since virtual machines give many one name
+
+    @property
+    def release(self) -> str:
+        return self.torch.partition("+")[0]
+
+    @property
+    def hardware(self) -> str:
+        """The device as a column heading. A profile never reads as a GPU."""
+        if self.gpu is None:
+            return self.device
+        return f"{self.device} (emulated)" if self.gpu.emulated else self.gpu.name
+
+
+@dataclass(frozen=True)
+class ScenarioText:
+    doc: str = ""
+    cause: str | None = None
+    broken: str | None = None  # source code; None for a control or an invariant
+    fixed: str = ""  # source code of the fixed form, or of the only one
+    inferred: bool = False  # the source does not prove this cause
+
+
+@dataclass(frozen=True)
+class CaseText:
+    title: str = ""
+    family: str = ""
+    doc: str = ""  # paragraphs of plain text, with `code` in backticks
+    sources: list[str] = field(default_factory=list)  # addresses, or a description
+    scenarios: dict[str, ScenarioText] = field(default_factory=dict)
+    folder: str = ""  # a team's `--cases` folder, from its project's root
+    scripts: str = ""  # packed; `records.scripts` reads them
+
+
+@dataclass(frozen=True)
+class Curve:
+    loss: list[float | None] = field(default_factory=list)  # None: not finite
+    scale: list[float | None] = field(default_factory=list)  # empty without a scaler
+    skipped: list[int] = field(default_factory=list)  # steps, from 0, that moved no weight
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception, in parts, so that no reader has to take a message apart."""
+
+    type: str
+    text: str = ""
+    function: str = ""  # the innermost Python function
+
+
+@dataclass(frozen=True)
+class Result:
+    id: str  # case[scenario], or case[scenario-parameter]
+    case: str
+    verdict: Verdict
+    ok: bool
+    evidence: Evidence
+    message: str = ""  # what was observed, or why the scenario is unsupported
+    scenario: str = ""
+    cause: str | None = None
+    expected: str = ""
+    occurs: bool | None = None  # whether the failure was seen; None if that is unknown
+    unverified: bool = False  # no GPU has confirmed the expectation
+    seconds: float = 0.0
+    notes: dict[str, str] = field(default_factory=dict)  # measurements, which vary between runs
+    facts: dict[str, str] = field(default_factory=dict)  # torch's choices, which compare follows
+    curves: dict[str, Curve] = field(default_factory=dict)  # "broken" and "fixed"
+    raised: Raised | None = None  # the exception that the verdict rests on
+    symptom: str = ""  # or the silent failure that it rests on, free of measurements
+    precision: str = ""  # "fp16", "bf16" or "fp32", where the scenario is run in several
+
+
+@dataclass(frozen=True)
+class Throughput:
+    case: str
+    precision: str
+    samples_per_s: float
+    workload: str = ""
+    size: str = ""
+    batch: int = 0
+    threads: int = 0
+    step_seconds: list[float] = field(default_factory=list)
+    spread: float = 0.0  # interquartile range over the median
+    peak_memory_bytes: int = 0
+    steps_applied: int = 0
+    switches: dict[str, bool] = field(default_factory=dict)  # TF32's and cuDNN's, on a GPU
+    yardstick: float = 0.0  # on a CPU: the seconds of a fixed sum, under the same conditions
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The new side's step time over the base's, for one workload."""
+
+    workload: str
+    verdict: Literal["slower", "faster", "same", "inconclusive", "error"]
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    base_seconds: list[float] = field(default_factory=list)  # one figure for each process
+    new_seconds: list[float] = field(default_factory=list)
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A paired throughput comparison. The record's own environment is the new side."""
+
+    base: Environment
+    ratios: list[Ratio]
+    confidence: float = 0.0
+    margin: float = 0.0
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class Record:
+    environment: Environment
+    results: list[Result]
+    throughput: list[Throughput] = field(default_factory=list)
+    schema: int = SCHEMA
+    ampsuite: str = ""
+    started: str = ""  # ISO 8601, UTC
+    seconds: float = 0.0
+    partial: bool = False  # the run was cut short
+    selection: str = ""  # how the cases were narrowed; empty if they were not
+    too_slow: list[str] = field(default_factory=list)  # ids left out for want of --slow
+    cases: dict[str, CaseText] = field(default_factory=dict)
+    comparison: Comparison | None = None  # set by `ampsuite ab`, whose record has no results
+    not_run: list[str] = field(default_factory=list)  # ids that a partial run never judged
+    sweep: Sweep | None = None
+
+
+def environment_error(environment: Environment, message: str, cause: str | None = None) -> Record:
+    """The record of a column in which no case could run."""
+    evidence: Evidence = "cpu"
+    if environment.device != "cpu":
+        evidence = "gpu" if environment.device == "cuda" else "emulated"
+    result = Result(ENVIRONMENT, ENVIRONMENT, "error", False, evidence, message, cause=cause)
+    return Record(environment, [result], started=now())

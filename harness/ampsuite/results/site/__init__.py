@@ -1,0 +1,1 @@
+"""Merges records into a static site. It imports no torch and no case."""
