@@ -149,7 +149,7 @@ def main() -> int:
         if finished.status != 0:
             failed.append(part)
             outcome = f"FAILED, it {finished.ending}"
-            lines += [] if lines else [finished.last_words]
+            lines += [] if lines else [finished.last_line]
             print(finished.output[-8000:], finished.errors[-4000:], sep="\n")
         heading = f"## {part}: {outcome} ({now()[:10]}, {time.monotonic() - started:.0f} s)"
         section = "\n".join([heading, "", *(f"    {anonymous(line)}" for line in lines)])

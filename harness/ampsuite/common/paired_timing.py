@@ -9,8 +9,10 @@ The audit runs in the user's environment, so this needs only the standard librar
 import functools
 import math
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, median
 from typing import Literal, TypeVar
 
@@ -24,6 +26,7 @@ _BLOCK_SECONDS = {"cpu": 0.012, "cuda": 0.2}
 _MIN_BLOCK_STEPS = {"cpu": 1, "cuda": 8}
 # The share of a process's blocks that is dropped at each end, as disturbed.
 _TRIM = 0.1
+_SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,24 @@ class Interval:
     high: float
 
 
+def seconds_queued() -> float:
+    """How long this thread has waited, ready to run, for a core. Only Linux tells."""
+    return int(_SCHEDULER.read_bytes().split()[1]) / 1e9 if _SCHEDULER.exists() else 0.0
+
+
+def time_block(advance: Callable[[int], object], steps: int, one_thread: bool) -> float:
+    """Seconds a step. `advance` takes that many steps, and returns when the device has finished.
+
+    If all the work is on this thread, its waits for a core are left out. Beside a GPU or other
+    threads, work goes on during those waits, so they count.
+    """
+    queued = seconds_queued if one_thread else lambda: 0.0
+    started, before = time.perf_counter(), queued()
+    advance(steps)
+    waited = queued() - before
+    return max(time.perf_counter() - started - waited, 1e-9) / steps
+
+
 def block_steps(device: str, step_seconds: float) -> int:
     return max(_MIN_BLOCK_STEPS[device], math.ceil(_BLOCK_SECONDS[device] / step_seconds))
 
@@ -55,13 +76,13 @@ def timed_round(sides: Sequence[_Side], time_block: Callable[[_Side], float]) ->
 def summarize(rounds: Sequence[Sequence[float]]) -> list[float]:
     """One step time for each process, from `rounds[round][process]`.
 
-    What a round's blocks have in common is the machine's mood at that moment. It is taken out
-    first, so that a block is trimmed for being odd in its round and not for a slow round.
+    A round's blocks share the machine's load at that moment. That offset is taken out first, so
+    that a block is trimmed for being an outlier in its round, and not for being in a slow round.
     """
     logs = [[math.log(seconds) for seconds in blocks] for blocks in rounds]
-    moods = [median(blocks) for blocks in logs]
-    own = [[each - mood for each in blocks] for blocks, mood in zip(logs, moods, strict=True)]
-    return [math.exp(_trimmed(blocks) + _trimmed(moods)) for blocks in zip(*own, strict=True)]
+    offsets = [median(blocks) for blocks in logs]
+    own = [[each - offset for each in row] for row, offset in zip(logs, offsets, strict=True)]
+    return [math.exp(_trimmed(blocks) + _trimmed(offsets)) for blocks in zip(*own, strict=True)]
 
 
 def _trimmed(values: Sequence[float]) -> float:

@@ -51,7 +51,8 @@ class Finished:
         return ending(self.status)
 
     @property
-    def last_words(self) -> str:
+    def last_line(self) -> str:
+        """The last line of its output that says something, which is usually the error."""
         lines = (self.errors.strip() or self.output.strip()).splitlines()
         # Not a frame, nor a banner such as pytest's "=== no tests ran ===".
         worded = (line for line in lines[::-1] if any(map(str.isalnum, line)) and line[0] != "=")
@@ -79,15 +80,22 @@ def run_child(
 def started(
     command: Sequence[str | Path],
     variables: Mapping[str, str],
-    output: IO[bytes] | int,
-    errors: IO[bytes],
+    output: IO[bytes] | int | None,
+    errors: IO[bytes] | None,
     *,
-    source: int = subprocess.DEVNULL,
+    source: int | None = subprocess.DEVNULL,
     folder: Path | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """A running child. It and all that it started are killed when the block ends."""
     child = subprocess.Popen(
-        command, env=variables, cwd=folder, stdin=source, stdout=output, stderr=errors
+        command,
+        env=variables,
+        cwd=folder,
+        stdin=source,
+        stdout=output,
+        stderr=errors,
+        pass_fds=pass_fds,
     )
     try:
         with dying_with_us(child.pid):

@@ -114,7 +114,7 @@ def execute(
 def failure_of(finished: Finished) -> str:
     if finished.status == 0:
         return ""
-    return f"the run {finished.ending}: {finished.last_words}".removesuffix(": ")
+    return f"the run {finished.ending}: {finished.last_line}".removesuffix(": ")
 
 
 def case_options(own: Sequence[Path]) -> tuple[str, ...]:

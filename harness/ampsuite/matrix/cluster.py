@@ -187,5 +187,5 @@ def _entry(task: Task) -> str:
 def _last_words(folder: Path) -> str:
     for log in folder.glob("*_log.out"):
         with log.open("rb") as file:
-            return Finished(None, end_of(file), "").last_words
+            return Finished(None, end_of(file), "").last_line
     return "it wrote no log; is --out on a file system that the nodes share?"

@@ -69,7 +69,7 @@ def job_states(name: str) -> dict[str, JobState]:
         "squeue", "--all", "--states=all", "--noheader", "--format=%A %T %r", *_mine(name)
     )
     if listing.status != 0:
-        raise Unavailable(f"squeue {listing.ending}: {listing.last_words}")
+        raise Unavailable(f"squeue {listing.ending}: {listing.last_line}")
     rows = (line.split(maxsplit=2) for line in listing.output.splitlines())
     return {row[0]: JobState(*row[1:]) for row in rows if len(row) > 1}
 

@@ -196,7 +196,7 @@ def survey_gpus() -> GpuSurvey:
     probe = run_child(command, child_environment(), seconds=_PROBE_SECONDS)
     if probe.status != 0:
         raise UserError(
-            f"torch could not be asked for its cards: it {probe.ending} ({probe.last_words}). "
+            f"torch could not be asked for its cards: it {probe.ending} ({probe.last_line}). "
             "--device cpu does not ask."
         )
     answer = json.loads(probe.output.splitlines()[-1])

@@ -1,49 +1,62 @@
-"""Two real processes in one process group, started once and shared by all rank scenarios."""
+"""Two real processes in one process group, started once and shared by all distributed scenarios."""
 
+import datetime
 import os
-import pickle
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from ampsuite.case.trace import Failure, Trace
 from ampsuite.common.paths import child_environment
-from ampsuite.common.processes import kill_tree
+from ampsuite.common.remote import Remote, RemoteError
 from ampsuite.runner.loading import Trial
 from ampsuite.runner.machine import ALL_GPUS
+
+
+class Rank:
+    """Lives in a rank's own process."""
+
+    def __init__(self, backend: str, store: str, rank: int) -> None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        torch.set_num_threads(1)
+        torch.distributed.init_process_group(
+            backend, store, datetime.timedelta(seconds=60), world_size=2, rank=rank
+        )
+
+    def observe(self, *request: Any) -> Trace:
+        from ampsuite.runner.execute import observe_form
+
+        return observe_form(*request)
 
 
 class Pair:
     def __init__(self, device: str) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="ampsuite-ranks-")
-        cards = os.environ.get(ALL_GPUS, "").split(",")
-        backend = "nccl" if device == "cuda" and len(cards) >= 2 else "gloo"
+        gpus = os.environ.get(ALL_GPUS, "").split(",")
+        backend = "nccl" if device == "cuda" and len(gpus) >= 2 else "gloo"
         store = (Path(self.folder.name) / "store").as_uri()
-        self.processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "ampsuite.runner.rank_main", backend, store, str(rank)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                cwd=self.folder.name,
-                env=child_environment(
-                    **({"CUDA_VISIBLE_DEVICES": cards[rank]} if backend == "nccl" else {})
+        self.ranks = [
+            Remote(
+                *(sys.executable, f"{__name__}:Rank", backend, store, rank),
+                folder=Path(self.folder.name),
+                variables=child_environment(
+                    **({"CUDA_VISIBLE_DEVICES": gpus[rank]} if backend == "nccl" else {})
                 ),
             )
             for rank in range(2)
         ]
 
     def ask(self, request: tuple[Trial, str, str, str | None, int]) -> list[Trace]:
-        for process in self.processes:
-            assert process.stdin is not None
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
-        return [pickle.load(process.stdout) for process in self.processes if process.stdout]
+        for rank in self.ranks:
+            rank.send("observe", *request)
+        return [rank.receive() for rank in self.ranks]
 
     def close(self) -> None:
-        for process in self.processes:
-            kill_tree(process.pid)
-            process.communicate()
+        for rank in self.ranks:
+            rank.close()
         self.folder.cleanup()
 
 
@@ -56,9 +69,9 @@ def observe_form(trial: Trial, form: str, device: str, profile: str | None, seed
         _pairs[device] = Pair(device)
     try:
         first, second = _pairs[device].ask((trial, form, device, profile, seed))
-    except (EOFError, OSError, pickle.UnpicklingError):
+    except RemoteError as error:
         stop()
-        return Trace(failure=Failure(("RuntimeError",), "a rank died", form, fatal=True))
+        return Trace(failure=Failure(("RuntimeError",), f"a rank died: {error}", form, fatal=True))
     except BaseException:
         stop()
         raise

@@ -49,7 +49,7 @@ def measure_throughput(
                 break
     timing = _read(log, device)
     if not (scratch / FINISHED).exists():
-        reason = f"the timing process {process.ending}: {process.last_words}"
+        reason = f"the timing process {process.ending}: {process.last_line}"
         timing.errors.append(_error("throughput", "throughput", device, reason))
     return timing
 

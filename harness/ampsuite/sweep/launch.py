@@ -79,7 +79,7 @@ def run(
             command, {**child_environment(), **_VARIABLES, **variables[0], **cache}
         )
         if not answer.exists():
-            problem = f"the sweep {finished.ending}: {finished.last_words}"
+            problem = f"the sweep {finished.ending}: {finished.last_line}"
             return Sweep(list(modes), [], problems=[problem], selection=selection)
         release, found = json.loads(answer.read_bytes())
     sweep = dataclasses.replace(decode(Sweep, found), seconds=round(time.monotonic() - started, 1))

@@ -91,5 +91,5 @@ class Process:
 
     def _cause_of_death(self) -> str:
         finished = Finished(self._child.wait(), "", end_of(self._log))
-        said = f" after printing {finished.last_words[:200]!r}" if finished.last_words else ""
+        said = f" after printing {finished.last_line[:200]!r}" if finished.last_line else ""
         return f"the process {finished.ending}{said}"

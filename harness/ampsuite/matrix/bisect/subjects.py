@@ -115,7 +115,7 @@ class FindingSubject(ScriptSubject):
     def _behaviour(self, finished: Finished, raised: Raised | None) -> tuple[str, str]:
         if finished.status == 0:
             return "behaves correctly", "behaves correctly"
-        detail = finished.last_words if finished.status == 1 else finished.ending
+        detail = finished.last_line if finished.status == 1 else finished.ending
         return "shows the bug", f"shows the bug: {detail}".removesuffix(": ")
 
 
@@ -127,7 +127,7 @@ def _setting(prepared: Prepared, empty_folder: Path) -> str:
     command: list[str | Path] = [prepared.python, "-c", _ABOUT]
     about = run_child(command, prepared.variables, folder=empty_folder, seconds=600)
     if about.status != 0:
-        raise Unavailable(f"torch does not import: {about.last_words or about.ending}")
+        raise Unavailable(f"torch does not import: {about.last_line or about.ending}")
     return about.output.splitlines()[-1]
 
 

@@ -68,7 +68,7 @@ def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) 
         version, abi, packages, *editable = json.loads(finished.output.splitlines()[-1])
     except (ValueError, TypeError, IndexError):
         raise Unavailable(
-            f"{given} is not a working Python: it {finished.ending}. {finished.last_words}".strip()
+            f"{given} is not a working Python: it {finished.ending}. {finished.last_line}".strip()
         ) from None
     if Version(version.rstrip("+")).release < OLDEST_PYTHON.release:
         raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
