@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ampsuite.common.gpus import Card
+from ampsuite.common.gpus import GpuType
 from ampsuite.compat import tolerances
 from ampsuite.compat.api import grad_scaler
 
@@ -37,7 +37,7 @@ class Run:
     scaling: bool = True
     variant: str = ""
     steps: int = 32
-    card: Card | None = None
+    card: GpuType | None = None
     real_gpu: bool = False
     full_size: bool = False  # set for throughput on a GPU
     batch_size: int | None = None  # set for throughput

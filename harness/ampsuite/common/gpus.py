@@ -10,28 +10,28 @@ from ampsuite.errors import UserError
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuType:
     name: str
     capability: tuple[int, int]
 
 
 PROFILES = {
-    "k80": Card("Tesla K80", (3, 7)),
-    "p100": Card("Tesla P100", (6, 0)),
-    "v100": Card("Tesla V100", (7, 0)),
-    "t4": Card("Tesla T4", (7, 5)),
-    "a100": Card("NVIDIA A100", (8, 0)),
-    "l4": Card("NVIDIA L4", (8, 9)),
-    "h100": Card("NVIDIA H100", (9, 0)),
-    "b200": Card("NVIDIA B200", (10, 0)),
+    "k80": GpuType("Tesla K80", (3, 7)),
+    "p100": GpuType("Tesla P100", (6, 0)),
+    "v100": GpuType("Tesla V100", (7, 0)),
+    "t4": GpuType("Tesla T4", (7, 5)),
+    "a100": GpuType("NVIDIA A100", (8, 0)),
+    "l4": GpuType("NVIDIA L4", (8, 9)),
+    "h100": GpuType("NVIDIA H100", (9, 0)),
+    "b200": GpuType("NVIDIA B200", (10, 0)),
 }
 PRECISIONS = ("fp16", "bf16", "fp32")
 NO_NATIVE_BF16 = "this GPU has no native bf16"
 # Not a GPU: under this profile every case runs on the CPU by CUDA's rules.
-REHEARSAL = "cuda-rules"
+CUDA_RULES = "cuda-rules"
 FIRST_EMULATED_RELEASE = "2.4"
-EMULATED_GPU = Card("Emulated CUDA device", (8, 0))
-ANY_PROFILE = {**PROFILES, REHEARSAL: EMULATED_GPU}
+EMULATED_GPU = GpuType("Emulated CUDA device", (8, 0))
+ANY_PROFILE = {**PROFILES, CUDA_RULES: EMULATED_GPU}
 
 
 def parse_profiles(text: str) -> list[str]:
@@ -40,7 +40,7 @@ def parse_profiles(text: str) -> list[str]:
     if "all" in names:
         names = [*PROFILES, *(name for name in names if name not in (*PROFILES, "all"))]
     if not names or any(name not in ANY_PROFILE for name in names):
-        choices = ", ".join([*PROFILES, "all", REHEARSAL])
+        choices = ", ".join([*PROFILES, "all", CUDA_RULES])
         raise UserError(f"unknown GPU profile in {text!r}; choose from {choices}")
     return names
 
@@ -59,7 +59,7 @@ def cpu_precisions(flags: Iterable[str]) -> list[str]:
     return ["fp32", *(name for name, any_of in needed.items() if any_of & set(flags))]
 
 
-def about_the_processor(key: str) -> str | None:
+def cpu_info(key: str) -> str | None:
     with contextlib.suppress(OSError):
         if line := re.search(rf"^(?:{key})\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
             return line[1]
@@ -67,7 +67,7 @@ def about_the_processor(key: str) -> str | None:
 
 
 def native_on_the_cpu() -> list[str] | None:
-    flags = about_the_processor("flags|Features")
+    flags = cpu_info("flags|Features")
     return None if flags is None else cpu_precisions(flags.split())
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ampsuite.common.gpus import FIRST_EMULATED_RELEASE, REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES, FIRST_EMULATED_RELEASE
 from ampsuite.common.releases import CHANNELS, release_names, release_order
 from ampsuite.common.settings import load_settings
 from ampsuite.errors import UserError
@@ -45,7 +45,7 @@ def jobs(gpu_runners: str, nightly_index: str, releases: str) -> list[dict[str, 
     planned = _jobs_on("cpu", names, {**hosted, "label": ""})
     for job in planned:
         if job["profiles"] and release_order(job["torch"]) >= release_order(FIRST_EMULATED_RELEASE):
-            job["profiles"] += f",{REHEARSAL}"
+            job["profiles"] += f",{CUDA_RULES}"
     for label, chosen in _releases_by_label(gpu_runners, names).items():
         gpu = {"runner": ["self-hosted", label], "device": "cuda", "profiles": "", "label": label}
         planned += _jobs_on(f"gpu-{label}", chosen, gpu)

@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from ampsuite.common.gpus import (
     ANY_PROFILE,
-    REHEARSAL,
-    about_the_processor,
+    CUDA_RULES,
+    cpu_info,
     holds_kernels,
     native_on_the_cpu,
     native_precisions,
@@ -41,9 +41,9 @@ def describe_host(device: str) -> Environment:
         torchvision=installed("torchvision"),
         torchaudio=installed("torchaudio"),
         os=f"{platform.system()} {platform.machine()}",
-        cpu=about_the_processor("model name") or platform.processor() or platform.machine(),
+        cpu=cpu_info("model name") or platform.processor() or platform.machine(),
         cpu_native=native_on_the_cpu(),
-        cpu_id="-".join(filter(None, map(about_the_processor, _CPU_ID))) or None,
+        cpu_id="-".join(filter(None, map(cpu_info, _CPU_ID))) or None,
     )
 
 
@@ -79,7 +79,9 @@ def describe_environment(device: str) -> Environment:
 
 def with_profile(environment: Environment, profile: str) -> Environment:
     card = ANY_PROFILE[profile]
-    gpu = _gpu(card.name, card.capability, None if profile == REHEARSAL else environment.arch_flags)
+    gpu = _gpu(
+        card.name, card.capability, None if profile == CUDA_RULES else environment.arch_flags
+    )
     return dataclasses.replace(
         environment, device=profile, gpu=dataclasses.replace(gpu, emulated=True)
     )

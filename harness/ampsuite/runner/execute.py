@@ -13,7 +13,7 @@ from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, 
 from ampsuite.case.run import DTYPES
 from ampsuite.case.trace import Trace, show
 from ampsuite.causes.recorded import known_bug
-from ampsuite.common.gpus import PROFILES, REHEARSAL, Card
+from ampsuite.common.gpus import CUDA_RULES, PROFILES, GpuType
 from ampsuite.common.paths import is_built_in
 from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.compat.emulation.whole import emulated_cuda
@@ -45,17 +45,17 @@ def new_run(
     trial: Trial, device: str, profile: str | None = None, fp32: bool = False, seed: int = 0
 ) -> Run:
     spec = trial.spec
-    device = "cuda" if profile == REHEARSAL else device_for(trial, device)
+    device = "cuda" if profile == CUDA_RULES else device_for(trial, device)
     run = Run(device, amp_dtype(device), True, trial.variant, spec.steps, seed=seed)
     run.precision = trial.precision
     if fp32 or run.without_fp16:
         run.dtype, run.scaling = DTYPES["fp32" if fp32 else trial.precision], False
-    if profile == REHEARSAL:
+    if profile == CUDA_RULES:
         run.emulated = True
         return run
     real = None
     if device == "cuda" and (capability := nvidia_capability()):
-        real = Card(torch.cuda.get_device_name(), capability)
+        real = GpuType(torch.cuda.get_device_name(), capability)
     card = PROFILES.get(profile or spec.card or "", real)
     if real is not None and card is not None and real.capability == card.capability:
         card = real
@@ -106,7 +106,7 @@ def observe_form(
 
 
 def _rules_of(profile: str | None) -> contextlib.AbstractContextManager[None]:
-    return emulated_cuda() if profile == REHEARSAL else contextlib.nullcontext()
+    return emulated_cuda() if profile == CUDA_RULES else contextlib.nullcontext()
 
 
 def _why_not_rehearsed(trial: Trial, run: Run) -> str | None:
@@ -125,7 +125,7 @@ def execute(trial: Trial, device: str, profile: str | None = None) -> Result:
 
 def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0) -> "Attempt":
     made = Attempt(trial, new_run(trial, device, profile, seed=seed))
-    why_not = _why_not_rehearsed if profile == REHEARSAL else why_unsupported
+    why_not = _why_not_rehearsed if profile == CUDA_RULES else why_unsupported
     made.unsupported = why_not(trial, made.run)
     observer = ranks.observe_form if trial.spec.ranks else observe_form
     for form in [] if made.unsupported else forms_of(trial):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ampsuite.common.gpus import FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES, REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES, FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES
 from ampsuite.common.paths import is_built_in
 from ampsuite.results.history.problems import GPU_UNSUPPORTED
 from ampsuite.results.records.model import Environment, Result
@@ -27,9 +27,9 @@ def runs_for(trial: "Trial", profiles: list[str]) -> dict[str | None, list[str]]
     gpus = [name for name in profiles if name in PROFILES]
     if trial.spec.card:
         return {name: [name] for name in gpus if trial.spec.card in (ANY_CARD, name)}
-    runs: dict[str | None, list[str]] = {REHEARSAL: [REHEARSAL]} if REHEARSAL in profiles else {}
+    runs: dict[str | None, list[str]] = {CUDA_RULES: [CUDA_RULES]} if CUDA_RULES in profiles else {}
     if gpus and is_built_in(trial.path) and trial.case in FORUM_CASES:
-        rules = REHEARSAL if at_least(FIRST_EMULATED_RELEASE) else None
+        rules = CUDA_RULES if at_least(FIRST_EMULATED_RELEASE) else None
         runs[rules] = [*runs.get(rules, []), *gpus]
     return runs
 

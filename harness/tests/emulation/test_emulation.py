@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ampsuite.common.gpus import REHEARSAL, parse_profiles
+from ampsuite.common.gpus import CUDA_RULES, parse_profiles
 from ampsuite.common.paths import cases_root
 from ampsuite.compat.api import at_least
 from ampsuite.compat.cuda import on_fake_cuda
@@ -164,12 +164,12 @@ def test_an_old_torch_is_refused(monkeypatch):
     ],
 )
 def test_a_rehearsal_is_never_gpu_evidence(file, verdict):
-    result = execute(next(iter(trials(cases_root() / file))), "cpu", REHEARSAL)
+    result = execute(next(iter(trials(cases_root() / file))), "cpu", CUDA_RULES)
     assert (result.verdict, result.evidence) == (verdict, "emulated")
 
 
 def test_the_rehearsal_is_not_one_of_all_the_cards():
-    assert parse_profiles(f"all,{REHEARSAL}") == [*parse_profiles("all"), REHEARSAL]
+    assert parse_profiles(f"all,{CUDA_RULES}") == [*parse_profiles("all"), CUDA_RULES]
 
 
 def test_the_doctor_runs_a_posted_script_and_says_that_it_is_emulated(tmp_path):

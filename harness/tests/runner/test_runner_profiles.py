@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ampsuite.case import CORRECT, Run
-from ampsuite.common.gpus import PRECISIONS, PROFILES, REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES, PRECISIONS, PROFILES
 from ampsuite.results.records.model import Environment, Result
 from ampsuite.results.table.model import FORUM_CASES
 from ampsuite.runner.environment import with_profile
@@ -23,7 +23,7 @@ def test_each_forum_scenario_has_a_failure_to_look_for_in_each_precision(case):
     assert {trial.precision for trial in failures} == set(PRECISIONS)
 
 
-@pytest.mark.parametrize(("release", "rules"), [("2.3.1", None), ("2.4.1", REHEARSAL)])
+@pytest.mark.parametrize(("release", "rules"), [("2.3.1", None), ("2.4.1", CUDA_RULES)])
 def test_the_profiles_share_one_run(monkeypatch, release, rules):
     monkeypatch.setattr("torch.__version__", release)
     shared = TRIALS["meta-learning[in-place-inner-step-bf16]"]

@@ -50,5 +50,5 @@ def machinery_of(device: torch.device) -> Machinery:
         capability = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
         return Machinery("cuda", name, gpus.native_precisions(capability), capability)
-    name = gpus.about_the_processor("model name") or platform.machine()
+    name = gpus.cpu_info("model name") or platform.machine()
     return Machinery("cpu", name, gpus.native_on_the_cpu())

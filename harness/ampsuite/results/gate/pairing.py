@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ampsuite.common.gpus import REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES
 from ampsuite.common.releases import last_with_kernels, release_order
 from ampsuite.results.gate.change import Change, Column, Speed, as_change, in_order
 from ampsuite.results.gate.difference import differences
@@ -58,7 +58,7 @@ def compare_timelines(
 
     def is_extra(column: Timeline) -> bool:
         """It adds to the answer where both sides have it, and no answer depends on it."""
-        unasked = column.is_shipped or column.environment.device == REHEARSAL
+        unasked = column.is_shipped or column.environment.device == CUDA_RULES
         return is_move and really_ran and unasked
 
     columns = []

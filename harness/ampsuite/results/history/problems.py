@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Literal
 
 from ampsuite.causes import FAMILIES
-from ampsuite.common.gpus import REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES
 from ampsuite.common.paths import case_files, case_id
 from ampsuite.results.records.model import ENVIRONMENT, Environment, Record, Result
 
@@ -67,7 +67,7 @@ def is_profile(environment: Environment) -> bool:
 
 def is_gpu_profile(environment: Environment) -> bool:
     """Such a profile runs a few cases. The rehearsal of CUDA's rules runs them all."""
-    return is_profile(environment) and environment.device != REHEARSAL
+    return is_profile(environment) and environment.device != CUDA_RULES
 
 
 def lacks_kernels(environment: Environment) -> bool:

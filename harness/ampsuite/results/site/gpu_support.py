@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ampsuite.common.gpus import PROFILES, REHEARSAL, holds_kernels, native_precisions
+from ampsuite.common.gpus import CUDA_RULES, PROFILES, holds_kernels, native_precisions
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.addresses import slug
@@ -48,7 +48,7 @@ def build_gpu_support(columns: list[Timeline]) -> GpuSupport:
             known = holds_kernels(flags, card.capability) if flags else None
             cards[True, key].kernels[version] = known
     for environment in environments:
-        if (gpu := environment.gpu) and environment.device != REHEARSAL:
+        if (gpu := environment.gpu) and environment.device != CUDA_RULES:
             row = cards.setdefault(
                 (gpu.emulated, environment.device if gpu.emulated else gpu.name),
                 GpuRow(gpu.name, gpu.capability, gpu.native, gpu.emulated),

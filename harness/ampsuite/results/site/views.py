@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from ampsuite.common.gpus import PRECISIONS, REHEARSAL
+from ampsuite.common.gpus import CUDA_RULES, PRECISIONS
 from ampsuite.results.gate.wording import one_line, rate
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
@@ -104,7 +104,7 @@ class Views:
         groups = list(table.by_hardware.values()) if table.cases else []
         if any(column.is_gpu_profile for column in table.columns):
             # The profiles already say what the run under CUDA's rules says.
-            groups = [group for group in groups if group[0].environment.device != REHEARSAL]
+            groups = [group for group in groups if group[0].environment.device != CUDA_RULES]
         # Hardware that ran none of the table's cases would give an empty page.
         columns = {
             column

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from ampsuite.case import CORRECT, Invariant, Outcome, Raises, Run, Scenario, Symptom, needs
 from ampsuite.case.spec import Need, Spec
-from ampsuite.common.gpus import Card
+from ampsuite.common.gpus import GpuType
 from ampsuite.common.paths import is_built_in
 from ampsuite.common.releases import RELEASES
 from ampsuite.runner.loading import Trial
@@ -38,7 +38,7 @@ def running_release() -> str:
     return Version(str(torch.__version__)).base_version
 
 
-def spans(trial: Trial, card: Card | None) -> list[Span]:
+def spans(trial: Trial, card: GpuType | None) -> list[Span]:
     """From what the case expects, which each run of the matrix holds to what torch does."""
     spec = trial.spec
     on_cuda = isinstance(spec, Scenario) and spec.expect is CORRECT and bool(spec.on_cuda)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ampsuite.common.gpus import Card
+from ampsuite.common.gpus import GpuType
 
 CPU_SCALER = "2.3"  # the first release with a GradScaler, and fp16, for the CPU
 
@@ -15,7 +15,7 @@ class Setting:
     steps: int = 32
     trains: bool = True  # else the form makes checks
     ranks: bool = False
-    card: Card | None = None  # the profile that answers questions about the GPU
+    card: GpuType | None = None  # the profile that answers questions about the GPU
     any_gpu: bool = False  # a real GPU answers them, if there is one
     shows_weights: bool = False  # the failure is seen in how far the weights moved
     shim: bool = False  # brings the CPU a scaler, on a release that has none
