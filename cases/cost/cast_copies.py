@@ -52,6 +52,7 @@ CASE = Case(
         uses_autocast,
         stays_in_fp32,
         cause="cast-copies",
+        fix="Turn autocast off: at this batch size, fp32 holds less memory.",
         expect=Symptom(
             "backward holds over twice the memory that it does in fp32",
             lambda broken, fixed: (

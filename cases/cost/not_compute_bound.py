@@ -48,6 +48,7 @@ CASE = Case(
         uses_autocast,
         stays_in_fp32,
         cause="not-compute-bound",
+        fix="Turn autocast off: for layers this small, the casts outnumber the products.",
         expect=symptoms.noted(
             "each small product brings at least two casts",
             "casts_per_product",

@@ -47,6 +47,7 @@ CASE = Case(
         wraps_only_the_loss,
         wraps_the_model_too,
         cause="autocast-not-applied",
+        fix="Move the forward pass inside the autocast region.",
         expect=symptoms.noted("the model's output is fp32", "model_ran_in_fp32", bool),
         steps=12,
     ),

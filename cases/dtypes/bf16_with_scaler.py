@@ -35,6 +35,7 @@ CASE = Case(
         scales_bf16,
         has_no_scaler,
         cause="bf16-with-scaler",
+        fix="Disable the scaler: bf16 does not need one.",
         expect=Raises(
             RuntimeError, "unscale_cuda.* not implemented for 'BFloat16'", UNSCALING_FUNCTION
         ),

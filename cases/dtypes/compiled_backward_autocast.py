@@ -61,6 +61,7 @@ CASE = Case(
         compiles_inside_the_region,
         compiles_the_region,
         cause="compiled-backward-autocast",
+        fix="Open the outer autocast region inside the compiled function.",
         expect=Symptom(
             "the loss is finite, yet step after step is skipped",
             lambda broken, fixed: broken.finite and broken.skipped >= 4 and fixed.skipped == 0,

@@ -59,6 +59,7 @@ CASE = Case(
         mixes_dtypes,
         aligns_dtypes,
         cause="custom-function-dtype",
+        fix="In `backward`, cast the saved tensors to the gradient's dtype.",
         expect=symptoms.mixed_dtypes("backward"),
     ),
     sources=["https://github.com/pytorch/ao/issues/4616"],

@@ -48,6 +48,7 @@ CASE = Case(
         halves_the_model,
         keeps_fp32,
         cause="fp16-params",
+        fix="Remove `model.half()`: autocast makes the fp16 copies.",
         expect=symptoms.FP16_GRADIENTS,
     ),
     Scenario(
@@ -55,6 +56,7 @@ CASE = Case(
         validates_the_live_model,
         validates_a_copy,
         cause="fp16-params",
+        fix="Cast a copy of the model for validation, and leave the one that trains in fp32.",
         expect=symptoms.FP16_GRADIENTS,
     ),
     sources=[

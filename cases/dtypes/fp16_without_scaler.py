@@ -37,6 +37,7 @@ CASE = Case(
         has_no_scaler,
         has_a_scaler,
         cause="fp16-without-scaler",
+        fix="Enable the `GradScaler`.",
         expect=symptoms.loss_worse_by(10),
         needs=[needs.fp16],
         inferred=True,

@@ -57,6 +57,7 @@ CASE = Case(
         recomputes_plainly,
         restores_autocast,
         cause="custom-function-dtype",
+        fix="Run the recomputation under the same autocast as the first pass.",
         expect=symptoms.mixed_dtypes("forward"),
     ),
     sources=["https://github.com/pytorch/pytorch/issues/37730"],

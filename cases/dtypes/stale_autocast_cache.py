@@ -28,6 +28,7 @@ CASE = Case(
         wraps_the_loop,
         wraps_each_forward,
         cause="stale-autocast-cache",
+        fix="Remove the autocast region around the loop, and keep one around each forward pass.",
         expect=Symptom(
             "the weights move, and each batch gives the same loss as before",
             lambda broken, _: all(broken.moved) and broken.losses[-4:] == broken.losses[:4],

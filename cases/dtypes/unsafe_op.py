@@ -43,6 +43,7 @@ CASE = Case(
         takes_probabilities,
         takes_logits,
         cause="unsafe-op",
+        fix="Pass the logits to `binary_cross_entropy_with_logits`.",
         expect=Raises(RuntimeError, "unsafe to autocast", "binary_cross_entropy"),
         needs=[needs.cuda_policy],
         steps=12,

@@ -41,6 +41,7 @@ CASE = Case(
         steps_on_a_constant,
         skips_the_batch,
         cause="graph-detached",
+        fix="Skip a batch that has no valid sample, with its backward pass and its step.",
         expect=symptoms.NO_CHECKS_FOR_OPTIMIZER,
         inferred=True,
     ),

@@ -43,6 +43,7 @@ CASE = Case(
         clears_before_the_step,
         clears_after_the_step,
         cause="grads-cleared-before-step",
+        fix="Move `zero_grad()` after `scaler.step()`.",
         expect={"1.13": symptoms.NO_WEIGHT_MOVES, "2.0": symptoms.NO_CHECKS_FOR_OPTIMIZER},
     ),
     sources=["found here"],

@@ -41,6 +41,7 @@ CASE = Case(
         rewraps_the_loss,
         keeps_the_graph,
         cause="graph-detached",
+        fix="Return the loss as torch computed it, without rebuilding it from `.item()`.",
         variants=["scaler", "no-scaler"],
         expect=lambda run: (
             symptoms.NO_CHECKS_FOR_OPTIMIZER

@@ -31,6 +31,7 @@ CASE = Case(
         stays_frozen,
         thaws_after_loading,
         cause="params-frozen",
+        fix="Call `requires_grad_(True)` on the parameters after loading them.",
         expect=symptoms.NO_CHECKS_FOR_OPTIMIZER,
     ),
     sources=["https://github.com/thisserand/alpaca-lora-finetune-language/issues/4"],

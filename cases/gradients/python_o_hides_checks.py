@@ -53,6 +53,7 @@ CASE = Case(
         has_a_stale_optimizer,
         has_the_right_optimizer,
         cause="optimizer-params-replaced",
+        fix="Build the optimizer after copying the model.",
         expect={"1.13": symptoms.NO_WEIGHT_MOVES, "2.11": symptoms.NO_CHECKS_FOR_OPTIMIZER},
         steps=12,
     ),

@@ -50,6 +50,7 @@ CASE = Case(
         steps_both_always,
         steps_after_backward,
         cause="step-without-backward",
+        fix="Step the second optimizer only in iterations that ran backward on its loss.",
         expect=symptoms.NO_CHECKS_FOR_OPTIMIZER,
         inferred=True,
     ),

@@ -33,6 +33,8 @@ CASE = Case(
         asks_the_driver,
         asks_the_wheel,
         cause="gpu-unsupported",
+        fix="Check `torch.cuda.get_arch_list()` against the GPU's capability, and use the CPU "
+        "until you have a build that supports it.",
         expect=kernels_expected,
         needs=[needs.cuda_build],
         card=ANY_CARD,

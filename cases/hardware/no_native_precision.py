@@ -62,6 +62,8 @@ CASE = Case(
         always_bf16,
         by_capability,
         cause="no-native-precision",
+        fix="Choose the precision from the GPU's capability: bf16 from 8.0, fp16 from 5.3, and "
+        "fp32 before that.",
         expect=expected,
         needs=[needs.cuda_build],
         card=ANY_CARD,

@@ -41,6 +41,7 @@ CASE = Case(
         adds_a_billion,
         adds_ten_thousand,
         cause="mask-overflow",
+        fix="Use a mask constant that fits fp16, such as -1e4.",
         expect=symptoms.SCALE_COLLAPSES,
         needs=[needs.fp16],
         inferred=True,

@@ -43,6 +43,7 @@ CASE = Case(
         scales_the_scores,
         scales_the_query,
         cause="forward-overflow",
+        fix="Scale the query before the product instead of scaling the scores after it.",
         expect=symptoms.SCALE_COLLAPSES,
         needs=[needs.fp16],
     ),

@@ -27,6 +27,7 @@ CASE = Case(
         trains_in_pure_half,
         keeps_fp32_weights,
         cause="fp16-params",
+        fix="Keep the parameters in fp32, and train with autocast and a scaler.",
         expect=symptoms.WEIGHTS_RUINED,
         needs=[needs.fp16],
     ),

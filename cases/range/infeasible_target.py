@@ -41,6 +41,7 @@ CASE = Case(
         keeps_retired_labels,
         ignores_retired_labels,
         cause="infeasible-target",
+        fix="Leave the masked class's labels out of the loss with `ignore_index`.",
         expect=symptoms.NAN_LOSS,
     ),
     sources=["found here"],

@@ -61,6 +61,7 @@ CASE = Case(
         draws_in_fp16,
         draws_in_fp32,
         cause="forward-overflow",
+        fix="Serve the model in fp32, with autocast off.",
         expect=symptoms.noted(
             "nothing raises, and most of the output is NaN",
             "share_of_output_that_is_nan",
@@ -72,6 +73,7 @@ CASE = Case(
         samples_in_fp16,
         samples_in_fp32,
         cause="forward-overflow",
+        fix="Serve the model in fp32, with autocast off.",
         expect=Raises(RuntimeError, "probability tensor contains either", "sample"),
     ),
     needs=[needs.fp16],

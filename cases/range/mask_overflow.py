@@ -40,6 +40,7 @@ CASE = Case(
         fills_with_a_billion,
         fills_with_the_least_value,
         cause="mask-overflow",
+        fix="Fill with `torch.finfo(scores.dtype).min` instead of -1e9.",
         expect=Raises(
             RuntimeError, "cannot be converted to type .*Half without overflow", "forward"
         ),

@@ -39,6 +39,7 @@ CASE = Case(
         roots_zero,
         guards_the_root,
         cause="nonfinite-gradient",
+        fix="Add a small constant under the square root.",
         expect=symptoms.SCALE_COLLAPSES,
     ),
     sources=["found here"],

@@ -34,6 +34,7 @@ CASE = Case(
         divides_by_zero,
         guards_the_division,
         cause="nonfinite-input",
+        fix="Clamp the standard deviation away from zero before dividing by it.",
         expect=symptoms.SCALE_COLLAPSES,
     ),
     sources=["found here"],

@@ -43,6 +43,7 @@ CASE = Case(
         stores_fp16,
         stores_fp32,
         cause="nonfinite-weights",
+        fix="Store the checkpoint in fp32.",
         expect=symptoms.SCALE_COLLAPSES,
     ),
     sources=["found here"],

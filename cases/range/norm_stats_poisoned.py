@@ -50,6 +50,7 @@ CASE = Case(
         trusts_the_skip,
         restores_the_buffers,
         cause="norm-stats-poisoned",
+        fix="Keep a copy of the buffers, and restore it after a non-finite loss.",
         expect=symptoms.noted(
             "training recovers, and validation is NaN", "validation_loss", math.isnan
         ),

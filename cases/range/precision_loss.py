@@ -53,6 +53,7 @@ CASE = Case(
         multiplies_under_autocast,
         multiplies_in_fp32,
         cause="precision-loss",
+        fix="Compute the position angles with autocast off.",
         expect=symptoms.loss_worse_by(10),
         needs=[needs.bf16],
     ),

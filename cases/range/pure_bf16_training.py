@@ -50,6 +50,7 @@ CASE = Case(
         stores_bf16_weights,
         stores_fp32_weights,
         cause="precision-loss",
+        fix="Keep the weights in fp32, and let autocast cast them to bf16.",
         expect=symptoms.noted(
             "the loss falls, and the norm layer's weights stay at 1",
             "share_of_norm_weights_moved",

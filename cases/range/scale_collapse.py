@@ -44,6 +44,7 @@ CASE = Case(
         lets_it_fall,
         keeps_a_floor,
         cause="scale-collapse",
+        fix="Raise the scale to a floor such as 128 whenever it falls below it.",
         expect=symptoms.SCALE_COLLAPSES,
         needs=[needs.fp16],
         steps=80,

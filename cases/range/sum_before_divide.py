@@ -45,6 +45,7 @@ CASE = Case(
         divides_after,
         divides_before,
         cause="forward-overflow",
+        fix="Divide the pooling weights before the product instead of the sum after it.",
         expect=symptoms.SCALE_COLLAPSES,
         needs=[needs.fp16],
         inferred=True,

@@ -40,6 +40,7 @@ CASE = Case(
         guards_in_fp16,
         guards_in_fp32,
         cause="underflow",
+        fix="Cast the denominator to fp32 before adding the epsilon.",
         expect=symptoms.SCALE_COLLAPSES,
         needs=[needs.fp16],
     ),

@@ -36,6 +36,7 @@ CASE = Case(
         averages_in_bf16,
         averages_in_fp32,
         cause="underflow",
+        fix="Keep the average in fp32.",
         expect=symptoms.noted(
             "the average stays where it began", "share_of_average_moved", lambda share: share < 0.1
         ),

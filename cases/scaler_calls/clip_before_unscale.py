@@ -47,6 +47,7 @@ CASE = Case(
         clips_scaled_gradients,
         unscales_first,
         cause="clip-before-unscale",
+        fix="Call `scaler.unscale_(optimizer)` before clipping.",
         expect=symptoms.loss_worse_by(5),
     ),
     sources=[

@@ -43,6 +43,7 @@ CASE = Case(
         with_a_scaler,
         in_bf16_without_one,
         cause="closure-unsupported",
+        fix="Use bf16 autocast, and disable the scaler.",
         expect=Raises(RuntimeError, "Closure use is not currently supported", "step"),
         needs=[needs.bf16],
         steps=12,

@@ -46,6 +46,7 @@ CASE = Case(
         steps_for_each_layer,
         steps_each_once,
         cause="double-step",
+        fix="Step each distinct optimizer once per iteration.",
         expect=symptoms.ALREADY_STEPPED,
     ),
     sources=["https://github.com/HorizonRobotics/alf/pull/1770"],

@@ -50,6 +50,7 @@ CASE = Case(
         unscales_every_micro_batch,
         unscales_once,
         cause="double-unscale",
+        fix="Call `unscale_()` once, just before clipping and stepping.",
         expect=symptoms.ALREADY_UNSCALED,
         inferred=True,
     ),

@@ -44,6 +44,7 @@ CASE = Case(
         never_clears,
         clears,
         cause="grads-not-cleared",
+        fix="Call `optimizer.zero_grad()` in every iteration.",
         expect=symptoms.SCALE_COLLAPSES,
     ),
     sources=["https://github.com/alibaba/EasyNLP/issues/64"],

@@ -78,10 +78,16 @@ CASE = Case(
         skips_without_update,
         updates_on_both_paths,
         cause="missing-update",
+        fix="Call `scaler.update()` before the `continue` too.",
         expect=symptoms.ALREADY_UNSCALED,
     ),
     Scenario(
-        "left-out", never_updates, updates, cause="missing-update", expect=symptoms.ALREADY_STEPPED
+        "left-out",
+        never_updates,
+        updates,
+        cause="missing-update",
+        fix="Call `scaler.update()` after `scaler.step()`.",
+        expect=symptoms.ALREADY_STEPPED,
     ),
     sources=[
         "https://github.com/espnet/espnet/pull/2362",

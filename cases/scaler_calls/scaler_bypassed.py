@@ -48,6 +48,7 @@ CASE = Case(
         also_steps_plainly,
         leaves_it_to_the_scaler,
         cause="scaler-bypassed",
+        fix="Remove the plain `optimizer.step()`.",
         expect=symptoms.WEIGHTS_RUINED,
         inferred=True,
     ),

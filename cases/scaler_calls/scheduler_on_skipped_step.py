@@ -57,6 +57,7 @@ CASE = Case(
         always_advances,
         advances_with_the_optimizer,
         cause="scheduler-on-skipped-step",
+        fix="Step the scheduler only if `update()` did not lower the scale.",
         expect=symptoms.loss_worse_by(1.5),
         needs=[needs.fp16],
         steps=56,  # until the rate has decayed, so that the steps skipped at first no longer count

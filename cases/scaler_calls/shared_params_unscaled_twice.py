@@ -53,6 +53,7 @@ CASE = Case(
         shares_the_trunk,
         splits_the_model,
         cause="double-unscale",
+        fix="Give each parameter to one optimizer only.",
         expect=symptoms.noted(
             "the shared layer hardly moves", "trunk_moved_by", lambda by: by < 0.01
         ),

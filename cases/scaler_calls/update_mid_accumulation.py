@@ -51,6 +51,7 @@ CASE = Case(
         shares_one_scaler,
         has_a_scaler_each,
         cause="update-mid-accumulation",
+        fix="Give each model its own scaler, and update it only when that model steps.",
         expect=symptoms.loss_worse_by(1.3),
         steps=20,
     ),

@@ -45,6 +45,7 @@ CASE = Case(
         updates_every_micro_batch,
         updates_with_the_step,
         cause="update-without-step",
+        fix="Call `update()` only in the iterations that call `step()`.",
         expect=symptoms.NO_CHECKS_BEFORE_UPDATE,
         inferred=True,
     ),

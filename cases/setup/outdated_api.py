@@ -42,6 +42,7 @@ CASE = Case(
         changes_only_the_name,
         names_the_device,
         cause="outdated-api",
+        fix="Pass the device type as the first argument of `torch.amp.autocast`.",
         expect=Raises(TypeError, "required positional argument: 'device_type'", "fit"),
         twin=trains_plainly,
         steps=12,

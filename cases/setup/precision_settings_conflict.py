@@ -43,6 +43,7 @@ CASE = Case(
         asks_for_fp16,
         asks_for_bf16,
         cause="precision-settings-conflict",
+        fix="Ask autocast for bf16, the dtype that the model was loaded in.",
         expect=Raises(RuntimeError, "Unexpected floating ScalarType", "fit"),
         needs=[needs.cpu, needs.fp16, needs.bf16],
         steps=12,

@@ -47,6 +47,8 @@ CASE = Case(
         keeps_the_body_in_bf16,
         keeps_all_in_fp32,
         cause="sharded-dtypes-differ",
+        fix="Keep the whole model in fp32 when wrapping it, and let the mixed-precision policy "
+        "cast it.",
         expect=Raises(AssertionError, "uniform original parameter dtype", ".*"),
         twin=trains_plainly,
         needs=[

@@ -33,6 +33,7 @@ CASE = Case(
         uses_the_new_name,
         falls_back,
         cause="torch-too-old",
+        fix="Fall back to `torch.cuda.amp.GradScaler` where `torch.amp.GradScaler` is missing.",
         expect={
             "1.13": Raises(AttributeError, "has no attribute 'GradScaler'", "uses_the_new_name"),
             "2.3": CORRECT,

@@ -32,6 +32,7 @@ CASE = Case(
         loads_whatever_was_saved,
         skips_an_empty_state,
         cause="empty-scaler-state",
+        fix="Load the scaler's state only if it is not empty.",
         expect=Raises(RuntimeError, "The source state dict is empty", "load_state_dict"),
         inferred=True,
     ),

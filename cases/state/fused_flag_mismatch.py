@@ -55,6 +55,7 @@ CASE = Case(
         turns_fused_on,
         builds_it_as_saved,
         cause="fused-flag-mismatch",
+        fix="Build the optimizer with the `fused` setting that the checkpoint was saved with.",
         expect={"1.13": symptoms.WEIGHTS_RUINED, **symptoms.UNFUSED_KERNEL_ASSERTS},
         needs=[needs.fused_flag],
     ),

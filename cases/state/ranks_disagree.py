@@ -41,6 +41,7 @@ CASE = Case(
         restores_on_rank_zero,
         restores_everywhere,
         cause="ranks-disagree",
+        fix="Load the scaler's state on every rank.",
         expect=symptoms.RANKS_DRIFT,
         ranks=True,
         inferred=True,

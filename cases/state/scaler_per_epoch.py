@@ -40,6 +40,7 @@ CASE = Case(
         makes_one_each_epoch,
         makes_one,
         cause="scaler-state-lost",
+        fix="Create one scaler, outside the loop over epochs.",
         expect=symptoms.MORE_STEPS_SKIPPED,
         needs=[needs.fp16],
         steps=48,

@@ -55,6 +55,7 @@ CASE = Case(
         starts_a_fresh_scaler,
         restores_the_scaler,
         cause="scaler-state-lost",
+        fix="Save `scaler.state_dict()` in the checkpoint, and load it when resuming.",
         expect=symptoms.MORE_STEPS_SKIPPED,
         twin=uninterrupted,
         exact=True,

@@ -54,6 +54,7 @@ CASE = Case(
         checks_its_own_shard,
         shares_the_overflow,
         cause="ranks-disagree",
+        fix="All-reduce the overflow flag before the step, so that every rank skips together.",
         expect=Symptom(
             "half a step is applied, and the ranks end on different scales",
             lambda broken, _: broken.peer is not None and broken.scales != broken.peer.scales,

@@ -169,6 +169,8 @@ CASE = Case(
         updates_in_place,
         updates_out_of_place,
         cause="graph-detached",
+        fix="Make the inner update out of place and outside `no_grad`, so that it stays in the "
+        "graph.",
         expect=symptoms.NO_CHECKS_FOR_OPTIMIZER,
         without_fp16=symptoms.NO_WEIGHT_MOVES,
         precisions=["fp16", "bf16", "fp32"],
@@ -187,6 +189,7 @@ CASE = Case(
         applies_scaled_gradients,
         unscales_by_hand,
         cause="scaler-bypassed",
+        fix="Divide the gradients by `scaler.get_scale()` before applying them.",
         expect=THROWN_OFF,
         without_fp16=CORRECT,
         precisions=["fp16", "bf16"],

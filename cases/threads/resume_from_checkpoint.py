@@ -215,27 +215,53 @@ CASE = Case(
     stale(
         "model-rebuilt",
         rebuilds_the_model,
+        fix="Load the checkpoint into the model that the optimizer was built from, instead of "
+        "building the model again.",
         variants=list(OPTIMIZERS),
         precisions=["fp16", "bf16", "fp32"],
     ),
-    stale("assign", assigns_new_tensors, needs=[needs.torch_from("2.1", "`assign=True`")]),
+    stale(
+        "assign",
+        assigns_new_tensors,
+        fix="Load without `assign=True`, which replaces the tensors that the optimizer holds.",
+        needs=[needs.torch_from("2.1", "`assign=True`")],
+    ),
     stale(
         "state-moved",
         rebuilds_and_moves_the_state,
         moves_the_state,
         doc="The poster's first attempt changes nothing.",
+        fix="Do not build the model again after the optimizer. Moving the optimizer's state makes"
+        " no difference.",
     ),
-    stale("autocast-off", turns_autocast_off, doc="The workaround as written still raises."),
+    stale(
+        "autocast-off",
+        turns_autocast_off,
+        doc="The workaround as written still raises.",
+        fix="Do not build the model again after the optimizer. Autocast can then stay on.",
+    ),
     stale(
         "scaler-off",
         turns_the_scaler_off,
         doc="The workaround as described hides the error, and nothing is learned.",
+        fix="Do not build the model again after the optimizer. The scaler can then stay on.",
         expect=symptoms.NO_WEIGHT_MOVES,
         needs=[needs.OnlyInFp16("there is no scaler to turn off")],
     ),
     Control("ddp-correct-resume", resumes, ranks=True, **EQUALS_UNINTERRUPTED),
-    stale("ddp-model-rebuilt", rebuilds_the_model, ranks=True),
-    stale("cuda-graphs", rebuilds_and_captures, resumes_and_captures, needs=[needs.cuda]),
+    stale(
+        "ddp-model-rebuilt",
+        rebuilds_the_model,
+        fix="Do not build the model again after the optimizer.",
+        ranks=True,
+    ),
+    stale(
+        "cuda-graphs",
+        rebuilds_and_captures,
+        resumes_and_captures,
+        fix="Do not build the model again after the optimizer.",
+        needs=[needs.cuda],
+    ),
     sources=[
         "https://discuss.pytorch.org/t/resume-training-with-mixed-precision-lead-to-no-inf-checks-were-recorded-for-this-optimizer/115828"
     ],

@@ -42,6 +42,7 @@ CASE = Case(
         scores_under_autocast,
         scores_in_fp32,
         cause="torch-bug",
+        fix="Call the layer with autocast off, on fp32 features.",
         expect=Raises(RuntimeError, "self and source expected to have the same dtype", "forward"),
         needs=[needs.cpu],
         steps=12,

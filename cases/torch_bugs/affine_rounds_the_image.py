@@ -35,6 +35,7 @@ CASE = Case(
         augments_under_autocast,
         augments_in_fp32,
         cause="torch-bug",
+        fix="Run the augmentation with autocast off.",
         expect=symptoms.noted("the image is black and white", "shades_of_grey", lambda n: n <= 2),
         needs=[needs.torchvision, needs.torch_from("2.0", "torchvision's v2 transforms")],
         steps=12,

@@ -45,6 +45,7 @@ CASE = Case(
         passes_a_float_mask,
         passes_a_boolean_mask,
         cause="torch-bug",
+        fix="Pass a boolean mask instead of a float one.",
         expect={
             "1.13": CORRECT,
             "2.0": Raises(

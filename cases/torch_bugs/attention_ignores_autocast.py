@@ -37,6 +37,7 @@ CASE = Case(
         passes_one_tensor,
         passes_a_copy,
         cause="torch-bug",
+        fix="Pass a copy of the tensor as the query, which avoids the fast path.",
         expect={
             "1.13": symptoms.mixed_dtypes("forward"),
             "2.2": CORRECT,

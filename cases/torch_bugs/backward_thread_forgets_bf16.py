@@ -45,6 +45,7 @@ CASE = Case(
         goes_backward_inside,
         goes_backward_outside,
         cause="torch-bug",
+        fix="Call `backward()` with autocast off, outside the region.",
         expect={"1.13": IN_FP16, "2.5": CORRECT},
         needs=[needs.cuda, needs.bf16],
         steps=12,

@@ -50,6 +50,7 @@ CASE = Case(
         clears_on_the_main_thread,
         clears_on_the_worker,
         cause="torch-bug",
+        fix="Call `clear_autocast_cache()` on the thread that filled the cache.",
         expect={"1.13": STALE, "2.0": CORRECT},
         needs=[needs.bf16],
     ),

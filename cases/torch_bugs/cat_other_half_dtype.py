@@ -39,6 +39,7 @@ CASE = Case(
         joins_fp16,
         joins_fp32,
         cause="torch-bug",
+        fix="Cast the fp16 tensors to fp32 before `torch.cat`.",
         expect={
             "1.13": CORRECT,
             "2.0": Raises(RuntimeError, "Unexpected floating ScalarType in at::autocast", "fit"),

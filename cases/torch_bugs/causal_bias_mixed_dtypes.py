@@ -44,6 +44,7 @@ CASE = Case(
         leaves_it_to_autocast,
         casts_by_hand,
         cause="torch-bug",
+        fix="Cast the keys and values to the query's dtype yourself.",
         expect=Raises(ValueError, "to have the same dtype", "_validate_sdpa_input"),
         needs=[needs.torch_from("2.3", "`causal_lower_right`"), needs.cpu],
         steps=12,

@@ -48,6 +48,7 @@ CASE = Case(
         keeps_the_cache,
         turns_the_cache_off,
         cause="torch-bug",
+        fix="Pass `cache_enabled=False` to autocast.",
         expect={
             "1.13": Raises(RuntimeError, "list index out of range", "backward"),
             "2.0": Raises(IndexError, "list index out of range", "inner_pack"),

@@ -60,6 +60,7 @@ CASE = Case(
         compiles_inside_the_region,
         compiles_the_region,
         cause="compiled-backward-autocast",
+        fix="Open the outer autocast region inside the compiled function.",
         expect=symptoms.noted(
             "the fp32 layer's gradient is rounded to 16 bits", "gradient_rounded", bool
         ),

@@ -55,6 +55,7 @@ CASE = Case(
         compiles_the_region,
         compiles_inside_the_region,
         cause="torch-bug",
+        fix="Open the autocast region outside the compiled function.",
         expect={
             "2.0": symptoms.noted("autocast stays on after the error", "autocast_left_on", bool),
             "2.13": symptoms.loss_worse_by(3),

@@ -35,6 +35,7 @@ CASE = Case(
         asks_for_fp32,
         turns_it_off,
         cause="torch-bug",
+        fix="To turn autocast off, pass `enabled=False` and no dtype.",
         expect={
             "1.13": Raises(RuntimeError, "AutocastCPU only support Bfloat16", "__enter__"),
             "2.2": CORRECT,

@@ -34,6 +34,7 @@ CASE = Case(
         captures_with_the_cache,
         captures_without_it,
         cause="torch-bug",
+        fix="Capture the graph under autocast with `cache_enabled=False`.",
         expect=Raises(
             RuntimeError, "does not support the autocast caching", "make_graphed_callables"
         ),

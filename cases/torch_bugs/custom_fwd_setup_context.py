@@ -65,6 +65,7 @@ CASE = Case(
         has_setup_context,
         forward_takes_ctx,
         cause="torch-bug",
+        fix="Let `forward` take `ctx`, and remove `setup_context`.",
         expect=Raises(AttributeError, "fwd_used_autocast", "decorate_bwd"),
         needs=[needs.torch_from("2.0", "`setup_context`")],
         steps=12,

@@ -47,6 +47,7 @@ CASE = Case(
         names_bf16,
         names_no_cuda_dtype,
         cause="torch-bug",
+        fix="Leave `dtype` out when autocast is disabled.",
         expect={
             "1.13": Raises(RuntimeError, "does not support bfloat16", "__init__"),
             "2.1": CORRECT,
@@ -60,6 +61,7 @@ CASE = Case(
         names_fp16,
         names_no_cpu_dtype,
         cause="torch-bug",
+        fix="Leave `dtype` out when autocast is disabled.",
         expect={
             "1.13": Raises(RuntimeError, "AutocastCPU only support Bfloat16", "__enter__"),
             "2.2": CORRECT,

@@ -40,6 +40,7 @@ CASE = Case(
         leaves_it_to_autocast,
         casts_the_weights,
         cause="torch-bug",
+        fix="Call `.float()` on `per_sample_weights`.",
         expect=Raises(RuntimeError, "to have the same type|expected scalar type", "embedding_bag"),
         steps=12,
     ),

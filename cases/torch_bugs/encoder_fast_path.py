@@ -58,6 +58,7 @@ CASE = Case(
         encodes_under_autocast,
         encodes_in_fp32,
         cause="torch-bug",
+        fix="Run the frozen encoder with autocast off.",
         expect=expected,
         variants=["plain", "padded"],
         needs=[needs.cpu],

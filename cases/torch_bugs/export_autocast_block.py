@@ -38,6 +38,7 @@ CASE = Case(
         exports_strictly,
         exports_loosely,
         cause="torch-bug",
+        fix="Export with `strict=False`.",
         expect={
             "2.2": CORRECT,
             "2.4": Raises(Exception, "enter_autocast is missing val field", "_check_val"),

@@ -35,6 +35,7 @@ CASE = Case(
         observes_16_bits,
         observes_fp32,
         cause="torch-bug",
+        fix="Cast the observer's input to fp32.",
         expect=Raises(RuntimeError, "expected scalar type|not implemented for", "forward"),
         steps=12,
     ),

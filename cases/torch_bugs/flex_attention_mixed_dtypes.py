@@ -40,6 +40,7 @@ CASE = Case(
         leaves_it_to_autocast,
         casts_by_hand,
         cause="torch-bug",
+        fix="Cast the keys and values to the query's dtype yourself.",
         expect={
             "2.5": Raises(ValueError, "to have the same dtype", "_validate_sdpa_input"),
             "2.11": CORRECT,

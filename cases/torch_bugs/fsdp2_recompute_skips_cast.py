@@ -46,6 +46,7 @@ CASE = Case(
         leaves_it_to_fsdp,
         casts_the_input,
         cause="torch-bug",
+        fix="Cast the block's input to the policy's `param_dtype` before the checkpoint.",
         expect={
             "2.6": Raises(RuntimeError, "different metadata", "check_recomputed_tensors_match"),
             "2.13": CORRECT,

@@ -44,6 +44,7 @@ CASE = Case(
         uses_fused_adamw,
         uses_plain_adamw,
         cause="torch-bug",
+        fix="Build AdamW with `fused=False`.",
         expect=CORRECT,
         on_cuda={"2.0.0": symptoms.WEIGHTS_RUINED, "2.0.1": CORRECT},
         needs=[needs.fused("AdamW")],

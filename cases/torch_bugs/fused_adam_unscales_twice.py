@@ -41,6 +41,7 @@ CASE = Case(
         uses_fused_adam,
         uses_plain_adam,
         cause="double-unscale",
+        fix="Build Adam with `fused=False`.",
         expect=CORRECT,
         on_cuda={"1.13": symptoms.loss_worse_by(5), "2.0": CORRECT},
         needs=[needs.fused("Adam")],

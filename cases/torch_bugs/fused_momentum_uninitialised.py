@@ -38,6 +38,7 @@ CASE = Case(
         uses_fused_sgd,
         uses_plain_sgd,
         cause="fused-momentum-uninitialised",
+        fix="Build SGD with `fused=False`.",
         expect=symptoms.WEIGHTS_RUINED,
         needs=[needs.fused("SGD")],
         inferred=True,

@@ -39,6 +39,7 @@ CASE = Case(
         uses_fused_sgd,
         uses_plain_sgd,
         cause="torch-bug",
+        fix="Build SGD with `fused=False`.",
         expect={"2.4": symptoms.NO_WEIGHT_MOVES, "2.14": CORRECT},
         variants=list(DTYPES),
         needs=[needs.cpu, needs.fused("SGD")],

@@ -63,6 +63,7 @@ CASE = Case(
         sets_grad_scale,
         divides_the_loss,
         cause="torch-bug",
+        fix="Divide the loss by the token count instead of setting `optimizer.grad_scale`.",
         expect={"2.0": symptoms.DIVERGES, "2.5": CORRECT},
         needs=[needs.torch_from("2.0", "`optimizer.grad_scale`")],
         steps=16,

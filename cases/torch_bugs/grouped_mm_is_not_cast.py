@@ -41,6 +41,7 @@ CASE = Case(
         leaves_it_to_autocast,
         casts_the_weights,
         cause="torch-bug",
+        fix="Cast the experts' weights to autocast's dtype yourself.",
         expect=Raises(RuntimeError, "same dtype", "grouped_mm"),
         needs=[needs.torch_from("2.10", "`grouped_mm`"), needs.cpu],
         steps=12,

@@ -41,6 +41,7 @@ CASE = Case(
         filters_under_autocast,
         filters_in_fp32,
         cause="torch-bug",
+        fix="Run the filter with autocast off.",
         expect=Raises(RuntimeError, "kFloat32|ScalarType::Float|lfilter_core_loop", "__call__"),
         needs=[needs.torchaudio, needs.torch_from("2.0", "the filter's kernel", only_on="cuda")],
         steps=12,

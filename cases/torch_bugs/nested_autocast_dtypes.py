@@ -43,6 +43,7 @@ CASE = Case(
         shares_the_cache,
         turns_the_cache_off,
         cause="stale-autocast-cache",
+        fix="Pass `cache_enabled=False` to the inner autocast region.",
         expect=symptoms.mixed_dtypes("forward"),
         needs=[needs.bf16, needs.torch_from("2.2", "fp16 autocast", only_on="cpu")],
         steps=12,

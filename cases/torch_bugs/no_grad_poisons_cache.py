@@ -48,6 +48,7 @@ CASE = Case(
         shares_the_region,
         has_two_regions,
         cause="stale-autocast-cache",
+        fix="Give the `no_grad` pass an autocast region of its own.",
         expect={
             "1.13": Raises(RuntimeError, "does not require grad", "backward|_engine_run_backward"),
             "2.11": CORRECT,

@@ -44,6 +44,7 @@ CASE = Case(
         passes_the_tensor,
         passes_a_float,
         cause="torch-bug",
+        fix="Pass the new scale as a float, with `.item()`.",
         expect=REFUSED,
         on_cuda={"1.13": CORRECT, "2.1": REFUSED},  # until then the scale had that shape too
         needs=[needs.real_scaler],

@@ -31,6 +31,7 @@ CASE = Case(
         saves_the_object,
         saves_its_state,
         cause="scaler-state-lost",
+        fix="Save and load `scaler.state_dict()` instead of the scaler object.",
         expect={
             "1.13": CORRECT,
             "2.6": Raises(pickle.UnpicklingError, "Weights only load failed", "load"),

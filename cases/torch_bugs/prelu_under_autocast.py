@@ -28,6 +28,7 @@ CASE = Case(
         feeds_it_16_bits,
         feeds_it_fp32,
         cause="torch-bug",
+        fix="Cast the input of `PReLU` to fp32.",
         expect={
             "1.13": CORRECT,
             "2.0": Raises(RuntimeError, "prelu: Type promoting not supported", "forward"),

@@ -51,6 +51,7 @@ CASE = Case(
         decorates,
         opens_a_block,
         cause="autocast-state-leak",
+        fix="Use autocast as a `with` block inside the function instead of as a decorator.",
         expect=symptoms.noted("autocast stays on after the call", "autocast_left_on", bool),
         steps=12,
     ),

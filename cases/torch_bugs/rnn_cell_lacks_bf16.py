@@ -39,6 +39,7 @@ CASE = Case(
         runs_it_in_bf16,
         runs_it_in_fp32,
         cause="torch-bug",
+        fix="Run the cell with autocast off.",
         expect={
             "1.13": Raises(RuntimeError, "cell_cuda.* not implemented for 'BFloat16'", "forward"),
             "2.3": CORRECT,

@@ -45,6 +45,7 @@ CASE = Case(
         keeps_a_floor,
         doc="The losses are shown from step 160.",
         cause="scale-collapse",
+        fix="After each `update()`, raise the scale to a floor such as 128.",
         expect=symptoms.RUINED_AT_SCALE_ZERO,
         needs=[needs.real_scaler],
         steps=184,

@@ -48,6 +48,7 @@ CASE = Case(
         keeps_the_cache,
         turns_the_cache_off,
         cause="torch-bug",
+        fix="Pass `cache_enabled=False` to autocast.",
         expect={
             "2.5": CORRECT,
             "2.13": Raises(RuntimeError, "not found in storage", "__torch_dispatch__"),

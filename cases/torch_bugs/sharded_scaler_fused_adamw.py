@@ -47,6 +47,7 @@ CASE = Case(
         uses_fused_adamw,
         uses_plain_adamw,
         cause="torch-bug",
+        fix="Build AdamW with `fused=False`.",
         expect=Raises(RuntimeError, "doesn't match the broadcast shape", "_fused_adamw?"),
         needs=[needs.torch_from("2.4", "fused AdamW with a sharded scaler on any device")],
         inferred=True,

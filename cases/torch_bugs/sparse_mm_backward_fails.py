@@ -45,6 +45,7 @@ CASE = Case(
         multiplies_under_autocast,
         multiplies_in_fp32,
         cause="torch-bug",
+        fix="Call `torch.sparse.mm` with autocast off, on fp32 operands.",
         expect={
             "1.13": Raises(RuntimeError, "not implemented for '(Half|BFloat16)'", "forward"),
             "2.4": symptoms.mixed_dtypes("backward|_engine_run_backward"),

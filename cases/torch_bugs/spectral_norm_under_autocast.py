@@ -33,6 +33,7 @@ CASE = Case(
         uses_the_parametrization,
         uses_the_hook,
         cause="torch-bug",
+        fix="Use `torch.nn.utils.spectral_norm` instead of the parametrization.",
         expect={"1.13": CORRECT, "2.3": symptoms.mixed_dtypes("forward"), "2.4": CORRECT},
         needs=[needs.cuda],
     ),

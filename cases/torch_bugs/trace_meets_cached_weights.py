@@ -37,6 +37,7 @@ CASE = Case(
         traces_with_the_cache,
         traces_without_it,
         cause="torch-bug",
+        fix="Trace under autocast with `cache_enabled=False`.",
         expect=Raises(
             RuntimeError, "Cannot insert a Tensor that requires grad as a constant", "forward"
         ),

@@ -39,6 +39,7 @@ CASE = Case(
         upsamples_16_bits,
         upsamples_fp32,
         cause="torch-bug",
+        fix="Cast the tensor to fp32 before upsampling it.",
         expect={"1.13": GRADIENT_LOST, "2.4": CORRECT},
         needs=[needs.cuda],
         steps=12,

@@ -40,6 +40,7 @@ CASE = Case(
         leaves_it_to_autocast,
         casts_the_bias,
         cause="torch-bug",
+        fix="Cast the bias to autocast's dtype yourself.",
         expect=symptoms.noted("the layer's output is fp32", "output_is_fp32", bool),
         needs=[needs.torch_from("2.0", "`torch.vmap`")],
         steps=12,

@@ -50,6 +50,7 @@ CASE = Case(
         takes_the_default,
         keeps_the_tensor,
         cause="optimizer-params-replaced",
+        fix="Call `zero_grad(set_to_none=False)`.",
         expect={"1.13": CORRECT, "2.0": symptoms.NO_CHECKS_FOR_OPTIMIZER},
         inferred=True,
         steps=12,

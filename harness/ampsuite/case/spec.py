@@ -125,6 +125,7 @@ class Scenario(Training):
     fixed: Form
     _: KW_ONLY
     cause: str
+    fix: str = ""  # one sentence on what `fixed` does differently
     expect: Expectation
     on_cuda: Expectation | None = None  # where a GPU differs from the CPU
     without_fp16: Expectation | None = None  # where bf16 and fp32 differ from fp16

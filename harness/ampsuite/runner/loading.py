@@ -157,7 +157,9 @@ def describe(path: Path) -> CaseText:
     for spec in case.scenarios:
         if isinstance(spec, Scenario):
             forms = _source(spec.broken), _source(spec.fixed)
-            scenarios[spec.name] = ScenarioText(spec.doc, spec.cause, *forms, spec.inferred)
+            scenarios[spec.name] = ScenarioText(
+                spec.doc, spec.cause, *forms, spec.inferred, spec.fix
+            )
         else:
             scenarios[spec.name] = ScenarioText(spec.doc, fixed=_source(spec.form))
     return CaseText(

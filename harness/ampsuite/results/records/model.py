@@ -67,6 +67,7 @@ class ScenarioText:
     broken: str | None = None  # source code; None for a control or an invariant
     fixed: str = ""  # source code of the fixed form, or of the only one
     inferred: bool = False  # the source does not prove this cause
+    fix: str = ""  # what `fixed` changes, in a sentence; empty in older records
 
 
 @dataclass(frozen=True)

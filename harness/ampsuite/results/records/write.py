@@ -105,6 +105,7 @@ def publishable_case(case: CaseText) -> CaseText:
         name: dataclasses.replace(
             each,
             doc=anonymiser.text(each.doc),
+            fix=anonymiser.text(each.fix),
             broken=each.broken and code(each.broken),
             fixed=code(each.fixed),
         )
