@@ -20,8 +20,7 @@ from pathlib import Path
 
 from pytest_benchmark.utils import parse_compare_fail
 
-from ampsuite.matrix.ab.experiment import TimingPlan, WorkOrder, compare
-from ampsuite.matrix.ab.process import Side
+from ampsuite.matrix.ab.experiment import Side, TimingPlan, WorkOrder, time_workloads
 
 STEP = Path(__file__).resolve().parent / "steps" / "small_mlp.py"
 THRESHOLDS = ("mean:5%", "median:5%", "min:5%")
@@ -66,7 +65,9 @@ def run_trial(planted: bool, folder: Path) -> Trial:
     python = Path(sys.executable)
     base, new = Side("base", python, variables(False)), Side("new", python, variables(planted))
     started = time.monotonic()
-    (row,) = compare(base, new, [WorkOrder("step", ("load_step", str(STEP), "step"))], TimingPlan())
+    (row,) = time_workloads(
+        base, new, [WorkOrder("step", ("load_step", str(STEP), "step"))], TimingPlan()
+    )
     seconds = time.monotonic() - started
     if row.ratio is None:
         sys.exit(row.message)

@@ -18,12 +18,10 @@ import time
 from pathlib import Path
 
 from ampsuite.common.paired_timing import Interval
-from ampsuite.matrix.ab.experiment import compare
-from ampsuite.matrix.ab.pair import matrix_plan
-from ampsuite.matrix.ab.process import Side
-from ampsuite.matrix.ab.workloads import PRECISIONS, CaseChoice
-from ampsuite.results.history.ratios import StepRatio
-from ampsuite.results.records.model import Environment, Ratio
+from ampsuite.matrix.ab.compare import PRECISIONS, CaseChoice, matrix_plan
+from ampsuite.matrix.ab.experiment import Side, time_workloads
+from ampsuite.results.history.paired_ratios import StepRatio
+from ampsuite.results.records.schema import Environment, Ratio
 from ampsuite.runner.workloads import workloads
 
 SLOWDOWN = 1.3
@@ -61,7 +59,9 @@ def timed(slowdown: float) -> list[Ratio]:
         for path in {each.path for each in known.values()}:
             Path(folder, path.name).write_text(SLOWED_CASE.format(path=str(path)))
         started, used = time.monotonic(), os.times()
-        rows = compare(base, new, CaseChoice([Path(folder)], [], PRECISIONS).among([*known]), PLAN)
+        rows = time_workloads(
+            base, new, CaseChoice([Path(folder)], [], PRECISIONS).among([*known]), PLAN
+        )
     processor = sum(os.times()[2:4]) - sum(used[2:4])
     print(f"\n{slowdown} times: {time.monotonic() - started:.0f} s, {processor:.0f} s of processor")
     for row in rows:

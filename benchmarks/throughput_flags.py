@@ -22,10 +22,10 @@ from ampsuite import runner
 from ampsuite.common.paths import case_files
 from ampsuite.results.history.merge import History
 from ampsuite.results.history.problems import started
-from ampsuite.results.history.speeds import Reading, SpeedSeries, speed_series
+from ampsuite.results.history.throughput import Reading, SpeedSeries, speed_series
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.model import Record, Throughput, now
 from ampsuite.results.records.read import find_records, read_record
+from ampsuite.results.records.schema import Record, Throughput, now
 from ampsuite.results.records.write import write_record
 from ampsuite.runner.environment import describe_environment
 from ampsuite.runner.throughput import REQUEST, read_log
@@ -55,7 +55,7 @@ def run_nights(folder: Path, nights: int, only: str) -> None:
 
 
 def series_of(nights: list[Record]) -> list[SpeedSeries]:
-    return speed_series(History(nights).columns())
+    return speed_series(History(nights).timelines())
 
 
 def halved(series: SpeedSeries, alone: bool) -> SpeedSeries:
@@ -84,7 +84,7 @@ def score(nights: list[Record], past: int) -> str:
 
 def print_scores(folder: Path) -> None:
     nights = sorted(map(read_record, find_records(folder)), key=started)
-    for measure in ("rate", "paced"):
+    for measure in ("rate", "calibrated"):
         values = [[getattr(r, measure) or 1 for r in each.readings] for each in series_of(nights)]
         print(f"widest range of a series' {measure}: {max(max(v) / min(v) for v in values):.2f}")
     bare = [

@@ -73,7 +73,7 @@ def main(paths: list[Path]) -> None:
         history.read(path)
     if history.problems:
         sys.exit("\n".join(map(str, history.problems)))
-    columns = history.columns()
+    columns = history.timelines()
     releases = sorted({column.environment.release for column in columns}, key=release_order)
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
     alive = {row.finding.id: row.triage for row in build_sweep(columns).real if row.alive}

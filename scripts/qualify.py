@@ -26,10 +26,9 @@ from ampsuite.common.files import write_atomically
 from ampsuite.common.paths import child_environment
 from ampsuite.common.processes import Finished, run_child
 from ampsuite.errors import UserError
-from ampsuite.results.records.model import now
 from ampsuite.results.records.read import read_record
-from ampsuite.results.records.sweep import MODES
-from ampsuite.results.records.write import anonymous
+from ampsuite.results.records.schema import MODES, now
+from ampsuite.results.records.write import redact
 from ampsuite.runner import summary
 from ampsuite.runner.environment import installed
 from ampsuite.runner.machine import ask_the_driver, place
@@ -152,7 +151,7 @@ def main() -> int:
             lines += [] if lines else [finished.last_line]
             print(finished.output[-8000:], finished.errors[-4000:], sep="\n")
         heading = f"## {part}: {outcome} ({now()[:10]}, {time.monotonic() - started:.0f} s)"
-        section = "\n".join([heading, "", *(f"    {anonymous(line)}" for line in lines)])
+        section = "\n".join([heading, "", *(f"    {redact(line)}" for line in lines)])
         add_to_summary(path, title, part, section)
         print(section, flush=True)
     print(f"Summary: {path}\n{'Failed: ' + ', '.join(failed) if failed else 'All passed.'}")

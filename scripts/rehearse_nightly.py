@@ -27,8 +27,8 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from ampsuite.common.releases import RELEASES
-from ampsuite.matrix.envs.pip_settings import with_pip_settings
 from ampsuite.matrix.envs.requirements import requirement_sets
+from ampsuite.matrix.envs.uv import with_pip_settings
 
 ROOT = Path(__file__).resolve().parents[1]
 AMPSUITE, TEAM = "OWNER/ampsuite", "team/models"  # the first as in the manual's workflow
@@ -166,7 +166,8 @@ def lend_torch(index: Path) -> str:
 
 def download(releases: set[str], variables: dict[str, str]) -> None:
     """Fills uv's cache, which each job then installs from."""
-    code = "import sys, ampsuite.matrix.envs as e\nwith e.Environments().open(sys.argv[1]): pass"
+    code = "import sys, ampsuite.matrix.envs.environments as e\n"
+    code += "with e.Environments().open(sys.argv[1]): pass"
     variables = variables | {"PYTHONPATH": str(ROOT / "harness")}
     for release in releases:
         subprocess.run([sys.executable, "-c", code, release], env=variables, check=True)

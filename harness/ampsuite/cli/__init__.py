@@ -1,6 +1,10 @@
-"""The `ampsuite` command. Each module here is one subcommand, and imports its work lazily."""
+"""The `ampsuite` command.
 
-import importlib
+Each subcommand is a function in one of the modules here, and is registered in `build_app`. It
+parses options and prints. It imports the package that does the work only when it is called, so
+that `--help` is fast and a command that needs no torch never imports it.
+"""
+
 import io
 import sys
 from typing import Annotated
@@ -8,12 +12,8 @@ from typing import Annotated
 import typer
 
 from ampsuite import __version__
+from ampsuite.cli import cases, diagnose, matrix, results
 from ampsuite.errors import UserError
-
-COMMANDS = (
-    *("run", "list", "repro", "matrix", "report", "compare", "bisect", "ab", "bundle"),
-    *("audit", "doctor", "explain", "inspect", "accept-sweep"),
-)
 
 
 def _print_version(asked: bool) -> None:
@@ -36,9 +36,20 @@ def _options(
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
-    for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}_command")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    app.command(context_settings=cases.RUN_CONTEXT)(cases.run)
+    app.command("list")(cases.list_cases)
+    app.command()(cases.repro)
+    app.command(context_settings=matrix.MATRIX_CONTEXT)(matrix.matrix)
+    app.command()(results.report)
+    app.command()(results.compare)
+    app.command()(matrix.bisect)
+    app.command()(matrix.ab)
+    app.command()(matrix.bundle)
+    app.command()(diagnose.audit)
+    app.command(context_settings=diagnose.DOCTOR_CONTEXT)(diagnose.doctor)
+    app.command(context_settings=diagnose.EXPLAIN_CONTEXT)(diagnose.explain)
+    app.command()(diagnose.inspect)
+    app.command()(results.accept_sweep)
     return app
 
 

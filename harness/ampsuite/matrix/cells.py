@@ -1,24 +1,35 @@
 """A cell of the matrix is one `ampsuite run` in one environment."""
 
+import contextlib
 import dataclasses
 import difflib
+import json
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.common.gpus import ANY_PROFILE
+from ampsuite.common.gpus import ANY_PROFILE, parse_profiles
 from ampsuite.common.paths import case_files, case_id, is_helper, python_files
 from ampsuite.common.processes import Finished, run_child
 from ampsuite.common.releases import CHANNELS
-from ampsuite.common.settings import refuse_broken_links
+from ampsuite.common.settings import SbatchOptions, SlurmSettings, refuse_broken_links
 from ampsuite.errors import REFUSAL_FILE, UserError
-from ampsuite.matrix.envs.environments import Prepared
+from ampsuite.matrix.envs.environments import OWN_VARIABLES, Environments, Prepared, Target
 from ampsuite.matrix.envs.uv import Unavailable
-from ampsuite.results.gate.outstanding import exit_status
-from ampsuite.results.records.model import Environment, Gpu, Record, environment_error
+from ampsuite.results.gate.decision import exit_status
 from ampsuite.results.records.read import read_record
+from ampsuite.results.records.schema import (
+    Comparison,
+    Environment,
+    Gpu,
+    Ratio,
+    Record,
+    environment_error,
+    now,
+)
 
 _REFUSAL = "refusal.txt"
 
@@ -146,3 +157,158 @@ def check_case(wanted: str, own: Sequence[Path]) -> None:
 def check_device(device: str | None) -> None:
     if device not in (None, "auto", "cpu", "cuda"):
         raise UserError(f"unknown device {device!r}; choose auto, cpu or cuda")
+
+
+def lay_out(
+    cell: Cell, narrowing: Sequence[str], cards: str | None, cluster: SlurmSettings, on_slurm: bool
+) -> list[Cell]:
+    """`cards` is a comma-separated list. One that Slurm is not asked for is emulated."""
+    names = [name.strip().lower() for name in (cards or "").split(",") if name.strip()]
+    every = cards is None or names == ["all"]
+    real = [name for name in cluster.cards if on_slurm and (every or name in names)]
+    whole = dataclasses.replace(cell, options=(*cell.options, *narrowing))
+    cells = [_on_gpu(whole, name, cluster) for name in real]
+    if not real:
+        cells = [_on_gpu(whole, None, cluster) if on_slurm else whole]
+    # A GPU of the cluster's that has no profile can only be run there.
+    not_emulated = {*real, *(cluster.cards.keys() - ANY_PROFILE.keys())}
+    emulated = [name for name in names if name not in not_emulated]
+    if emulated or (cards is not None and not names):
+        # Not narrowed: the profiles run a few cases of their own, which a selection would miss.
+        profiles = tuple(parse_profiles(",".join(emulated)))
+        cells.append(Cell(profiles=profiles, options=cell.options))
+    return cells
+
+
+def channels(environments: Environments, targets: Sequence[Target]) -> dict[Target, str | None]:
+    """The name that each target's records go by, where its torch version is not enough.
+
+    So it is with `latest` and `nightly`, and with an interpreter whose torch another target has.
+    """
+    for path in (target for target in targets if isinstance(target, Path)):
+        with contextlib.suppress(Unavailable):  # it is told in its turn
+            environments.identity(path)
+    releases = {target: environments.version(target).partition("+")[0] for target in targets}
+    counts = Counter(releases.values())
+    paths = [each for each in targets if isinstance(each, Path) and counts[releases[each]] > 1]
+    found = {target: str(target) if target in CHANNELS else None for target in targets}
+    return found | dict(zip(paths, _short_names(paths), strict=True))
+
+
+def _short_names(interpreters: Sequence[Path]) -> list[str]:
+    """Records are published, so a name holds no more of the path than tells it apart."""
+    paths = [path.expanduser().absolute() for path in interpreters]
+    folders = [path.parents[1] if path.parent.name == "bin" else path for path in paths]
+    for depth in (1, 2):
+        names = ["/".join(folder.parts[-depth:]) for folder in folders]
+        if len(set(names) - set(CHANNELS)) == len(names):
+            return names
+    return [f"{folder.name}-{number}" for number, folder in enumerate(folders, 1)]
+
+
+def _on_gpu(cell: Cell, card: str | None, cluster: SlurmSettings) -> Cell:
+    """A job that asks for a GPU must not pass on the CPU, unless that is what was asked."""
+    options = {**cluster.options, **cluster.cards.get(card or "", {})}
+    device = cell.device or ("cuda" if asks_for_gpu(options) else None)
+    return dataclasses.replace(cell, device=device, card=card)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """What the command asks for."""
+
+    cases: Sequence[Path] = ()  # a team's folders of cases, and single files
+    reference: Target | None = None  # None: the newest target that was timed on that hardware
+
+
+@dataclass(frozen=True)
+class Reference:
+    target: Target
+    environment: Environment  # as far as it is known before the pair runs
+    workloads: frozenset[str] | None = None  # those that its own run timed; None if it had none
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Stands where a `Cell` does, so that it is run, sent to Slurm and resumed like one."""
+
+    cell: Cell  # whose run it follows
+    run: Record  # says what the selection held, and what this torch can time
+    reference: Reference
+    cases: Sequence[Path]
+    base: Prepared | None = None  # the reference's environment, once that is open
+
+    @property
+    def card(self) -> str | None:
+        return self.cell.card
+
+    @property
+    def subject(self) -> str:
+        own = self.cell.channel or self.run.environment.release
+        return f"the paired timing of {own} against {self.reference.target}"
+
+    @property
+    def workloads(self) -> list[str]:
+        return timed_in(self.run)
+
+    def command(self, prepared: Prepared, out: Path) -> list[str]:
+        assert self.base is not None
+        gpu = self.run.environment.gpu
+        request = {
+            "python": str(self.base.python),
+            "variables": {name: self.base.variables.get(name) for name in OWN_VARIABLES},
+            "gpu": gpu.name if gpu else None,
+            "workloads": [name for name in self.workloads if self._is_shared(name)],
+            "cases": list(map(str, self.cases)),
+            "out": str(out),
+        }
+        return [str(prepared.python), "-m", "ampsuite.matrix.ab.compare", json.dumps(request)]
+
+    def gather(self, prepared: Prepared, out: Path, failure: str) -> list[Record]:
+        records = self.written(prepared, out)
+        if failure or not records:
+            return self.errors(self.run.environment.torch, failure or "the timing wrote no record")
+        return records
+
+    def written(self, prepared: Prepared, out: Path) -> list[Record]:
+        return [self._labelled(read_record(file)) for file in out.glob("runs/*.json")]
+
+    def errors(self, torch: str, message: str) -> list[Record]:
+        ratios = [Ratio(name, "error", message=message) for name in self.workloads]
+        comparison = Comparison(self.reference.environment, ratios)
+        return [Record(self.run.environment, [], started=now(), comparison=comparison)]
+
+    def _is_shared(self, workload: str) -> bool:
+        return self.reference.workloads is None or workload in self.reference.workloads
+
+    def _labelled(self, record: Record) -> Record:
+        """With what only the controller knows, so that each side joins its own run's record."""
+        assert record.comparison is not None and self.base is not None
+        own = self.run.environment
+        base = dataclasses.replace(
+            record.comparison.base,
+            channel=self.reference.environment.channel,
+            runner=own.runner,
+            packages=self.base.packages,
+        )
+        new = dataclasses.replace(
+            record.environment, channel=own.channel, runner=own.runner, packages=own.packages
+        )
+        ratios = record.comparison.ratios + [
+            Ratio(name, "inconclusive", message="the reference's own run did not time it")
+            for name in self.workloads
+            if not self._is_shared(name)
+        ]
+        comparison = dataclasses.replace(record.comparison, base=base, ratios=ratios)
+        return dataclasses.replace(
+            record, environment=new, comparison=comparison, selection=self.run.selection
+        )
+
+
+def timed_in(run: Record) -> list[str]:
+    """Each workload and precision that has a figure, by the name that its ratio gets."""
+    return [f"{each.workload or each.case} {each.precision}" for each in run.throughput]
+
+
+def asks_for_gpu(options: SbatchOptions) -> bool:
+    return "gpu" in str(options.get("gres", "")) or any(key.startswith("gpus") for key in options)

@@ -11,17 +11,23 @@ from pathlib import Path
 
 from ampsuite.common.releases import CHANNELS, release_order
 from ampsuite.errors import UserError
-from ampsuite.matrix.cells import Cell, execute, failure_of
+from ampsuite.matrix.cells import (
+    Cell,
+    Pair,
+    Pairing,
+    Reference,
+    channels,
+    execute,
+    failure_of,
+    timed_in,
+)
 from ampsuite.matrix.envs.environments import Environments, Prepared, Target
-from ampsuite.matrix.envs.fingerprint import digest
-from ampsuite.matrix.envs.journal import Journal
 from ampsuite.matrix.envs.uv import Unavailable
-from ampsuite.matrix.layout import channels
-from ampsuite.matrix.pairs import Pair, Pairing, Reference, timed_in
+from ampsuite.matrix.resume import Journal, digest
 from ampsuite.matrix.summary import tally
-from ampsuite.results.gate.outstanding import exit_status
-from ampsuite.results.records.model import Environment, Record
+from ampsuite.results.gate.decision import exit_status
 from ampsuite.results.records.read import read_record
+from ampsuite.results.records.schema import Environment, Record
 from ampsuite.results.records.write import write_record
 
 

@@ -3,16 +3,25 @@
 submitit's own view of a job comes from `sacct`, which knows nothing without accounting.
 """
 
+import contextlib
+import dataclasses
 import os
 import shutil
-from collections.abc import Callable
+import time
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.common.processes import Finished, run_child
-from ampsuite.common.settings import SbatchOptions
+from ampsuite.common.files import write_atomically
+from ampsuite.common.processes import Finished, end_of, run_child
+from ampsuite.common.settings import SbatchOptions, SlurmSettings
 from ampsuite.errors import UserError
+from ampsuite.matrix.cells import Pair, execute, failure_of
 from ampsuite.matrix.envs.uv import Unavailable
+from ampsuite.matrix.run import Matrix, Task
+from ampsuite.matrix.summary import tally
+from ampsuite.results.gate.decision import exit_status
 
 _ANSWER_SECONDS = 120
 _WHICH_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
@@ -32,10 +41,6 @@ def require_slurm() -> None:
     for program in ("sbatch", "squeue", "scancel", "srun"):
         if not shutil.which(program):
             raise UserError(f"--slurm needs Slurm's `{program}` on the PATH; use a login node")
-
-
-def asks_for_gpu(options: SbatchOptions) -> bool:
-    return "gpu" in str(options.get("gres", "")) or any(key.startswith("gpus") for key in options)
 
 
 def submit(work: Callable[[], None], name: str, options: SbatchOptions, folder: Path) -> str:
@@ -87,3 +92,222 @@ def _ask(*command: str) -> Finished:
     # These hold a user's default filters, which would hide our jobs.
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     return run_child(command, variables, seconds=_ANSWER_SECONDS)
+
+
+_FAILURE = "failure.txt"  # written last, and empty after a run that ended well
+
+
+@dataclass(frozen=True)
+class NodeWork:
+    command: list[str]
+    folder: Path
+    # Only what differs from the controller's variables: the node's own name its GPUs.
+    changed: dict[str, str]
+    removed: set[str]
+
+    @classmethod
+    def of(cls, task: Task, folder: Path) -> "NodeWork":
+        variables = task.prepared.variables
+        changed = dict(variables.items() - os.environ.items())
+        removed = os.environ.keys() - variables.keys()
+        return cls(task.cell.command(task.prepared, folder), folder, changed, removed)
+
+    def __call__(self) -> None:
+        variables = {name: text for name, text in os.environ.items() if name not in self.removed}
+        try:
+            failure = failure_of(execute(self.command, variables | self.changed, self.folder))
+        except OSError as error:
+            failure = f"the node cannot use {error.filename}: {error.strerror}"
+        write_atomically(self.folder / _FAILURE, failure)
+
+
+def reported_failure(folder: Path) -> str | None:
+    """How the run ended badly, "" if it ended well, and None if the job has not said."""
+    file = folder / _FAILURE
+    return file.read_text(encoding="utf-8") if file.exists() else None
+
+
+_FORGOTTEN = JobState("FORGOTTEN")  # by Slurm, which no longer lists the job
+_WORTH_A_RETRY = {
+    "PREEMPTED": "was pre-empted",
+    "NODE_FAIL": "lost its node",
+    "BOOT_FAIL": "got a node that did not boot",
+    _FORGOTTEN.name: "left the queue with no result",
+}
+_ENDINGS = {
+    **_WORTH_A_RETRY,
+    "TIMEOUT": "ran past its time limit",
+    "DEADLINE": "missed its deadline",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "CANCELLED": "was cancelled",
+    "FAILED": "failed",
+    "COMPLETED": "ended with no result",
+}
+_FILE_DELAY_SECONDS = 60  # a shared file system may show a node's files this late
+_OUTAGE_SECONDS = 600
+_LONGEST_PAUSE_SECONDS = 30
+
+
+@dataclass
+class _Job:
+    task: Task
+    id: str
+    folder: Path
+    attempt: int
+    waiting_since: float  # for a start; or, once it has ended, for its files
+    state: str = "PENDING"
+
+
+class Cluster:
+    def __init__(self, matrix: Matrix, settings: SlurmSettings) -> None:
+        self._matrix, self._settings = matrix, settings
+        self._root = matrix.out.absolute() / ".slurm" / matrix.name
+        self._jobs: dict[str, _Job] = {}  # by the task's key
+        self._earlier_logs = set(self._root.glob("*"))
+
+    def run(self) -> None:
+        tasks = list(self._matrix.tasks())  # builds them all here: a node may have no network
+        try:
+            self._run_jobs(tasks)
+            # Only now is it known what each release can time, and so which is the reference.
+            self._run_jobs(list(self._matrix.pairs()))
+            for folder in self._earlier_logs:
+                shutil.rmtree(folder, ignore_errors=True)
+        except KeyboardInterrupt:
+            self._keep_what_is_there()
+            raise
+        finally:
+            self._cancel_all()
+
+    def _run_jobs(self, tasks: list[Task]) -> None:
+        for task in [task for task in tasks if not self._adopt(task)]:
+            self._submit(task, attempt=1)
+        self._wait()
+
+    def _adopt(self, task: Task) -> bool:
+        """A controller that was killed, or lost its terminal, leaves its jobs running."""
+        if entry := self._matrix.journal.recall(_entry(task)):
+            job_id, folder, attempt = entry
+            self._jobs[task.key] = _Job(task, job_id, self._root / folder, attempt, time.time())
+            self._earlier_logs.discard(self._root / folder)
+            self._say(task, f"job {job_id} was sent before the interruption")
+        return bool(entry)
+
+    def _submit(self, task: Task, attempt: int) -> None:
+        folder = self._root / uuid.uuid4().hex[:12]
+        card = self._settings.cards.get(task.cell.card or "", {})
+        options = {"time": self._settings.minutes, **self._settings.options, **card}
+        try:
+            job_id = submit(NodeWork.of(task, folder), self._matrix.name, options, folder)
+        except Unavailable as error:
+            self._settle(task, folder, str(error))
+            return
+        self._jobs[task.key] = _Job(task, job_id, folder, attempt, time.time())
+        self._matrix.journal.remember(_entry(task), [job_id, folder.name, attempt])
+        self._say(task, f"sent as job {job_id}")
+
+    def _wait(self) -> None:
+        started = answered = time.monotonic()
+        while self._jobs:
+            time.sleep(min(0.5 + (time.monotonic() - started) / 30, _LONGEST_PAUSE_SECONDS))
+            try:
+                states = job_states(self._matrix.name)
+            except Unavailable as error:
+                if time.monotonic() - answered > _OUTAGE_SECONDS:
+                    raise UserError(f"Slurm has stopped answering: {error}") from None
+                continue
+            answered = time.monotonic()
+            for job in list(self._jobs.values()):
+                self._follow(job, states.get(job.id, _FORGOTTEN))
+
+    def _follow(self, job: _Job, state: JobState) -> None:
+        if state.name != job.state:
+            job.state, job.waiting_since = state.name, time.time()
+            if state.name == "RUNNING":
+                self._say(job.task, f"job {job.id} is running")
+        waited = time.time() - job.waiting_since
+        if state.name == "PENDING" and waited > self._settings.queue_minutes * 60:
+            cancel(self._matrix.name, job.id)
+            limit = f"{self._settings.queue_minutes:g} minutes"
+            failure = f"Slurm job {job.id} did not start in {limit} ({state.reason})"
+            self._settle(job.task, job.folder, failure)
+        elif state.name in ("COMPLETED", _FORGOTTEN.name):
+            if (reported := reported_failure(job.folder)) is not None:
+                self._settle(job.task, job.folder, reported)
+            elif waited > _FILE_DELAY_SECONDS:
+                self._retry_or_fail(job)
+        elif state.name in _ENDINGS:
+            self._retry_or_fail(job)
+
+    def _retry_or_fail(self, job: _Job) -> None:
+        failure = f"Slurm job {job.id} {_ENDINGS[job.state]}"
+        if job.state in _WORTH_A_RETRY and job.attempt <= self._settings.retries:
+            self._say(job.task, f"{failure}; trying again")
+            self._submit(job.task, job.attempt + 1)
+            shutil.rmtree(job.folder, ignore_errors=True)
+        else:
+            cause = f": {_last_words(job.folder)}" if job.state == "FAILED" else ""
+            self._settle(job.task, job.folder, failure + cause)
+
+    def _settle(self, task: Task, folder: Path, failure: str) -> None:
+        self._jobs.pop(task.key, None)
+        self._matrix.journal.forget(_entry(task))
+        records = self._matrix.settle(task, folder, failure)
+        self._say(task, tally(records))
+        if exit_status(records) == 2:
+            self._matrix.say(f"  its script and log are in {folder}")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _keep_what_is_there(self) -> None:
+        for job in list(self._jobs.values()):
+            if (reported := reported_failure(job.folder)) is not None:
+                self._settle(job.task, job.folder, reported)
+            else:
+                self._matrix.rescue(job.task, job.folder)
+
+    def _cancel_all(self) -> None:
+        # By name, which also reaches a job whose id the interruption kept us from learning.
+        name = self._matrix.name
+        if cancel(name).status != 0:
+            self._matrix.say(f"Jobs may be left; `scancel --name={name}` cancels them.")
+            return
+        for job in self._jobs.values():
+            self._matrix.journal.forget(_entry(job.task))
+            self._say(job.task, f"job {job.id} is cancelled")
+        with contextlib.suppress(OSError):  # the logs of failed jobs stay
+            self._root.rmdir()
+            self._root.parent.rmdir()
+
+    def _say(self, task: Task, text: str) -> None:
+        where = f" on {task.cell.card or 'Slurm'}"
+        if isinstance(task.cell, Pair):
+            where += f", against {task.cell.reference.target}"
+        elif task.cell.profiles:
+            where = ", GPU profiles"
+        self._matrix.say(f"{task.target}{where}: {text}")
+
+
+def _entry(task: Task) -> str:
+    return f"job-{task.key}"
+
+
+def _last_words(folder: Path) -> str:
+    for log in folder.glob("*_log.out"):
+        with log.open("rb") as file:
+            return Finished(None, end_of(file), "").last_line
+    return "it wrote no log; is --out on a file system that the nodes share?"
+
+
+def with_sbatch_flags(cluster: SlurmSettings, flags: Sequence[str]) -> SlurmSettings:
+    """Each flag is NAME=VALUE or NAME, and wins over the settings for every job."""
+    given: dict[str, str | int] = {}
+    for flag in flags:
+        name, equals, value = flag.removeprefix("--").partition("=")
+        if not name or not flag.isprintable():
+            raise UserError(f"--sbatch takes NAME=VALUE, such as partition=gpu, not {flag!r}")
+        given[name.replace("_", "-")] = value if equals else True
+    cards: dict[str, SbatchOptions] = {
+        name: {**card, **given} for name, card in cluster.cards.items()
+    }
+    return dataclasses.replace(cluster, options={**cluster.options, **given}, cards=cards)

@@ -8,7 +8,7 @@ from typing import Literal
 from ampsuite.causes import CAUSES
 from ampsuite.common.releases import release_order
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import CaseText, Result
+from ampsuite.results.records.schema import CaseText, Result
 
 FAMILY = "torch-bugs"
 _OCCURS = {

@@ -19,7 +19,7 @@ from ampsuite.common.gpus import (
 )
 from ampsuite.common.releases import RELEASES
 from ampsuite.errors import UserError
-from ampsuite.results.records.model import Environment, Gpu
+from ampsuite.results.records.schema import Environment, Gpu
 from ampsuite.runner.machine import ask_the_driver
 
 _CPU_ID = ("cpu family|CPU implementer", "model|CPU part")  # /proc/cpuinfo's keys: x86's or Arm's

@@ -18,7 +18,7 @@ from ampsuite.common.paths import is_built_in
 from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.compat.emulation.whole import emulated_cuda
 from ampsuite.errors import NotEmulatedError, UserError
-from ampsuite.results.records.model import OK_VERDICTS, Curve, Evidence, Raised, Result
+from ampsuite.results.records.schema import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks
 from ampsuite.runner.loading import Trial, in_its_project
 from ampsuite.runner.machine import gpus_are_exclusive

@@ -13,7 +13,7 @@ import pytest
 
 from ampsuite.common.paths import case_id, is_built_in, is_helper
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.model import CaseText, Evidence, Result, Verdict
+from ampsuite.results.records.schema import CaseText, Evidence, Result, Verdict
 from ampsuite.results.records.write import publishable_result
 from ampsuite.runner.last_words import LastWords
 from ampsuite.runner.plan import Planned

@@ -21,7 +21,7 @@ from ampsuite.common.paths import case_files, case_id, is_built_in, own_folder, 
 from ampsuite.common.settings import project_folder
 from ampsuite.compat.state import switches_restored
 from ampsuite.errors import UserError
-from ampsuite.results.records.model import CaseText, ScenarioText
+from ampsuite.results.records.schema import CaseText, ScenarioText
 from ampsuite.runner.faults import is_ctrl_c
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.results.records.model import Evidence, Record, Result, environment_error, now
+from ampsuite.results.records.schema import Evidence, Record, Result, environment_error, now
 from ampsuite.results.records.write import write_record
 from ampsuite.runner import environment, summary
 from ampsuite.runner.plan import Plan

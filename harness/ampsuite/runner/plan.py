@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ampsuite.common.files import write_atomically
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.model import (
+from ampsuite.results.records.schema import (
     OK_VERDICTS,
     CaseText,
     Environment,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ampsuite.common.gpus import CUDA_RULES, FIRST_EMULATED_RELEASE, NO_NATIVE_BF16, PROFILES
 from ampsuite.common.paths import is_built_in
 from ampsuite.results.history.problems import GPU_UNSUPPORTED
-from ampsuite.results.records.model import Environment, Result
+from ampsuite.results.records.schema import Environment, Result
 from ampsuite.results.table.model import FORUM_CASES
 
 if TYPE_CHECKING:

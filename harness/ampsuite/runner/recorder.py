@@ -16,10 +16,10 @@ from ampsuite.common.paths import child_environment
 from ampsuite.common.processes import kill_tree
 from ampsuite.errors import REFUSAL_FILE, UserError
 from ampsuite.results.gate.accepted import accepted_by_team
-from ampsuite.results.gate.outstanding import exit_status, outstanding_in
-from ampsuite.results.history.problems import column_problem, ran_something
+from ampsuite.results.gate.decision import exit_status, outstanding_in
+from ampsuite.results.history.problems import ran_something, record_problem
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.model import Gpu, Record, Result
+from ampsuite.results.records.schema import Gpu, Record, Result
 from ampsuite.runner import environment, summary
 from ampsuite.runner.collector import among_cases
 from ampsuite.runner.items import as_json, failure_text
@@ -166,7 +166,7 @@ class Recorder:
         for record in made:
             skipped = [c for c in outstanding_in(record, accepted) if c.kind == "unchecked"]
             self.lines += [f"not checked: {change.id}: {change.detail}" for change in skipped]
-            if problem := column_problem(record):
+            if problem := record_problem(record):
                 self.lines.append(f"not a pass, since {problem}")
         return int(exit_status(made, accepted) != 0)  # pytest's 2 would mean an interruption
 

@@ -8,8 +8,7 @@ import pytest
 from ampsuite.common.gpus import PROFILES
 from ampsuite.common.paths import cases_root
 from ampsuite.results.history.merge import History
-from ampsuite.results.records.model import ENVIRONMENT, Record
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records.schema import ENVIRONMENT, Record, Sweep, SweepFinding
 from ampsuite.results.table.model import Table
 from ampsuite.results.table.terminal import table_lines
 from ampsuite.runner.items import NAMED_PATHS

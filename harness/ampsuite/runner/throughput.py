@@ -10,7 +10,7 @@ from typing import Any
 from ampsuite.common.paths import child_environment
 from ampsuite.common.processes import run_child
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.model import Result, Throughput
+from ampsuite.results.records.schema import Result, Throughput
 from ampsuite.runner.device_lock import alone_on
 
 REQUEST = "AMPSUITE_TIMING"

@@ -8,7 +8,7 @@ import torch
 
 from ampsuite.case import Outcome, Raises, Symptom
 from ampsuite.case.trace import Failure, Trace
-from ampsuite.results.records.model import Verdict
+from ampsuite.results.records.schema import Verdict
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.results.records.write import anonymous
+from ampsuite.results.records.write import redact
 from ampsuite.sweep import facts, reduce, roots, scripts
 from ampsuite.sweep.judge import BEFORE_AUTOCAST, MIXED, Difference, Judge, without_amp
 from ampsuite.sweep.observe import Footprint, footprint, observe
@@ -143,7 +143,7 @@ class SubjectCheck:
             features |= {"again"}
         # A crash is described by the server, which must not run the subject.
         ops = Footprint() if fatal else footprint(trial.sample, self.device, trial.training)
-        message = anonymous(re.sub(r"0x[0-9a-f]+| \(Triggered internally.*", "", found.message))
+        message = redact(re.sub(r"0x[0-9a-f]+| \(Triggered internally.*", "", found.message))
         return roots.Sight(
             self.subject.name,
             self.subject.origin,

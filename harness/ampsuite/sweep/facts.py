@@ -2,7 +2,7 @@
 
 import torch
 
-from ampsuite.results.records.sweep import fact_key
+from ampsuite.results.records.schema import fact_key
 from ampsuite.sweep.judge import Difference
 from ampsuite.sweep.subjects.model import Subject, SubjectKind
 from ampsuite.sweep.trial import EAGER, SHORT, SweepTrial

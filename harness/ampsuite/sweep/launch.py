@@ -13,9 +13,9 @@ from ampsuite.common.paths import child_environment
 from ampsuite.common.processes import run_child
 from ampsuite.errors import UserError
 from ampsuite.results.baselines import known_findings
-from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.baselines.known_findings import ExpectedFindings
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.sweep import MODES, Sweep
+from ampsuite.results.records.schema import MODES, Sweep
 
 SAMPLE = "sample"  # the selection that CI sweeps
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ampsuite.results.records.sweep import MODES, SweepFinding
+from ampsuite.results.records.schema import MODES, SweepFinding
 
 _DTYPE = re.compile(r"\b(b?float\d*|half|double|dtypes?|(scalar|same|input|bias) types?)\b", re.I)
 _PARTICULARS = re.compile(

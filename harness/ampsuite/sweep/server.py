@@ -22,10 +22,10 @@ from pathlib import Path
 import torch
 
 from ampsuite.common.files import write_atomically
-from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.baselines.known_findings import ExpectedFindings
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.sweep import Sweep
-from ampsuite.results.records.write import anonymous
+from ampsuite.results.records.schema import Sweep
+from ampsuite.results.records.write import redact
 from ampsuite.sweep import coverage, pool, roots
 from ampsuite.sweep.check import Checked, CrashControl, SubjectCheck
 from ampsuite.sweep.hardware import kind_of_hardware
@@ -203,7 +203,7 @@ class _Gathering:
             passed_over=dict(sorted(passed_over.items())),
             facts=dict(sorted(fact for each in self.checks for fact in each.facts.items())),
             uncovered=coverage.uncovered(self.subjects, reached, self.request.device, idle) * whole,
-            problems=sorted(map(anonymous, problems)),
+            problems=sorted(map(redact, problems)),
             selection=self.request.selection,
             ways=sorted({way for each in self.checks for way in each.ways}),
         )

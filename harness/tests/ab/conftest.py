@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.matrix.ab.process import Side
+from ampsuite.matrix.ab.experiment import Side
 
 # Steps move this clock instead of taking time, so no test depends on the machine's speed.
 FAKE_CLOCK = """

@@ -9,12 +9,11 @@ from typer.testing import CliRunner
 from ampsuite.cli import build_app
 from ampsuite.common.paths import child_environment
 from ampsuite.errors import UserError
-from ampsuite.matrix.ab import run
-from ampsuite.matrix.ab.process import Process, Side
-from ampsuite.matrix.ab.sides import Survey
-from ampsuite.matrix.ab.workloads import CaseChoice, step_workloads
-from ampsuite.results.records.model import Environment, Ratio
+from ampsuite.matrix.ab import compare
+from ampsuite.matrix.ab.compare import CaseChoice, Survey, step_workloads
+from ampsuite.matrix.ab.experiment import Process, Side
 from ampsuite.results.records.read import read_record
+from ampsuite.results.records.schema import Environment, Ratio
 
 
 @pytest.fixture
@@ -22,7 +21,7 @@ def ab(tmp_path, monkeypatch):
     """The command on this interpreter, without the seconds that asking it for its torch takes."""
     known = ["vit", "adam/fused"]
     monkeypatch.setattr(
-        run, "survey", lambda side, *_, **__: Survey(Environment(side.name, "cpu"), known)
+        compare, "survey", lambda side, *_, **__: Survey(Environment(side.name, "cpu"), known)
     )
     monkeypatch.setenv("SIDE", "either")
 
@@ -61,7 +60,7 @@ def test_only_a_slowdown_exits_1(ab, monkeypatch, verdicts, status):
             return Ratio("vit", verdict.replace("untimed", "inconclusive"), message="why")
         return Ratio("vit", verdict, 1.0, 0.9, 1.1, [1.0], [1.0])
 
-    monkeypatch.setattr(run, "compare", lambda *_: list(map(row, verdicts)))
+    monkeypatch.setattr(compare, "time_workloads", lambda *_: list(map(row, verdicts)))
     result = ab("--no-report")
     assert result.exit_code == status and "Record: " in result.output
 

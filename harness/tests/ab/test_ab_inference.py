@@ -4,7 +4,7 @@ from scipy import stats
 
 from ampsuite.common.paired_timing import Interval, Wave, estimate, judge, summarize
 from ampsuite.matrix.ab import experiment
-from ampsuite.matrix.ab.experiment import TimingPlan, WorkOrder, compare
+from ampsuite.matrix.ab.experiment import TimingPlan, WorkOrder, time_workloads
 
 BASE, NEW = [1.0, 1.04, 0.97, 1.01], [1.12, 1.13, 1.05, 1.15]
 
@@ -56,7 +56,7 @@ def simulate(monkeypatch, sides):
 
         monkeypatch.setattr(experiment, "_run_wave", run_wave)
         workloads = [WorkOrder(str(number), ()) for number in range(len(effects))]
-        return compare(*sides, workloads, TimingPlan(**plan))
+        return time_workloads(*sides, workloads, TimingPlan(**plan))
 
     return run
 

@@ -7,11 +7,10 @@ import psutil
 import pytest
 from filelock import FileLock, Timeout
 
-from ampsuite.matrix.ab import pair
-from ampsuite.matrix.ab.experiment import TimingPlan, compare
-from ampsuite.matrix.ab.sides import can_share_gpu
+from ampsuite.matrix.ab import compare
+from ampsuite.matrix.ab.compare import can_share_gpu, step_workloads
+from ampsuite.matrix.ab.experiment import TimingPlan, time_workloads
 from ampsuite.matrix.ab.worker import Worker
-from ampsuite.matrix.ab.workloads import step_workloads
 from ampsuite.runner.device_lock import alone_on, lock_path
 from ampsuite.runner.machine import FoundGpu, Placement
 
@@ -44,7 +43,7 @@ def test_slower_faster_and_same(sides, step_file):
             return lambda: spend(0.1)
     """)
     workloads = step_workloads([f"{file}:{name}" for name in ("slower", "faster", "factory")])
-    rows = compare(*sides, workloads, PLAN)
+    rows = time_workloads(*sides, workloads, PLAN)
     assert [row.verdict for row in rows] == ["slower", "faster", "same"]
     assert [row.ratio for row in rows] == pytest.approx([1.1, 0.5, 1.0])
     assert rows[0].new_seconds == pytest.approx([0.11] * 3)
@@ -60,23 +59,23 @@ def test_a_clear_verdict_with_a_wide_interval_gets_another_look_in_a_matrix(
         def steady(): spend(0.3 if SIDE == "new" else 0.1)
         def noisy(): spend(drift * (0.3 if SIDE == "new" else 0.1))
     """)
-    plan = dataclasses.replace(pair.matrix_plan("cpu"), threads=2)
-    rows = compare(*sides, step_workloads([f"{file}:steady", f"{file}:noisy"]), plan)
+    plan = dataclasses.replace(compare.matrix_plan("cpu"), threads=2)
+    rows = time_workloads(*sides, step_workloads([f"{file}:steady", f"{file}:noisy"]), plan)
     assert [(row.verdict, len(row.new_seconds)) for row in rows] == [("slower", 3), ("slower", 6)]
 
 
 def test_a_matrixs_pair_gets_its_type_of_gpu_and_each_sides_variables(monkeypatch, tmp_path):
     cards = [FoundGpu("0", "A100", 1)], [[FoundGpu("3", "T4", 1)]]
-    monkeypatch.setattr(pair, "place", lambda device: Placement(device, *cards))
-    monkeypatch.setattr(pair, "compare_sides", lambda *arguments: arguments)
-    monkeypatch.setattr(pair, "write_record", lambda made, out: calls.append(made))
+    monkeypatch.setattr(compare, "place", lambda device: Placement(device, *cards))
+    monkeypatch.setattr(compare, "compare_sides", lambda *arguments: arguments)
+    monkeypatch.setattr(compare, "write_record", lambda made, out: calls.append(made))
     monkeypatch.setenv("PYTHONPATH", "of-new")
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", "of-new")
     variables, calls = {"PYTHONPATH": "of-base", "PYTHONPYCACHEPREFIX": None}, []
     request = {"python": "old", "variables": variables, "gpu": "T4", "out": str(tmp_path)}
     request |= {"workloads": ["my net/wide bf16"], "cases": ["ours"]}
     monkeypatch.setattr("sys.argv", ["pair", json.dumps(request)])
-    pair.main()
+    compare.main()
     ((base, new, (order,), _, plan, _),) = calls
     names = ("CUDA_VISIBLE_DEVICES", *variables)
     assert [base.variables.get(name) for name in names] == ["3", "of-base", None]
@@ -96,7 +95,7 @@ def test_fresh_processes_take_turns_in_random_order_under_the_lock(sides, step_f
                 with open({str(log)!r}, "a") as log:
                     log.write(f"{{os.getpid()}} ")
     """)
-    compare(*sides, step_workloads([file]), PLAN)
+    time_workloads(*sides, step_workloads([file]), PLAN)
     turns = [int(pid) for pid in log.read_text().split()]
     rounds = [tuple(turns[start : start + 6]) for start in range(len(turns) - 30, len(turns), 6)]
     assert all(len(set(each)) == 6 for each in rounds)
@@ -120,14 +119,14 @@ def test_a_failure_is_one_workloads_error(sides, step_file, fault, message):
             spend(0.1)
         def step(): spend(0.1)
     """)
-    broken, healthy = compare(*sides, step_workloads([f"{file}:broken", file]), PLAN)
+    broken, healthy = time_workloads(*sides, step_workloads([f"{file}:broken", file]), PLAN)
     assert (broken.verdict, broken.ratio, healthy.verdict) == ("error", None, "same")
     assert broken.message.startswith(message)
 
 
 def test_a_hang_is_an_error(sides, step_file):
     file = step_file("def step(): time.sleep(3600)")
-    (row,) = compare(*sides, step_workloads([file]), TimingPlan(timeout=0.5))
+    (row,) = time_workloads(*sides, step_workloads([file]), TimingPlan(timeout=0.5))
     assert row.verdict == "error" and "no answer in 0.5 s" in row.message
     assert not psutil.Process().children()
 
@@ -157,7 +156,7 @@ def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp
     """)
     together = can_share_gpu(*sides, TimingPlan("cuda"))
     assert together != exclusive
-    (row,) = compare(*sides, step_workloads([file]), TimingPlan("cuda", together=together))
+    (row,) = time_workloads(*sides, step_workloads([file]), TimingPlan("cuda", together=together))
     assert (row.verdict, row.ratio) == ("slower", pytest.approx(2))
     assert card.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the GPU each
 

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 
 from ampsuite import cli
 from ampsuite.common.releases import RELEASES
-from ampsuite.matrix.envs import disk, fingerprint
+from ampsuite.matrix import resume
+from ampsuite.matrix.envs import disk
 from ampsuite.matrix.envs.requirements import HARNESS
 from ampsuite.matrix.envs.uv import Uv
 
@@ -99,9 +100,9 @@ def machine(indexes, tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(disk, "free_bytes", lambda folder: 1000 * disk.GB)
-    monkeypatch.setattr("ampsuite.matrix.envs.index._PYTHONS", ["3.11"])
-    monkeypatch.setattr(fingerprint, "PACKAGE", tmp_path / "harness")
-    monkeypatch.setattr(fingerprint, "cases_root", lambda: tmp_path / "cases")
+    monkeypatch.setattr("ampsuite.matrix.envs.install._PYTHONS", ["3.11"])
+    monkeypatch.setattr(resume, "PACKAGE", tmp_path / "harness")
+    monkeypatch.setattr(resume, "cases_root", lambda: tmp_path / "cases")
     monkeypatch.chdir(tmp_path)
     return SimpleNamespace(
         home=tmp_path / "home",

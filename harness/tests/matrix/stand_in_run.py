@@ -20,7 +20,7 @@ def option(name):
 
 
 def answer():
-    if sys.orig_argv[1:3] == ["-m", "ampsuite.matrix.ab.pair"]:
+    if sys.orig_argv[1:3] == ["-m", "ampsuite.matrix.ab.compare"]:
         time_a_pair(json.loads(sys.orig_argv[3]))
     if sys.orig_argv[1:4] != ["-m", "ampsuite", "run"]:
         return
@@ -52,7 +52,7 @@ def step_seconds(torch):
 
 
 def time_a_pair(request):
-    from ampsuite.results.records.model import Comparison, Environment, Ratio, Record, now
+    from ampsuite.results.records.schema import Comparison, Environment, Ratio, Record, now
     from ampsuite.results.records.write import write_record
 
     (installed,) = Path(request["python"]).parents[1].glob("lib/*/site-packages/torch-*")
@@ -85,7 +85,7 @@ def note_in(log, **more):
 
 def record(plan, partial=False):
     """A result's plan is its verdict, its message and, if it has one, its symptom."""
-    from ampsuite.results.records.model import Environment, Gpu, Record, Result, Throughput, now
+    from ampsuite.results.records.schema import Environment, Gpu, Record, Result, Throughput, now
     from ampsuite.results.records.write import write_record
 
     results = [

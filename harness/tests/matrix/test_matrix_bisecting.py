@@ -11,8 +11,7 @@ from packaging.version import Version
 from ampsuite.common.releases import RELEASES
 from ampsuite.matrix.bisect.subjects import CaseSubject
 from ampsuite.matrix.cells import Cell
-from ampsuite.results.records.model import Environment, Raised, Record, Result
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records.schema import Environment, Raised, Record, Result, Sweep, SweepFinding
 from ampsuite.results.records.write import write_record
 
 PREAMBLE = """\

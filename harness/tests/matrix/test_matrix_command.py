@@ -8,7 +8,7 @@ from ampsuite.common.releases import RELEASES
 from ampsuite.matrix.envs import disk
 from ampsuite.results.history.merge import History
 from ampsuite.results.records.read import find_records, read_record
-from ampsuite.results.records.sweep import MODES
+from ampsuite.results.records.schema import MODES
 
 NEWEST = RELEASES[-1].torch
 
@@ -172,7 +172,7 @@ def test_interpreters_with_the_same_torch_stay_apart(command, own_environment):
     words = ("--python", "prod/.venv", "--python", "dev/.venv/bin/python", "--torch", "2.4.1")
     assert command("matrix", *words, "--no-report").status == 0
     history = History(map(read_record, find_records(Path("reports/runs"))))
-    assert {column.label for column in history.columns()} == {"2.4.1", "prod/.venv", "dev/.venv"}
+    assert {column.label for column in history.timelines()} == {"2.4.1", "prod/.venv", "dev/.venv"}
 
 
 def test_paths_run_alone(command, machine):

@@ -10,7 +10,7 @@ import yaml
 
 from ampsuite.common.releases import CHANNELS, RELEASES
 from ampsuite.matrix.envs.requirements import HARNESS, requirement_sets
-from ampsuite.results.records.sweep import MODES
+from ampsuite.results.records.schema import MODES
 
 ROOT = Path(__file__).parents[3]
 

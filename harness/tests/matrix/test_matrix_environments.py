@@ -13,9 +13,8 @@ from ampsuite.errors import UserError
 from ampsuite.matrix.envs import disk
 from ampsuite.matrix.envs.bundle import make_bundle
 from ampsuite.matrix.envs.environments import Environments, parse_target
-from ampsuite.matrix.envs.extras import read_requirements
-from ampsuite.matrix.envs.pip_settings import with_pip_settings
-from ampsuite.matrix.envs.uv import Unavailable, Uv
+from ampsuite.matrix.envs.requirements import read_requirements
+from ampsuite.matrix.envs.uv import Unavailable, Uv, with_pip_settings
 from ampsuite.results.records.read import find_records, read_record
 
 pytestmark = pytest.mark.usefixtures("machine")

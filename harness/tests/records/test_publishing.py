@@ -8,16 +8,18 @@ from pathlib import Path
 import pytest
 
 from ampsuite.results.records.credentials import without_credentials, without_index_paths
-from ampsuite.results.records.model import (
+from ampsuite.results.records.read import read_record
+from ampsuite.results.records.schema import (
     CaseText,
     Environment,
     Raised,
     Record,
     Result,
     ScenarioText,
+    ScriptPair,
+    pack_scripts,
+    scripts_of,
 )
-from ampsuite.results.records.read import read_record
-from ampsuite.results.records.scripts import ScriptPair, pack_scripts, scripts_of
 from ampsuite.results.records.write import publishable_result, write_record
 
 ROOT = Path(__file__).parents[3]

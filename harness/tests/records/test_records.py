@@ -8,9 +8,9 @@ import pytest
 
 from ampsuite import __version__
 from ampsuite.errors import UserError
-from ampsuite.results.records.model import Curve, Environment, Raised, Record, Result
 from ampsuite.results.records.read import read_record, read_records
-from ampsuite.results.records.write import anonymous, write_record
+from ampsuite.results.records.schema import Curve, Environment, Raised, Record, Result
+from ampsuite.results.records.write import redact, write_record
 
 RESULT = Result("a[b]", "a", "absent", True, "cpu", "naïve", curves={"fixed": Curve([1.0, None])})
 RECORD = Record(Environment("2.4.1+cu121", "cpu"), [RESULT], ampsuite=__version__)
@@ -67,7 +67,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
     ],
 )
 def test_messages_lose_folders_and_credentials(text, published):
-    assert anonymous(text) == published
+    assert redact(text) == published
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import difflib
 import pytest
 
 from ampsuite.errors import UserError
-from ampsuite.results.records.model import CaseText
-from ampsuite.results.records.scripts import scripts_of
+from ampsuite.results.records.schema import CaseText, scripts_of
 from ampsuite.runner.scripts.build import packed_scripts, scripts
 from ampsuite.runner.scripts.lookup import find_trial, script
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from ampsuite import cli
 from ampsuite.common.paired_timing import Interval, judge
 from ampsuite.matrix import nightly
-from ampsuite.results.records.model import (
+from ampsuite.results.records.schema import (
     OK_VERDICTS,
     Comparison,
     Environment,

@@ -1,9 +1,9 @@
 import pytest
 
-from ampsuite.results.gate.difference import changes
-from ampsuite.results.gate.pairing import compare_columns
-from ampsuite.results.gate.wording import stable_wording
-from ampsuite.results.records.model import Comparison
+from ampsuite.results.gate.changes import changes
+from ampsuite.results.gate.compare import compare_records
+from ampsuite.results.gate.signatures import stable_wording
+from ampsuite.results.records.schema import Comparison
 
 STEADY = {"steady": "absent"}
 BROKEN = {"environment": {"verdict": "error", "message": "no disk"}}
@@ -14,7 +14,7 @@ def kinds(old, new):
 
 
 def outline(old, new):
-    return {c.name: [change.kind for change in c.changes] for c in compare_columns(old, new)}
+    return {c.name: [change.kind for change in c.changes] for c in compare_records(old, new)}
 
 
 @pytest.mark.parametrize(

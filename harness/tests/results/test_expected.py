@@ -13,9 +13,9 @@ from ampsuite.common.gpus import PROFILES, holds_kernels
 from ampsuite.common.paths import cases_root, child_environment
 from ampsuite.common.releases import RELEASES, last_with_kernels
 from ampsuite.results.gate.accepted import read_accepted
-from ampsuite.results.gate.outstanding import exit_status
-from ampsuite.results.records.model import CaseText, Environment, Gpu, environment_error
+from ampsuite.results.gate.decision import exit_status
 from ampsuite.results.records.read import read_record
+from ampsuite.results.records.schema import CaseText, Environment, Gpu, environment_error
 
 GATE = "2.4.1 2.5.1 --fail-on blocking"
 WORKS = {"a": "absent", "b": "absent", "c": "absent"}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.results.records.model import Raised
+from ampsuite.results.records.schema import Raised
 
 MOVE = "2.4.1 2.5.1"
 

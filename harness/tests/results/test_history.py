@@ -7,14 +7,13 @@ from random import Random
 
 import pytest
 
-from ampsuite.matrix.nights import Nights
-from ampsuite.results.gate.gate import Gate
+from ampsuite.matrix.nightly import Nights
+from ampsuite.results.gate.compare import compare_sides
+from ampsuite.results.gate.decision import Gate, exit_status
 from ampsuite.results.gate.junit import as_junit, write_junit
-from ampsuite.results.gate.outstanding import exit_status
 from ampsuite.results.gate.render import as_json
-from ampsuite.results.gate.sides import compare_sides
 from ampsuite.results.history.merge import History
-from ampsuite.results.records.model import CaseText, Curve, Record, Throughput
+from ampsuite.results.records.schema import CaseText, Curve, Record, Throughput
 from ampsuite.results.site.overview import build_overview
 from ampsuite.results.torch_bugs import torch_bugs
 
@@ -31,7 +30,7 @@ DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone", "l
 def test_older_runs_keep_their_verdicts_and_timings_and_not_their_curves(record):
     curved = {"a": {"verdict": "absent", "curves": {"fixed": Curve([1.0])}}}
     runs = [record(curved, throughput=[Throughput("a", "fp32", 1)]) for _ in range(3)]
-    (column,) = History(reversed(runs), details=True).columns()
+    (column,) = History(reversed(runs), details=True).timelines()
     kept = [entry.record for entry in column.entries]
     assert [bool(run.results[0].curves) for run in kept] == [False, False, True]
     assert all(run.throughput for run in kept)
@@ -39,13 +38,15 @@ def test_older_runs_keep_their_verdicts_and_timings_and_not_their_curves(record)
 
 @pytest.mark.parametrize("started", ["2099-01-01T00:00:00Z", "", "yesterday"])
 def test_a_misdated_pass_hides_no_failure_and_is_named(record, started):
-    (column,) = History([record(WORKS, started=started), record(WORKS | {"a": "error"})]).columns()
+    (column,) = History(
+        [record(WORKS, started=started), record(WORKS | {"a": "error"})]
+    ).timelines()
     assert (column.results["a"].verdict, column.problems[0].kind) == ("error", "misdated")
 
 
 def test_a_slow_failure_stands_under_a_run_that_left_it_out(record):
     runs = record({"a": "absent", "slow": "error"}), record({"a": "absent"}, too_slow=["slow"])
-    (column,) = History(runs).columns()
+    (column,) = History(runs).timelines()
     assert (column.results["slow"].verdict, column.lost) == ("error", {})
 
 
@@ -59,9 +60,9 @@ def test_a_bug_that_was_not_seen_is_not_mended(record, save, front_page, later, 
     )
     save("reports", *runs)
     green, _ = front_page("reports")
-    assert [bug.status for bug in torch_bugs(History(runs).columns())] == ["alive"]
+    assert [bug.status for bug in torch_bugs(History(runs).timelines())] == ["alive"]
     assert green == ((later, lesser) == ("2.5.1", {"bug": "unsupported"}))
-    (bug,) = torch_bugs(History([*runs, record({"bug": "absent"}, "2.6.0")]).columns())
+    (bug,) = torch_bugs(History([*runs, record({"bug": "absent"}, "2.6.0")]).timelines())
     assert bug.status == "mended"
 
 
@@ -143,13 +144,15 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
 
         history = History()
         history.read(root / "all")
-        report = build_overview(history.columns(), gaps=history.gaps()).green
+        report = build_overview(history.timelines(), gaps=history.general_problems()).green
         columns, _ = compare_sides(str(root / "all/0"), str(root / "all"), root)
         tonight = root / "all" / str(last)
         tonight.mkdir(exist_ok=True)
         nights = Nights(root / "all", last, tonight.rename(root / "tonight"), jobs)
         nightly = Gate(nights.compare(), fail_on=frozenset({"findings", "still-failing"})).passes
-        its_report = build_overview(nights.history.columns(), gaps=nights.history.gaps()).green
+        its_report = build_overview(
+            nights.history.timelines(), gaps=nights.history.general_problems()
+        ).green
 
         assert Gate(columns).passes == report, (trial, stored)
         assert nightly == its_report, (trial, stored)
@@ -197,7 +200,7 @@ def test_no_reader_passes_what_was_expected_and_not_seen_to_be_right(record, sav
         alone = (
             exit_status([new]) == 0,
             not is_red((root / "run.xml").read_text()),
-            build_overview(History([new]).columns()).green,
+            build_overview(History([new]).timelines()).green,
             Gate(nights.compare(), fail_on=frozenset({"findings", "still-failing"})).passes,
         )
         assert set(alone) == {is_right}, (trial, new)

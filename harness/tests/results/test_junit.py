@@ -6,7 +6,7 @@ import pytest
 from lxml import etree
 
 from ampsuite.results.gate.junit import write_junit
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records.schema import Sweep, SweepFinding
 
 HOSTILE = {"verdict": "regressed", "message": "<a> & \x00 \x1b[31m é \uffff ]]>"}
 RESULTS = {"bad": HOSTILE, "crash": "error", "good": "reproduced", "cannot": "unsupported"}

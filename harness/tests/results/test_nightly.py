@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from ampsuite.common.releases import RELEASES
 from ampsuite.errors import UserError
-from ampsuite.matrix import nightly, nights
-from ampsuite.results.records.model import Comparison, Environment, Ratio, Result, Throughput
+from ampsuite.matrix import nightly
+from ampsuite.results.records.schema import Comparison, Environment, Ratio, Result, Throughput
 
 WORKS = {"a": "absent", "b": "absent", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
 FAILS = WORKS | {"a": "regressed"}
@@ -89,7 +89,7 @@ def test_a_broken_night_does_not_hide_a_regression(night, record):
 def test_what_went_wrong_stays_red_until_it_is_mended_or_accepted(
     night, record, front_page, monkeypatch, lapsed
 ):
-    monkeypatch.setattr(nights, "NIGHTS_KEPT", 2)
+    monkeypatch.setattr(nightly, "NIGHTS_KEPT", 2)
 
     def is_green(number, results, options=""):
         torch = f"2.9.0.dev{number}"

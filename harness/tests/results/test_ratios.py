@@ -14,7 +14,7 @@ def asked(record):
 
     def build(*timings, **fields):
         history = History([*(record({"a": "absent"}, t, **fields) for t in (A, B, C)), *timings])
-        return history.timings(), *history.columns()
+        return history.timings(), *history.timelines()
 
     return build
 

@@ -9,9 +9,9 @@ import pytest
 
 from ampsuite.results.gate import render
 from ampsuite.results.gate.accepted import Accepted, apply_accepted, save_accepted
-from ampsuite.results.gate.gate import Gate
-from ampsuite.results.gate.sides import compare_sides
-from ampsuite.results.records.model import Environment, Gpu, Record, Result
+from ampsuite.results.gate.compare import compare_sides
+from ampsuite.results.gate.decision import Gate
+from ampsuite.results.records.schema import Environment, Gpu, Record, Result
 from ampsuite.results.site.build import build_report
 
 WORKS = {"a": "absent", "b": "reproduced", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}

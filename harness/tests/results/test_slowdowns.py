@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from ampsuite.results.gate.accepted import Accepted
-from ampsuite.results.gate.slowdowns import slowdowns, speed_flags
+from ampsuite.results.gate.speed import slowdowns, speed_flags
 from ampsuite.results.history.merge import History
-from ampsuite.results.history.speeds import speed_series
-from ampsuite.results.records.model import CaseText, Throughput
+from ampsuite.results.history.throughput import speed_series
+from ampsuite.results.records.schema import CaseText, Throughput
 
 STEADY = [{"fp32": 100}] * 8
 
@@ -26,7 +26,7 @@ def timed(record):
 
 
 def suspected(*runs):
-    return slowdowns(speed_series(History(runs).columns()))
+    return slowdowns(speed_series(History(runs).timelines()))
 
 
 def paced(rate, yardstick):
@@ -49,7 +49,7 @@ def peak(size):
         ([*STEADY, {"fp32": 10}, {"fp32": 50}, {"fp32": 50}], ["rate"]),
         ([*STEADY, {"fp32": 50}, {"fp32": 100}], []),
         ([paced(100, 1), paced(33, 3)], []),  # the machine was slow
-        ([paced(100, 2), paced(100, 1)], ["paced"]),  # and its recovery hides nothing
+        ([paced(100, 2), paced(100, 1)], ["calibrated"]),  # and its recovery hides nothing
         ([{"fp32": 100}, paced(50, 1)], ["rate"]),
         ([{"fp32": 100, "fp16": 200}, {"fp32": 160, "fp16": 160}], ["speed_up"]),
         ([{"fp32": 100, "fp16": 200}, {"fp32": 200, "fp16": 200}], []),
@@ -105,7 +105,7 @@ def test_the_nightly_and_the_front_page_say_the_same_and_stay_green(timed, night
 
 def test_the_ratio_beside_two_rates_is_theirs_and_only_the_rule_allows_for_pace(timed):
     run = timed({"fp32": (100, {"yardstick": 2}), "fp16": (50, {"yardstick": 1})})
-    fp16 = next(s.latest for s in speed_series(History([run]).columns()) if s.precision == "fp16")
+    fp16 = next(s.latest for s in speed_series(History([run]).timelines()) if s.precision == "fp16")
     assert (fp16.times_fp32, fp16.speed_up) == (0.5, 0.25)
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from ampsuite.results.baselines import known_findings
 from ampsuite.results.baselines.known_findings import Baseline, KnownFinding
-from ampsuite.results.gate.difference import changes
-from ampsuite.results.gate.outstanding import exit_status
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.gate.changes import changes
+from ampsuite.results.gate.decision import exit_status
+from ampsuite.results.records.schema import Sweep, SweepFinding
 
 WORKS = {"a": "absent"}
 UNSWEPT = {"torch": "1.12.1", "baselines": {}}  # no baseline has that release
@@ -132,7 +132,7 @@ def test_a_column_with_no_baseline_of_its_own_is_held_to_its_past(
         always = finding("always", known=arrives.known or bool(more))
         return night(number, {"job": [run(always, *findings, **fields | more)]}).exit_code == 0
 
-    monkeypatch.setattr("ampsuite.matrix.nights.NIGHTS_KEPT", 1)
+    monkeypatch.setattr("ampsuite.matrix.nightly.NIGHTS_KEPT", 1)
     assert is_green(1) and is_green(2)
     assert not any(is_green(number, arrives) for number in (3, 4, 5))
     assert is_green(6)

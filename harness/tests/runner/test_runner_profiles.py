@@ -8,7 +8,7 @@ import pytest
 
 from ampsuite.case import CORRECT, Run
 from ampsuite.common.gpus import CUDA_RULES, PRECISIONS, PROFILES
-from ampsuite.results.records.model import Environment, Result
+from ampsuite.results.records.schema import Environment, Result
 from ampsuite.results.table.model import FORUM_CASES
 from ampsuite.runner.environment import with_profile
 from ampsuite.runner.loading import all_trials

@@ -3,7 +3,7 @@
 import re
 
 from ampsuite.results.records.read import read_record
-from ampsuite.results.records.scripts import scripts_of
+from ampsuite.results.records.schema import scripts_of
 
 OURS = """
 import pytest

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ampsuite.results.history.merge import History
-from ampsuite.results.records.model import (
+from ampsuite.results.records.schema import (
     OK_VERDICTS,
     CaseText,
     Comparison,
@@ -21,11 +21,13 @@ from ampsuite.results.records.model import (
     Record,
     Result,
     ScenarioText,
+    ScriptPair,
+    Sweep,
+    SweepFinding,
     Throughput,
     environment_error,
+    pack_scripts,
 )
-from ampsuite.results.records.scripts import ScriptPair, pack_scripts
-from ampsuite.results.records.sweep import Sweep, SweepFinding
 from ampsuite.results.records.write import write_record
 from ampsuite.results.site.archive import known_cases
 from ampsuite.results.site.build import build_report
@@ -57,7 +59,7 @@ def make():
         run=run,
         cases=lambda *records: known_cases(History(records)),
         site=site,
-        columns=lambda *records: History(records, details=True).columns(),
+        columns=lambda *records: History(records, details=True).timelines(),
     )
 
 

@@ -9,9 +9,8 @@ from playwright.sync_api import Error, expect
 
 from ampsuite.causes.knowledge import CLUES, SYMPTOMS
 from ampsuite.causes.ranking import explain
-from ampsuite.results.records import model as records
-from ampsuite.results.records.scripts import ScriptPair, pack_scripts
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.records import schema as records
+from ampsuite.results.records.schema import ScriptPair, Sweep, SweepFinding, pack_scripts
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
 PHONE = {"width": 360, "height": 700}

@@ -1,7 +1,7 @@
 import html
 import re
 
-from ampsuite.results.records.model import Curve
+from ampsuite.results.records.schema import Curve
 from ampsuite.results.site import plots
 from ampsuite.results.site.addresses import slug
 from ampsuite.results.site.diff import diff_lines, highlight

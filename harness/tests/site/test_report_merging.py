@@ -3,8 +3,8 @@ import re
 from dataclasses import replace
 
 from ampsuite.results.history.merge import History
-from ampsuite.results.history.speeds import speed_series
-from ampsuite.results.records.model import (
+from ampsuite.results.history.throughput import speed_series
+from ampsuite.results.records.schema import (
     CaseText,
     Environment,
     Gpu,
@@ -28,7 +28,7 @@ def verdicts(column):
 
 
 def tables_of(records):
-    return build_tables(speed_series(History(records).columns()))
+    return build_tables(speed_series(History(records).timelines()))
 
 
 def broken_on(day, torch="2.4.1", device="cpu"):
@@ -93,7 +93,7 @@ def test_a_channel_is_one_column_whose_version_moves(make):
 def test_a_column_that_sat_out_the_last_night_is_named(make):
     runs = make.run("2.4.1", make.result("a")), make.run("2.5.1", make.result("a"), day=2)
     history = History(runs)
-    assert news.left_behind(history.columns(), history.is_earlier()) == "2.4.1 on cpu"
+    assert news.left_behind(history.timelines(), history.is_earlier()) == "2.4.1 on cpu"
 
 
 def test_a_release_with_no_answer_widens_the_step(make):

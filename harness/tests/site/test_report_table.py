@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from ampsuite.cli import build_app
 from ampsuite.common.releases import RELEASES
 from ampsuite.results.history.merge import History
-from ampsuite.results.records.model import (
+from ampsuite.results.records.schema import (
     CaseText,
     Comparison,
     Environment,

@@ -3,14 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from ampsuite.cli.accept_sweep_command import command
+from ampsuite.cli.results import accept_sweep as command
 from ampsuite.common.paths import case_files, case_id
 from ampsuite.errors import UserError
 from ampsuite.results.baselines import known_findings
-from ampsuite.results.baselines.expected_findings import ExpectedFindings
-from ampsuite.results.baselines.known_findings import Baseline, accepted
-from ampsuite.results.records.model import Environment, Record
-from ampsuite.results.records.sweep import Sweep, SweepFinding
+from ampsuite.results.baselines.known_findings import Baseline, ExpectedFindings, accepted
+from ampsuite.results.records.schema import Environment, Record, Sweep, SweepFinding
 from ampsuite.results.records.write import write_record
 from ampsuite.sweep import launch as sweep
 from ampsuite.sweep.hardware import newest_feature

@@ -17,8 +17,8 @@ from ampsuite.common.files import write_atomically
 from ampsuite.common.releases import release_order
 from ampsuite.errors import UserError
 from ampsuite.results.baselines.known_findings import Baseline, Triage, baselines, triage
-from ampsuite.results.records.model import CaseText, Record, Result
 from ampsuite.results.records.read import read_records
+from ampsuite.results.records.schema import CaseText, Record, Result
 from ampsuite.results.torch_bugs import occurs
 
 _FEWEST_WORDS = 4  # of a message that is to identify a bug

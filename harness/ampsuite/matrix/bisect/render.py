@@ -5,10 +5,9 @@ import platform
 from collections.abc import Iterator
 
 from ampsuite import __version__
-from ampsuite.matrix.bisect.bisection import Answer
-from ampsuite.matrix.bisect.search import Boundary
-from ampsuite.results.gate.wording import one_line
-from ampsuite.results.records.write import anonymous
+from ampsuite.matrix.bisect.search import Answer, Boundary
+from ampsuite.results.formatting import one_line
+from ampsuite.results.records.write import redact
 
 
 def as_text(answer: Answer, command: str) -> str:
@@ -39,8 +38,8 @@ def as_json(answer: Answer) -> str:
             {
                 "release": release,
                 "behaviour": letters.get(release),
-                "signatures": {name: anonymous(text) for name, text in seen.signatures.items()},
-                "skipped": anonymous(seen.skipped) or None,
+                "signatures": {name: redact(text) for name, text in seen.signatures.items()},
+                "skipped": redact(seen.skipped) or None,
             }
             for release, seen in answer.tried.items()
         ],
@@ -99,4 +98,4 @@ def _with_third_behaviour(answer: Answer) -> list[str]:
 
 
 def _shown(text: str) -> str:
-    return one_line(anonymous(text), 500)
+    return one_line(redact(text), 500)

@@ -12,9 +12,10 @@ from ampsuite.errors import UserError
 from ampsuite.matrix.cells import Cell, case_options
 from ampsuite.matrix.envs.environments import Prepared
 from ampsuite.matrix.envs.uv import Unavailable
-from ampsuite.results.gate.wording import one_line, stable_wording
+from ampsuite.results.formatting import one_line
+from ampsuite.results.gate.signatures import stable_wording
 from ampsuite.results.history.problems import broken_environment
-from ampsuite.results.records.model import Raised, Result
+from ampsuite.results.records.schema import Raised, Result
 
 SKIP_STATUS = 125  # as in git bisect
 MAX_SCRIPT_MEGABYTES = 10

@@ -1,15 +1,45 @@
 """A folder from which ampsuite runs in someone else's environment, with no network."""
 
+import contextlib
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from ampsuite.common.paths import cases_root
 from ampsuite.errors import UserError
-from ampsuite.matrix.envs.package_copy import copy_into
 from ampsuite.matrix.envs.requirements import HARNESS
 from ampsuite.matrix.envs.uv import OLDEST_PYTHON, Uv
+from ampsuite.matrix.resume import PACKAGE, contents
+
+_KEPT_SECONDS = 30 * 24 * 3600
+_IGNORED = shutil.ignore_patterns("__pycache__")
+
+
+def copy_into(folder: Path) -> None:
+    shutil.copytree(PACKAGE, folder / "ampsuite", ignore=_IGNORED)
+    if not (folder / "ampsuite/cases").exists():  # in a checkout they lie outside the package
+        shutil.copytree(cases_root(), folder / "ampsuite/cases", ignore=_IGNORED)
+
+
+def copy_package(copies: Path, scratch: Path) -> Path:
+    """The folder to put on PYTHONPATH. It is made once for each state of the code."""
+    folder = copies / contents(PACKAGE, cases_root())
+    if not folder.exists():
+        draft = Path(tempfile.mkdtemp(dir=scratch))
+        copy_into(draft)
+        copies.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError):  # another command has just made the same one
+            draft.rename(folder)
+    folder.touch()
+    for other in copies.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(other)
+    return folder
+
 
 _MAIN = '''\
 """Runs ampsuite on the torch of the Python that is given this folder: python FOLDER run"""

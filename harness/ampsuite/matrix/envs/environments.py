@@ -3,33 +3,121 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 import re
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from filelock import FileLock
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
+from ampsuite.common.processes import run_child
 from ampsuite.common.releases import CHANNELS, release_name
 from ampsuite.common.settings import PROJECT, project_folder
 from ampsuite.errors import UserError
 from ampsuite.matrix.envs import disk
-from ampsuite.matrix.envs.borrowed import Borrowed, inspect_interpreter
-from ampsuite.matrix.envs.build import Recipe, build, is_built, python_of
-from ampsuite.matrix.envs.extras import editable_addresses, is_source, is_torchs_own, named
-from ampsuite.matrix.envs.fingerprint import contents, digest
-from ampsuite.matrix.envs.index import channel_version, patches_between
-from ampsuite.matrix.envs.package_copy import copy_package
-from ampsuite.matrix.envs.requirements import HARNESS, requirement_sets
-from ampsuite.matrix.envs.uv import Unavailable, Uv, listed
+from ampsuite.matrix.envs.bundle import copy_package
+from ampsuite.matrix.envs.install import (
+    Recipe,
+    build,
+    channel_version,
+    is_built,
+    patches_between,
+    python_of,
+)
+from ampsuite.matrix.envs.requirements import (
+    HARNESS,
+    editable_addresses,
+    is_source,
+    is_torchs_own,
+    named,
+    requirement_sets,
+)
+from ampsuite.matrix.envs.uv import OLDEST_PYTHON, Unavailable, Uv, listed
+from ampsuite.matrix.resume import contents, digest
 from ampsuite.results.records.credentials import without_index_paths
+
+# Any Python can run this, so that an old one is told apart from a broken one.
+_PROBE = """
+import json, platform, sys, sysconfig
+packages, origins = [], []
+if sys.version_info >= (3, 10):
+    from importlib.metadata import distributions
+    sys.path = [folder for folder in sys.path if folder]
+    packages = [(each.metadata["Name"], each.metadata["Version"]) for each in distributions()]
+    origins = [json.loads(each.read_text("direct_url.json") or "{}") for each in distributions()]
+editable = [each["url"] for each in origins if each.get("dir_info", {}).get("editable")]
+abi = sysconfig.get_config_var("SOABI")
+print("\\n" + json.dumps([platform.python_version(), abi, packages] + editable))
+"""
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    python: Path
+    abi: str
+    packages: dict[str, str]  # name to version
+    editable: Sequence[str] = ()  # the addresses of the folders that some are imported from
+
+    def lacking(self) -> list[str]:
+        """What to install elsewhere: missing or outdated packages, fitted to the user's pytest."""
+        wanted = [text for text in HARNESS if not self.has(text)]
+        if wanted and not any(Requirement(text).name == "pytest" for text in wanted):
+            wanted.append(f"pytest=={self.packages['pytest']}")
+        return wanted
+
+    def has(self, line: str) -> bool:
+        """Whether a requirement is known to be met, without asking an index."""
+        requirement = named(line)
+        if requirement is None or requirement.extras or requirement.url:
+            return False
+        try:
+            version = Version(self.packages.get(requirement.name, ""))
+        except InvalidVersion:
+            return False
+        return requirement.specifier.contains(version, prereleases=True)
+
+
+def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) -> Borrowed:
+    """`given` is an interpreter, an environment's folder, or a command on the PATH."""
+    python = _locate(given)
+    try:
+        finished = run_child([python, "-B", "-c", _PROBE], variables, seconds=120)
+    except OSError as error:
+        raise Unavailable(f"{given} cannot be run: {error.strerror}") from None
+    try:
+        version, abi, packages, *editable = json.loads(finished.output.splitlines()[-1])
+    except (ValueError, TypeError, IndexError):
+        raise Unavailable(
+            f"{given} is not a working Python: it {finished.ending}. {finished.last_line}".strip()
+        ) from None
+    if Version(version.rstrip("+")).release < OLDEST_PYTHON.release:
+        raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
+    # Reversed, so that the copy that Python would import wins.
+    versions = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
+    return Borrowed(python, str(abi), versions, editable)
+
+
+def _locate(given: Path) -> Path:
+    path = given.expanduser()
+    if path.is_dir():
+        path = path / "bin" / "python"
+    elif not path.exists():
+        path = Path(shutil.which(path) or path)
+    if not path.exists():
+        raise Unavailable(f"there is no interpreter at {path}")
+    return path.absolute()  # not resolved: a virtual environment's python is a link out of it
+
 
 Target = str | Path  # a release's name, or the user's interpreter
 

@@ -1,8 +1,18 @@
 """What to install for a release, in the table or not."""
 
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from ampsuite.common.files import read_text, strip_colour
 from ampsuite.common.releases import RELEASES, Release, same_minor
+from ampsuite.common.settings import Settings
+from ampsuite.errors import UserError
+from ampsuite.results.records.credentials import without_index_paths
 
 # What `ampsuite run` needs beside torch. A test holds these to the package's own dependencies.
 HARNESS = (
@@ -53,3 +63,93 @@ def at_least(name: str, version: str) -> str:
 
 def _any_patch(version: str) -> str:
     return f"{version.rpartition('.')[0]}.*"
+
+
+# What a release brings with it. `pip freeze` pins all of these, to one release's versions.
+_TORCHS_OWN = re.compile(
+    r"torch(vision|audio)?|(pytorch-)?triton|cuda-(bindings|toolkit)|nvidia-(cublas|cuda|cudnn"
+    r"|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvshmem|nvtx)(-.*)?"
+)
+_INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+_WITH_PATH = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[\s=]*(.+)")
+
+
+def read_requirements(file: Path, including: tuple[Path, ...] = ()) -> list[str]:
+    file = file.expanduser().resolve()
+    if file in including:
+        raise UserError(f"{file} includes itself")
+    joined = strip_colour(read_text(file)).replace("\\\n", " ")
+    text = re.sub(r"(^|\s)#.*", "", joined, flags=re.MULTILINE)
+    try:
+        return list(anchored(text.splitlines(), file.parent, (*including, file)))
+    except UserError as error:
+        raise UserError(f"{file.name}: {error}") from None
+
+
+def anchored(lines: Iterable[str], folder: Path, including: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The lines, with included files read and paths taken from `folder`."""
+    for line in filter(None, map(str.strip, lines)):
+        if "://" in line or (named(line) and not line.endswith((".whl", ".tar.gz"))):
+            yield line
+        elif include := _INCLUDE.fullmatch(line):
+            yield from read_requirements(folder / include[1], including)
+        elif option := _WITH_PATH.fullmatch(line):
+            yield f"{option[1]} {_address(option[2], folder)}"
+        else:
+            yield line if line.startswith("-") else _address(line, folder)
+
+
+def project_dependencies(
+    project: Settings, asked: Iterable[str], say: Callable[[str], None]
+) -> Iterator[str]:
+    """Its `[project].dependencies`. A package that is among the `asked` lines is left to those."""
+    settled = {"ampsuite", *(each.name for each in map(named, asked) if each)}
+    for line in project.dependencies:
+        requirement = named(line)
+        if requirement is None:
+            shown = without_index_paths(line)[:200]
+            raise UserError(f"{project.file}: {shown!r} in project.dependencies is no requirement")
+        if requirement.name in settled:
+            continue
+        is_elsewhere = requirement.name in {canonicalize_name(each) for each in project.uv_sources}
+        if is_elsewhere and not is_torchs_own(line):
+            # The index's package of that name may be a stranger's.
+            say(
+                f"{requirement.name} is in [tool.uv.sources], so it is installed only if --with "
+                "or `requirements` gives its path or address"
+            )
+        else:
+            yield line
+
+
+def named(line: str) -> Requirement | None:
+    """The line as a package's requirement, unless it is an option or a path."""
+    try:
+        requirement = Requirement(line.partition(" --")[0])
+    except InvalidRequirement:
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+def is_torchs_own(line: str) -> bool:
+    requirement = named(line)
+    return bool(requirement and _TORCHS_OWN.fullmatch(requirement.name))
+
+
+def editable_addresses(lines: Iterable[str]) -> list[str]:
+    """Of the folders that these lines import from, and do not copy."""
+    found = (re.match(r"(?:-e|--editable)[\s=]*(file:[^\s\[]+)", line) for line in lines)
+    return [each[1] for each in found if each]
+
+
+def is_source(line: str) -> bool:
+    """Whether the line says where packages come from."""
+    return line.startswith(("-i", "--index-url", "--extra-index-url", "-f", "--find-links"))
+
+
+def _address(text: str, folder: Path) -> str:
+    path, bracket, extras = text.partition("[")
+    if not (folder / path).exists():
+        raise UserError(f"{text[:200]!r} is neither a requirement nor a path that exists")
+    return f"{(folder / path).resolve().as_uri()}{bracket}{extras}"

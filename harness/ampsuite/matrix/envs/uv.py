@@ -1,5 +1,6 @@
 """Everything that ampsuite asks of uv."""
 
+import configparser
 import contextlib
 import dataclasses
 import json
@@ -16,8 +17,7 @@ from packaging.version import Version
 
 from ampsuite.common.processes import Finished, run_child
 from ampsuite.errors import UserError
-from ampsuite.matrix.envs.extras import named
-from ampsuite.matrix.envs.pip_settings import with_pip_settings
+from ampsuite.matrix.envs.requirements import named
 from ampsuite.results.records.credentials import without_index_paths
 
 OLDEST_PYTHON = Version("3.10")
@@ -171,3 +171,52 @@ def _cause(errors: str) -> str:
     words = re.sub("[\u2500-\u25ff]", " ", errors[start.end() if start else 0 :]).split()
     text = " ".join(words).replace(" cause: ", ": ")
     return text if len(text) <= 700 else f"{text[:700]}..."
+
+
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+
+
+def with_pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables, with pip's settings added wherever uv has none of its own."""
+    pip = _pip_settings(variables)
+    added = {
+        "SSL_CERT_FILE": pip.get("cert") or variables.get("REQUESTS_CA_BUNDLE"),
+        "SSL_CLIENT_CERT": pip.get("client-cert"),
+        "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
+    }
+    if not _uv_has_an_index(variables):
+        added["UV_DEFAULT_INDEX"] = pip.get("index-url")
+    return {name: value for name, value in added.items() if value} | dict(variables)
+
+
+def _pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    chosen = variables.get("PIP_CONFIG_FILE")
+    files = [
+        Path("/etc/xdg/pip/pip.conf"),
+        Path("/etc/pip.conf"),
+        Path.home() / ".pip/pip.conf",
+        _configuration_home(variables) / "pip/pip.conf",
+        *([Path(chosen)] if chosen else []),
+    ]
+    parser = configparser.RawConfigParser(strict=False)
+    for file in [] if chosen == os.devnull else files:
+        with contextlib.suppress(configparser.Error, UnicodeError):  # pip's to complain about
+            parser.read(file, encoding="utf-8-sig")
+    pairs = [
+        pair for name in ("global", "install") if name in parser for pair in parser.items(name)
+    ]
+    pairs += [(name[4:], value) for name, value in variables.items() if name.startswith("PIP_")]
+    return {name.lower().replace("_", "-"): value for name, value in pairs}
+
+
+def _uv_has_an_index(variables: Mapping[str, str]) -> bool:
+    if any(variables.get(name) for name in _UV_INDEX_VARIABLES):
+        return True
+    chosen = variables.get("UV_CONFIG_FILE")
+    usual = [_configuration_home(variables) / "uv/uv.toml", Path("/etc/uv/uv.toml")]
+    files = [Path(chosen)] if chosen else usual
+    return any(file.is_file() and b"index" in file.read_bytes() for file in files)
+
+
+def _configuration_home(variables: Mapping[str, str]) -> Path:
+    return Path(variables.get("XDG_CONFIG_HOME") or Path.home() / ".config")

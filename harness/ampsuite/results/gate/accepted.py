@@ -9,12 +9,12 @@ from pathlib import Path
 from ampsuite.common.files import write_atomically
 from ampsuite.common.settings import load_settings
 from ampsuite.errors import UserError
-from ampsuite.results.gate.change import Change, Column, Kind
-from ampsuite.results.gate.wording import has_grown
+from ampsuite.results.gate.changes import Change, EnvironmentDiff, Kind
+from ampsuite.results.gate.signatures import has_grown
 from ampsuite.results.history.timeline import hardware_of
 from ampsuite.results.records.decode import ShapeError, decode
-from ampsuite.results.records.model import Environment
 from ampsuite.results.records.read import read_json
+from ampsuite.results.records.schema import Environment
 
 VERSION = 1
 _SAME_SLOWDOWN = 1.2  # timing the same pair again can move a ratio by this much
@@ -49,7 +49,7 @@ class Accepted:
             return change.size[0] > _SAME_SLOWDOWN * self.size[0]
         return has_grown(self.size, change.size)
 
-    def is_due_in(self, column: Column) -> bool:
+    def is_due_in(self, column: EnvironmentDiff) -> bool:
         """One file serves many pairs of releases, and an entry is stale only in its own."""
         return self.applies_to(column.new) and self.old_torch in (None, _name(column.old))
 
@@ -59,8 +59,8 @@ def reason_for(change: Change, where: Environment | None, accepted: Sequence[Acc
 
 
 def apply_accepted(
-    columns: Sequence[Column], accepted: Sequence[Accepted]
-) -> tuple[list[Column], list[Accepted]]:
+    columns: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]
+) -> tuple[list[EnvironmentDiff], list[Accepted]]:
     """The columns with each accepted change marked, and the entries that are stale in them."""
     marked = [
         replace(
@@ -77,12 +77,12 @@ def apply_accepted(
     return marked, [e for e in due if not any(e.covers(*each) for each in found)]
 
 
-def unbounded(columns: Sequence[Column], accepted: Sequence[Accepted]) -> list[Accepted]:
+def unbounded(columns: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]) -> list[Accepted]:
     """The entries without a size that accept a change with one, however large it has become."""
     return [entry for entry in accepted if sized(entry, columns) != entry]
 
 
-def sized(entry: Accepted, columns: Sequence[Column]) -> Accepted:
+def sized(entry: Accepted, columns: Sequence[EnvironmentDiff]) -> Accepted:
     """If the entry has no size, it takes that of the change which it accepts now."""
     sizes = (c.size for column in columns for c in column.changes if entry.covers(c, column.new))
     return entry if entry.size else replace(entry, size=list(max(sizes, default=())))
@@ -110,7 +110,7 @@ def read_accepted(path: Path) -> list[Accepted]:
     return entries
 
 
-def entry_for(change: Change, column: Column, reason: str) -> Accepted:
+def entry_for(change: Change, column: EnvironmentDiff, reason: str) -> Accepted:
     assert column.new is not None
     what = change.id, _kind(change), reason, change.failure
     where = _name(column.new), hardware_of(column.new)

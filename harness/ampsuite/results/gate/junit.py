@@ -10,16 +10,14 @@ from xml.etree import ElementTree
 
 from ampsuite.common.files import write_atomically
 from ampsuite.errors import UserError
+from ampsuite.results.formatting import one_line
 from ampsuite.results.gate.accepted import Accepted
-from ampsuite.results.gate.change import HEADINGS, Change, Column
-from ampsuite.results.gate.gate import Gate
-from ampsuite.results.gate.outstanding import outstanding_in
-from ampsuite.results.gate.pairing import column_name
+from ampsuite.results.gate.changes import HEADINGS, Change, EnvironmentDiff
+from ampsuite.results.gate.compare import environment_name
+from ampsuite.results.gate.decision import Gate, outstanding_in
 from ampsuite.results.gate.render import speed_sentence, stale_line, transition
-from ampsuite.results.gate.wording import one_line
-from ampsuite.results.history.problems import column_problem
-from ampsuite.results.records.model import ENVIRONMENT, Ratio, Record, Result
-from ampsuite.results.records.sweep import SweepFinding
+from ampsuite.results.history.problems import record_problem
+from ampsuite.results.records.schema import ENVIRONMENT, Ratio, Record, Result, SweepFinding
 
 _LONGEST_MESSAGE = 4_000
 _Outcome = Literal["failure", "error", "skipped"]
@@ -36,7 +34,7 @@ class _Test:
 
 def write_junit(records: Iterable[Record], path: Path, accepted: Sequence[Accepted] = ()) -> None:
     """A suite for each run and a test for each result. A run with no full answer has an error."""
-    suites = [(column_name(run.environment), list(_of_run(run, accepted))) for run in records]
+    suites = [(environment_name(run.environment), list(_of_run(run, accepted))) for run in records]
     try:
         write_atomically(path, _document(suites) + "\n")
     except OSError as error:
@@ -45,7 +43,7 @@ def write_junit(records: Iterable[Record], path: Path, accepted: Sequence[Accept
 
 def as_junit(gate: Gate) -> str:
     """A suite for each column and a test for each change. It fails where the gate does."""
-    suites = [(column.name, _of_column(gate, column)) for column in gate.columns]
+    suites = [(column.name, _of_column(gate, column)) for column in gate.diffs]
     if gate.stale:
         outcome: _Outcome = "failure" if gate.fails_as_stale else "skipped"
         stale = [_Test(each.id, outcome, "stale", stale_line(each)) for each in gate.stale]
@@ -53,7 +51,7 @@ def as_junit(gate: Gate) -> str:
     return _document(suites)
 
 
-def _of_column(gate: Gate, column: Column) -> list[_Test]:
+def _of_column(gate: Gate, column: EnvironmentDiff) -> list[_Test]:
     tests = [_of_change(gate, each) for each in column.changes] or [_Test("no change")]
     speed, old, new = column.speed, column.old, column.new
     if speed and (speed.left_out or not speed.timed) and old and new and old.torch != new.torch:
@@ -62,7 +60,7 @@ def _of_column(gate: Gate, column: Column) -> list[_Test]:
 
 
 def _of_run(record: Record, accepted: Sequence[Accepted]) -> Iterator[_Test]:
-    if problem := column_problem(record):
+    if problem := record_problem(record):
         yield _Test(ENVIRONMENT, "error", problem.kind, str(problem))
     if paired := record.comparison:
         yield from (_of_ratio(ratio, paired.base.torch) for ratio in paired.ratios)

@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from ampsuite.results.formatting import counted, one_line
 from ampsuite.results.gate.accepted import Accepted
-from ampsuite.results.gate.change import HEADINGS, Change, Column, Kind, Speed
-from ampsuite.results.gate.gate import Gate, Group
-from ampsuite.results.gate.slowdowns import SpeedFlag
-from ampsuite.results.gate.wording import counted, one_line
+from ampsuite.results.gate.changes import HEADINGS, Change, EnvironmentDiff, Kind, SpeedCoverage
+from ampsuite.results.gate.decision import Gate, Group
+from ampsuite.results.gate.speed import SpeedFlag
 from ampsuite.results.history.problems import is_profile, started
 from ampsuite.results.history.timeline import StoredRun, hardware_of
 from ampsuite.results.records.credentials import without_credentials
@@ -27,7 +27,9 @@ _GROUPS: dict[Group, str] = {
 }
 _STALE = "Stale: accepted, and not found"
 
-_Section = tuple[str, list[tuple[Column, Change]]]  # its heading, and the changes that it lists
+_Section = tuple[
+    str, list[tuple[EnvironmentDiff, Change]]
+]  # its heading, and the changes that it lists
 
 
 def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
@@ -68,9 +70,9 @@ def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
 
 def speed_lines(gate: Gate) -> list[str]:
     """Where speed was compared and where it was not. Emulation is named only if all is emulated."""
-    asked = [(column.new, column.speed) for column in gate.columns if column.new and column.speed]
+    asked = [(column.new, column.speed) for column in gate.diffs if column.new and column.speed]
     real = [(new, speed) for new, speed in asked if not is_profile(new)]
-    places: dict[Speed, list[str]] = defaultdict(list)
+    places: dict[SpeedCoverage, list[str]] = defaultdict(list)
     for new, speed in real or asked[:1]:
         places[speed].append(code(hardware_of(new)) if real else "")
     lines = [speed_sentence(s, ", ".join(dict.fromkeys(names))) for s, names in places.items()]
@@ -79,7 +81,7 @@ def speed_lines(gate: Gate) -> list[str]:
     return lines
 
 
-def speed_sentence(speed: Speed, hardware: str = "") -> str:
+def speed_sentence(speed: SpeedCoverage, hardware: str = "") -> str:
     where = f" on {hardware}" if hardware else ""
     if not speed.timed and not speed.left_out:
         return f"Speed was not compared{where}: {speed.why_not}."
@@ -144,7 +146,7 @@ def speed_flags_as_markdown(flags: Sequence[SpeedFlag]) -> str:
     lines += ["| Flag | Column | Workload | Run of | Seen | To confirm it |", "| --- " * 6 + "|"]
     for each in flags[:_MARKDOWN_ROWS]:
         cells = (
-            *(each.kind.capitalize(), code(each.column.name), code(each.workload)),
+            *(each.kind.capitalize(), code(each.timeline.name), code(each.workload)),
             *(f"{started(each.run):%Y-%m-%d}", code(each.seen), code(each.command)),
         )
         lines.append(f"| {' | '.join(cells)} |")
@@ -169,7 +171,7 @@ def as_json(gate: Gate) -> str:
         "answer": gate.answer,
         "passes": gate.passes,
         "findings": gate.findings,
-        "columns": [column.name for column in gate.columns],
+        "columns": [column.name for column in gate.diffs],
         "changes": changes,
         "speed": [
             {
@@ -178,7 +180,7 @@ def as_json(gate: Gate) -> str:
                 "workloads": speed.timed,
                 "detail": speed_sentence(speed),
             }
-            for column in gate.columns
+            for column in gate.diffs
             if (speed := column.speed)
         ],
         "stale": list(map(dataclasses.asdict, gate.stale)),
@@ -212,7 +214,7 @@ def stale_line(entry: Accepted) -> str:
 
 
 def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
-    found: dict[tuple[Group, Kind], list[tuple[Column, Change]]] = defaultdict(list)
+    found: dict[tuple[Group, Kind], list[tuple[EnvironmentDiff, Change]]] = defaultdict(list)
     for column, change in gate.entries():
         found[gate.group(change), change.kind].append((column, change))
     for group, title in _GROUPS.items():
@@ -230,7 +232,7 @@ def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
 
 def _move(gate: Gate, names: tuple[str, str] | None) -> str:
     """Empty unless one release is compared with one other."""
-    pairs = {(c.old.release, c.new.release) for c in gate.columns if c.old and c.new}
+    pairs = {(c.old.release, c.new.release) for c in gate.diffs if c.old and c.new}
     old, new = pairs.pop() if len(pairs) == 1 else ("", "")
     shown = names or (plain(old), plain(new))
     return "the move from torch {} to {}".format(*shown) if old != new else ""
@@ -242,7 +244,7 @@ def plain(version: str) -> str:
 
 
 def _sources(gate: Gate) -> list[StoredRun]:
-    return list({e.path: e for column in gate.columns for e in column.sources if e.path}.values())
+    return list({e.path: e for column in gate.diffs for e in column.sources if e.path}.values())
 
 
 def _records(gate: Gate) -> list[str]:
@@ -261,5 +263,5 @@ def _left_out(count: int) -> list[str]:
 def tally(gate: Gate) -> str:
     findings = counted(gate.findings, "finding") if gate.findings else "No findings"
     accepted = sum(bool(change.accepted) for _, change in gate.entries())
-    columns = sum(bool(column.old or column.new) for column in gate.columns)
+    columns = sum(bool(column.old or column.new) for column in gate.diffs)
     return f"{findings} in {counted(columns, 'column')}{f', {accepted} accepted' * bool(accepted)}"

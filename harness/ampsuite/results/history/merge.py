@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ampsuite.common.releases import release_order
+from ampsuite.results.history.paired_ratios import PairedTimings
 from ampsuite.results.history.problems import (
     UNDATED,
     Problem,
@@ -17,10 +18,9 @@ from ampsuite.results.history.problems import (
     started,
     timing_problem,
 )
-from ampsuite.results.history.ratios import PairedTimings
 from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of
-from ampsuite.results.records.model import Record
 from ampsuite.results.records.read import open_records
+from ampsuite.results.records.schema import Record
 
 SHIPPED_FOLDER = "recorded"
 # The nightly's name for a GPU job's artifact. It labels records that hold no label themselves.
@@ -97,8 +97,8 @@ class History:
         shared: T = self._last[key]
         return shared
 
-    def columns(self) -> list[Timeline]:
-        return build_columns(self.entries)
+    def timelines(self) -> list[Timeline]:
+        return build_timelines(self.entries)
 
     def timings(self) -> PairedTimings:
         return PairedTimings(self.entries)
@@ -126,13 +126,13 @@ class History:
         }
         return lambda record: id(record) in earlier
 
-    def gaps(self) -> list[Problem]:
+    def general_problems(self) -> list[Problem]:
         """All that is wrong and belongs to no column."""
         timings = filter(None, map(timing_problem, self.comparisons()))
         return list(dict.fromkeys([*self.problems, *timings]))
 
 
-def build_columns(entries: Iterable[StoredRun]) -> list[Timeline]:
+def build_timelines(entries: Iterable[StoredRun]) -> list[Timeline]:
     """Grouped by hardware (CPU, GPUs, profiles), oldest release first."""
     places: dict[_Place, list[StoredRun]] = defaultdict(list)
     for entry in entries:
@@ -142,14 +142,14 @@ def build_columns(entries: Iterable[StoredRun]) -> list[Timeline]:
         column for (name, _), runs in places.items() for column in _of_place(name, _own_first(runs))
     ]
     for column in columns:
-        column.has_worked |= any(o.has_worked for o in with_a_gpu(column, columns))
+        column.has_worked |= any(o.has_worked for o in with_identified_gpu(column, columns))
     return sorted(
         (
             column
             for column in columns
             if not any(
                 other.entries[-1].order > column.entries[-1].order
-                for other in with_a_gpu(column, columns)
+                for other in with_identified_gpu(column, columns)
             )
         ),
         key=lambda c: (c.is_profile, c.environment.device != "cpu", c.hardware, *version_order(c)),
@@ -161,7 +161,7 @@ def version_order(column: Timeline) -> tuple[object, ...]:
     return release_order(environment.release), environment.channel or "", column.label
 
 
-def with_a_gpu(column: Timeline, others: Iterable[Timeline]) -> list[Timeline]:
+def with_identified_gpu(column: Timeline, others: Iterable[Timeline]) -> list[Timeline]:
     """If the column is a CUDA run that broke before it could name its GPU: those that did."""
     if column.results or column.environment.hardware != "cuda":
         return []

@@ -8,7 +8,7 @@ from typing import Literal
 from ampsuite.causes import FAMILIES
 from ampsuite.common.gpus import CUDA_RULES
 from ampsuite.common.paths import case_files, case_id
-from ampsuite.results.records.model import ENVIRONMENT, Environment, Record, Result
+from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record, Result
 
 UNDATED = datetime.min.replace(tzinfo=timezone.utc)
 GPU_UNSUPPORTED = "gpu-unsupported"  # the cause, where a build cannot use the GPU or its driver
@@ -108,7 +108,7 @@ def broken_environment(record: Record) -> Result | None:
     return next((r for r in record.results if r.id == ENVIRONMENT and not r.ok), None)
 
 
-def is_outlived(result: Result, run: Record) -> bool:
+def is_superseded(result: Result, run: Record) -> bool:
     """Whether a result that `run` lacks stood for a failed import or timing that now works."""
     if result.scenario or result.verdict not in ("error", "unsupported"):
         return False
@@ -137,7 +137,7 @@ def run_problem(record: Record) -> Problem | None:
     return None
 
 
-def column_problem(record: Record) -> Problem | None:
+def record_problem(record: Record) -> Problem | None:
     """The same, for a matrix, in which a profile may answer for the wheel's kernels alone."""
     if record.comparison:
         return timing_problem(record)

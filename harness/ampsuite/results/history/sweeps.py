@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ampsuite.results.baselines import known_findings
-from ampsuite.results.baselines.expected_findings import ExpectedFindings
+from ampsuite.results.baselines.known_findings import ExpectedFindings
 from ampsuite.results.history.problems import Problem, sweep_problem
-from ampsuite.results.records.model import Record
-from ampsuite.results.records.sweep import Sweep, SweepFinding, fact_key
+from ampsuite.results.records.schema import Record, Sweep, SweepFinding, fact_key
 
 Status = Literal["new", "unreviewed", "known"]
 
@@ -16,16 +15,16 @@ baselines = functools.cache(known_findings.baselines)
 
 
 @dataclass(frozen=True)
-class StandingFinding:
+class CurrentFinding:
     finding: SweepFinding
     status: Status
     source: Record
 
 
-class Swept:
+class SweepHistory:
     def __init__(self, records: list[Record]) -> None:
         """Records that hold a sweep, oldest first."""
-        self.findings: dict[str, StandingFinding] = {}
+        self.findings: dict[str, CurrentFinding] = {}
         self.hardware = ""
         self.whole: dict[str, Record] = {}  # the modes that were swept in full on this hardware
         self.gone: set[str] = set()  # in the baseline, and not found
@@ -47,25 +46,25 @@ class Swept:
         return list(filter(None, (sweep_problem(record) for _, record in self._unfinished)))
 
     @property
-    def in_force(self) -> list[Record]:
+    def current_runs(self) -> list[Record]:
         """The last full sweep of each mode, and the latest sweep."""
         wanted = {*map(id, self.whole.values()), id(self._records[-1])}
         return [record for record in self._records if id(record) in wanted]
 
     @property
-    def witnesses(self) -> list[Record]:
+    def needed_runs(self) -> list[Record]:
         """The runs without which this would read differently."""
         first_facts, first = self._first_facts[self.hardware]
         moved = any(first_facts[name] != fact for name, fact in self.facts.items())
         return [
             *(each.source for each in self.findings.values()),
             *(record for _, record in self._unfinished),
-            *self.in_force,
+            *self.current_runs,
             *self._past.values(),
             *[first] * moved,
         ]
 
-    def could_show(self, other: StandingFinding) -> bool:
+    def could_show(self, other: CurrentFinding) -> bool:
         """Not if this release lacks the way, or the subjects: those with a fact only there."""
         finding, sweep = other.finding, other.source.sweep
         assert sweep is not None
@@ -97,7 +96,7 @@ class Swept:
         return arrived
 
     @staticmethod
-    def _is_unanswered(standing: StandingFinding, sweep: Sweep) -> bool:
+    def _is_unanswered(standing: CurrentFinding, sweep: Sweep) -> bool:
         """Whether it was new on other hardware, and this has no baseline of its own to clear it."""
         assert standing.source.sweep is not None
         is_elsewhere = standing.source.sweep.hardware != sweep.hardware
@@ -118,7 +117,7 @@ class Swept:
         arrived = self._arrived(sweep, record, whole)
         for finding in sweep.findings:
             status = "new" if finding in arrived else _status(finding, sweep)
-            standing = StandingFinding(finding, status, record)
+            standing = CurrentFinding(finding, status, record)
             if standing.status != "unreviewed" or finding.id not in self.findings:
                 self.findings[finding.id] = standing
         self.whole |= dict.fromkeys(whole, record)
@@ -134,9 +133,9 @@ class Swept:
         ] + [(sweep, record)] * bool(sweep.problems)
 
 
-def swept_of(records: list[Record]) -> Swept | None:
+def sweep_history(records: list[Record]) -> SweepHistory | None:
     with_a_sweep = [record for record in records if record.sweep]
-    return Swept(with_a_sweep) if with_a_sweep else None
+    return SweepHistory(with_a_sweep) if with_a_sweep else None
 
 
 def _status(finding: SweepFinding, sweep: Sweep) -> Status:

@@ -11,14 +11,14 @@ from ampsuite.results.history.problems import (
     Problem,
     is_complete,
     is_gpu_profile,
-    is_outlived,
     is_profile,
+    is_superseded,
     ran_something,
     run_problem,
     started,
 )
-from ampsuite.results.history.sweeps import Swept, swept_of
-from ampsuite.results.records.model import ENVIRONMENT, Environment, Record, Result
+from ampsuite.results.history.sweeps import SweepHistory, sweep_history
+from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record, Result
 
 _CLOCK_SKEW = timedelta(minutes=1)
 
@@ -99,7 +99,7 @@ class Timeline:
         given = {r.id: r for r in run.results} | {r.id: r for r in run.results if not r.ok}
         given.pop(ENVIRONMENT, None)
         for name, result in (self.results | self.lost).items():
-            if name not in given and is_outlived(result, run):
+            if name not in given and is_superseded(result, run):
                 self.results.pop(name, None)
                 self.lost.pop(name, None)
                 self._source.pop(name, None)
@@ -134,26 +134,26 @@ class Timeline:
         return dict(found)
 
     @functools.cached_property
-    def swept(self) -> Swept | None:
-        return swept_of([entry.record for entry in self.entries])
+    def sweeps(self) -> SweepHistory | None:
+        return sweep_history([entry.record for entry in self.entries])
 
     def run_of(self, result: Result) -> Record:
         return self._source[result.id].record
 
-    def last_word_on(self, name: str) -> Record:
+    def source_of(self, name: str) -> Record:
         """The run that a result or a sweep's finding stands on; else the latest."""
-        if self.swept and name in self.swept.findings:
-            return self.swept.findings[name].source
+        if self.sweeps and name in self.sweeps.findings:
+            return self.sweeps.findings[name].source
         return self._source[name].record if name in self._source else self.latest
 
     @functools.cached_property
-    def in_force(self) -> list[StoredRun]:
+    def current_runs(self) -> list[StoredRun]:
         """The runs that the standing results come from, oldest first."""
         sources = set(self._source.values())
         return [entry for entry in self.entries if entry in sources]
 
     @functools.cached_property
-    def witnesses(self) -> set[StoredRun]:
+    def needed_runs(self) -> set[StoredRun]:
         """The runs without which the column would read differently."""
         moved = {
             entry
@@ -161,9 +161,9 @@ class Timeline:
             if name in self.results and self.results[name].facts != facts
         }
         lost = {self._lost_source[name] for name in self.lost}
-        sweeps = set(map(id, self.swept.witnesses if self.swept else []))
+        sweeps = set(map(id, self.sweeps.needed_runs if self.sweeps else []))
         swept = {entry for entry in self.entries if id(entry.record) in sweeps}
-        return {*self._recent, *self.in_force, *moved, *lost, *swept}
+        return {*self._recent, *self.current_runs, *moved, *lost, *swept}
 
     @functools.cached_property
     def current(self) -> Record:
@@ -183,16 +183,16 @@ class Timeline:
         )
 
     @functools.cached_property
-    def answers(self) -> Record:
+    def last_known(self) -> Record:
         """`current`, with the last answer of each result that it has lost."""
         return replace(self.current, results=list((self.results | self.lost).values()))
 
     @functools.cached_property
     def baseline(self) -> Record:
-        """`answers`, with each result's facts as first seen. Later runs are held to this."""
+        """`last_known`, with each result's facts as first seen. Later runs are held to this."""
         results = [
             replace(r, facts=self._first_facts[r.id][0]) if r.id in self._first_facts else r
-            for r in self.answers.results
+            for r in self.last_known.results
         ]
         return replace(self.current, results=results)
 
@@ -230,5 +230,5 @@ class Timeline:
             for entry in self.entries
             if entry.misdated and entry.rank >= self._recent[0].rank and ranks.count(entry.rank) > 1
         ]
-        unswept = self.swept.problems if self.swept else []
+        unswept = self.sweeps.problems if self.sweeps else []
         return list(dict.fromkeys([*unmended.values(), *misdated, *unswept]))

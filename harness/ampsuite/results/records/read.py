@@ -9,7 +9,7 @@ from typing import Any
 
 from ampsuite.errors import UserError
 from ampsuite.results.records.decode import ShapeError, decode
-from ampsuite.results.records.model import SCHEMA, Record
+from ampsuite.results.records.schema import SCHEMA, Record
 
 MAX_BYTES = 32 * 2**20
 

@@ -29,8 +29,14 @@ from ampsuite.results.records.credentials import (
     secrets_in_environment,
     without_credentials,
 )
-from ampsuite.results.records.model import CaseText, Record, Result
-from ampsuite.results.records.scripts import ScriptPair, pack_scripts, scripts_of
+from ampsuite.results.records.schema import (
+    CaseText,
+    Record,
+    Result,
+    ScriptPair,
+    pack_scripts,
+    scripts_of,
+)
 
 _FOLDERS = re.compile(
     r"""(?:(?<![\w./:>)\]-])/|(?<=file:)/+|\b[A-Za-z]:\\)(?:[^\s/\\'":]+[/\\])+"""
@@ -63,7 +69,7 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
     return path
 
 
-def anonymous(text: str) -> str:
+def redact(text: str) -> str:
     """The text without colour codes, folders, credentials, or this host's and this user's names."""
     return _Anonymiser.here().text(text)
 

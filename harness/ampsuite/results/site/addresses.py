@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Container
 
-from ampsuite.results.gate.change import Change
+from ampsuite.results.gate.changes import Change
 
 CASE_FOLDER = "cases"
 FINDING_FOLDER = "findings"

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.results.history.merge import History
-from ampsuite.results.records.model import ENVIRONMENT, CaseText, Record
-from ampsuite.results.records.scripts import ScriptPair, scripts_of
+from ampsuite.results.records.schema import ENVIRONMENT, CaseText, Record, ScriptPair, scripts_of
 from ampsuite.results.records.write import publishable_case
 
 

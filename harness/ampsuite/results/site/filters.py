@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from ampsuite.common.files import strip_colour
 from ampsuite.results.history.problems import UNDATED, started
 from ampsuite.results.records.credentials import without_credentials
-from ampsuite.results.records.model import Record, Result
+from ampsuite.results.records.schema import Record, Result
 
 
 def inline(text: str) -> Markup:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from ampsuite.causes import FAMILIES
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import Result
+from ampsuite.results.records.schema import Result
 from ampsuite.results.site.archive import KnownCase
 from ampsuite.results.site.columns import by_hardware
 from ampsuite.results.site.news import Step

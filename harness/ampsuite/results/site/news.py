@@ -5,13 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from ampsuite.results.gate.change import HEADINGS, Change
-from ampsuite.results.gate.difference import changes, differences
-from ampsuite.results.gate.sweeps import sweep_changes
+from ampsuite.results.gate.changes import HEADINGS, Change, changes, differences, sweep_changes
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.problems import started
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import Record, Result
+from ampsuite.results.records.schema import Record, Result
 from ampsuite.results.site.columns import by_hardware, describe
 from ampsuite.results.site.states import STATES
 
@@ -68,7 +66,7 @@ def since_last_run(columns: list[Timeline]) -> list[Item]:
         (column, change)
         for column in columns
         if column.before
-        for change in changes(column.before.answers, column.latest)
+        for change in changes(column.before.last_known, column.latest)
     ]
     items = _group(found, _BETWEEN_RUNS)
     for item in items:
@@ -113,9 +111,9 @@ def between_releases(columns: list[Timeline], along: list[Step]) -> list[Release
 
 def _sweeps_along(columns: list[Timeline]) -> Iterator[Step]:
     """The findings that one side has and the other was seen to lack."""
-    for group in by_hardware([column for column in columns if column.swept]).values():
+    for group in by_hardware([column for column in columns if column.sweeps]).values():
         for old, new in itertools.pairwise(group):
-            for change in sweep_changes(old.swept, new.swept):
+            for change in sweep_changes(old.sweeps, new.sweeps):
                 if "absent" in (change.old, change.new):
                     yield old, new, change
 

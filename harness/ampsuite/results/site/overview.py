@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ampsuite.common.releases import RELEASES, release_order
+from ampsuite.results.formatting import counted
 from ampsuite.results.gate.accepted import Accepted, reason_for
-from ampsuite.results.gate.change import Change
-from ampsuite.results.gate.difference import missing
-from ampsuite.results.gate.outstanding import outstanding
-from ampsuite.results.gate.slowdowns import SpeedFlag
-from ampsuite.results.gate.wording import counted
+from ampsuite.results.gate.changes import Change, missing
+from ampsuite.results.gate.decision import outstanding
+from ampsuite.results.gate.speed import SpeedFlag
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.problems import Problem, started
 from ampsuite.results.history.timeline import Timeline, hardware_of
-from ampsuite.results.records.model import Ratio, Record
+from ampsuite.results.records.schema import Ratio, Record
 from ampsuite.results.site.columns import by_hardware, describe
 from ampsuite.results.site.filters import listed
 from ampsuite.results.site.states import SEVERITY
@@ -73,7 +72,7 @@ class Overview:
         """The same for speed, which leaves it green."""
         labels: dict[str, list[str]] = defaultdict(list)
         for flag, *_ in self.flags:
-            labels[flag.kind].append(flag.column.label)
+            labels[flag.kind].append(flag.timeline.label)
         labels["slower"] += [record.environment.release for record, _ in self.confirmed]
         words = {
             "slower": "a slowdown",
@@ -133,7 +132,7 @@ def build_overview(
     surprises = [each for each in concerns if each not in lapsed and not each.first.sweep]
     alike: dict[tuple[str, Timeline], list[SpeedFlag]] = defaultdict(list)
     for flag in flags:
-        alike[flag.kind, flag.column].append(flag)
+        alike[flag.kind, flag.timeline].append(flag)
     return Overview(
         ran=len(ran),
         unsupported=len(results) - len(ran),
@@ -180,5 +179,5 @@ def _concern(group: list[tuple[Timeline, Change]], columns: list[Timeline]) -> C
         count=len(group),
         where=describe({column for column, _ in group}, columns),
         emulated=any(change.emulated for _, change in group),
-        run=max((column.last_word_on(change.id) for column, change in group), key=started),
+        run=max((column.source_of(change.id) for column, change in group), key=started),
     )

@@ -12,15 +12,15 @@ from ampsuite import __version__
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.common.gpus import PRECISIONS
 from ampsuite.common.releases import release_order
+from ampsuite.results.formatting import counted, memory, rate
 from ampsuite.results.gate.accepted import Accepted
-from ampsuite.results.gate.sides import hardware_name
-from ampsuite.results.gate.slowdowns import slowdowns, speed_flags
-from ampsuite.results.gate.sweeps import sweep_lapses
-from ampsuite.results.gate.wording import counted, memory, rate
+from ampsuite.results.gate.changes import changed_sweep_facts
+from ampsuite.results.gate.compare import hardware_name
+from ampsuite.results.gate.speed import slowdowns, speed_flags
 from ampsuite.results.history.merge import History
 from ampsuite.results.history.problems import started
-from ampsuite.results.history.speeds import machine_of, speed_series
-from ampsuite.results.records.write import anonymous
+from ampsuite.results.history.throughput import machine_of, speed_series
+from ampsuite.results.records.write import redact
 from ampsuite.results.site import addresses, filters, news, plots, throughput
 from ampsuite.results.site.archive import known_cases
 from ampsuite.results.site.bands import what_changes
@@ -47,7 +47,7 @@ def render_site(history: History, accepted: Sequence[Accepted]) -> Iterator[tupl
     along, is_earlier = news.along_releases(columns), history.is_earlier()
     grids, sweep = build_grids(columns, cases, along), build_sweep(columns)
     support, series = build_gpu_support(columns), speed_series(columns)
-    gaps = [replace(each, detail=anonymous(each.detail)) for each in history.gaps()]
+    gaps = [replace(each, detail=redact(each.detail)) for each in history.general_problems()]
     findings = {row.finding.id for row in sweep.rows}
     results = {name for column in columns for name in column.results}
     address_of = functools.partial(
@@ -143,7 +143,7 @@ def _environment() -> jinja2.Environment:
         *(filters.measurements, filters.observed, filters.as_download, highlight, diff_lines),
         *(counted, rate, memory, anchor, spans, trouble, by_hardware, hardware_name, machine_of),
         *(addresses.slug, addresses.case_address, addresses.short_name, addresses.result_anchor),
-        *(addresses.finding_address, export_command, sweep_lapses, throughput.row_anchor),
+        *(addresses.finding_address, export_command, changed_sweep_facts, throughput.row_anchor),
         *(plots.plot_rows, plots.nights_plots, filters.listed, what_ran, next_command),
     )
     environment.filters.update({function.__name__: function for function in functions})

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ampsuite.results.gate.wording import memory, rate
+from ampsuite.results.formatting import memory, rate
 from ampsuite.results.history.problems import started
-from ampsuite.results.history.speeds import Measure, SpeedSeries
-from ampsuite.results.records.model import Curve
+from ampsuite.results.history.throughput import Measure, SpeedSeries
+from ampsuite.results.records.schema import Curve
 from ampsuite.results.site.filters import day
 
 # The drawing area inside a plot's viewBox of 360 by 130.
@@ -41,7 +41,7 @@ class NightsPlot:
 
 _MEASURES: dict[Measure, str] = {
     "rate": "Samples a second",
-    "paced": "The same, at the machine's usual pace",
+    "calibrated": "The same, at the machine's usual pace",
     "speed_up": "Ratio to fp32",
     "memory": "Peak memory",
 }
@@ -87,10 +87,10 @@ def nights_plots(series: Sequence[SpeedSeries]) -> list[NightsPlot]:
     runs = sorted({id(r.run): r.run for s in series for r in s.readings}.values(), key=started)
     step = (RIGHT - LEFT) / len(runs)
     across = {id(run): f"{LEFT + (number + 0.5) * step:.0f}" for number, run in enumerate(runs)}
-    sticks = [r.figure.yardstick for s in series for r in s.readings if r.paced]
+    sticks = [r.figure.yardstick for s in series for r in s.readings if r.calibrated]
     found = []
     for measure, title in _MEASURES.items():
-        unit = statistics.median(sticks) if measure == "paced" and sticks else 1
+        unit = statistics.median(sticks) if measure == "calibrated" and sticks else 1
         points = {
             s: [(across[id(r.run)], v / unit) for r in s.readings if (v := getattr(r, measure))]
             for s in series

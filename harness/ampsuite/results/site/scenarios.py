@@ -5,10 +5,9 @@ import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ampsuite.results.gate.wording import failure_of, stable_wording
+from ampsuite.results.gate.signatures import failure_of, stable_wording
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import CaseText, Result, ScenarioText
-from ampsuite.results.records.scripts import ScriptPair
+from ampsuite.results.records.schema import CaseText, Result, ScenarioText, ScriptPair
 from ampsuite.results.records.write import publishable_case
 from ampsuite.results.site.addresses import short_name
 from ampsuite.results.site.archive import KnownCase

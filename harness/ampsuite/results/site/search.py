@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from ampsuite.causes import CAUSES
 from ampsuite.causes.knowledge import for_browser
-from ampsuite.results.gate.wording import one_line, stable_wording
+from ampsuite.results.formatting import one_line
+from ampsuite.results.gate.signatures import stable_wording
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import Result
+from ampsuite.results.records.schema import Result
 from ampsuite.results.site.addresses import case_address, finding_address, result_anchor
 from ampsuite.results.site.archive import KnownCase
 from ampsuite.results.site.columns import spans

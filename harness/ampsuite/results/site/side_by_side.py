@@ -8,22 +8,25 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ampsuite.common.releases import release_order
+from ampsuite.results.formatting import one_line
 from ampsuite.results.gate import render
 from ampsuite.results.gate.accepted import Accepted
-from ampsuite.results.gate.change import Change, Column
-from ampsuite.results.gate.gate import Gate
-from ampsuite.results.gate.pairing import (
+from ampsuite.results.gate.changes import Change, EnvironmentDiff
+from ampsuite.results.gate.compare import (
     compare_pair,
     compare_timelines,
-    expecting,
-    gap,
-    paired,
-    substance,
+    comparison_key,
+    diff_of,
+    hardware_name,
+    is_named,
+    problem_diff,
+    relevant_timelines,
+    require_cases,
+    team_cases,
 )
-from ampsuite.results.gate.sides import asked_for, hardware_name, is_named, team_cases
-from ampsuite.results.gate.wording import one_line
+from ampsuite.results.gate.decision import Gate
+from ampsuite.results.history.paired_ratios import PairedTimings
 from ampsuite.results.history.problems import Problem
-from ampsuite.results.history.ratios import PairedTimings
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.columns import anchor
 from ampsuite.results.site.filters import date
@@ -79,10 +82,10 @@ class SideBySide:
     ) -> None:
         self._timings, self._cases = timings, team_cases()
         self._columns, self._accepted, self._address_of = columns, accepted, address_of
-        self._gaps = [gap(problem) for problem in dict.fromkeys(unread)]
+        self._gaps = [problem_diff(problem) for problem in dict.fromkeys(unread)]
         kinds: dict[Hashable, int] = {}
         self._kind = {c: kinds.setdefault(self._substance(c), len(kinds)) for c in columns}
-        self._known: dict[Hashable, Column] = {}
+        self._known: dict[Hashable, EnvironmentDiff] = {}
         self._views: _Numbered[object] = _Numbered()
         self._rows: _Numbered[object] = _Numbered()
 
@@ -100,23 +103,25 @@ class SideBySide:
 
     def _substance(self, column: Timeline) -> Hashable:
         applying = [entry for entry in self._accepted if entry.applies_to(column.environment)]
-        return substance(column), *applying
+        return comparison_key(column), *applying
 
     def _key(self, old: Timeline, new: Timeline) -> Hashable:
         same = old.release == new.release, old.environment.release == new.environment.release
         return self._kind[old], self._kind[new], same, old.hardware == new.hardware
 
-    def _pair(self, old: Timeline | None, new: Timeline, *, needs_old: bool = False) -> Column:
+    def _pair(
+        self, old: Timeline | None, new: Timeline, *, needs_old: bool = False
+    ) -> EnvironmentDiff:
         if old is None:
             return compare_pair(old, new, needs_old=needs_old, timings=self._timings)
         key = self._key(old, new)
         if key not in self._known:
             self._known[key] = compare_pair(old, new, timings=self._timings)
-        return paired(old, new, self._known[key].changes, self._known[key].speed)
+        return diff_of(old, new, self._known[key].changes, self._known[key].speed)
 
     def _of_releases(self, old: Side, new: Side) -> int:
-        earlier = asked_for(old.columns, new.columns)
-        columns = compare_timelines(earlier, asked_for(new.columns, earlier), self._pair)
+        earlier = relevant_timelines(old.columns, new.columns)
+        columns = compare_timelines(earlier, relevant_timelines(new.columns, earlier), self._pair)
         return self._views.number((old.name, new.name), self._view, columns, False)
 
     def _of_columns(self, old: Side, new: Side) -> int | None:
@@ -130,11 +135,11 @@ class SideBySide:
     def _view_of_pair(self, old: Timeline, new: Timeline) -> object:
         return self._view([self._pair(old, new)], shared=True)
 
-    def _view(self, columns: list[Column], shared: bool) -> object:
+    def _view(self, columns: list[EnvironmentDiff], shared: bool) -> object:
         """A view that several pairs share names none of them."""
-        gate = Gate.of([*expecting(columns, self._cases), *self._gaps], self._accepted)
+        gate = Gate.of([*require_cases(columns, self._cases), *self._gaps], self._accepted)
 
-        def parts(entries: list[tuple[Column, Change]]) -> list[tuple[str, list[int]]]:
+        def parts(entries: list[tuple[EnvironmentDiff, Change]]) -> list[tuple[str, list[int]]]:
             rows: dict[str, list[int]] = {}
             for column, change in entries:
                 name = "" if shared and column.new else column.name

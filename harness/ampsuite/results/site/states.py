@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ampsuite.results.records.model import Result
+from ampsuite.results.records.schema import Result
 
 
 @dataclass(frozen=True)

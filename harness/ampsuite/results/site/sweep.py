@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ampsuite.results.baselines import known_findings
 from ampsuite.results.baselines.known_findings import Triage
 from ampsuite.results.history.merge import version_order
-from ampsuite.results.history.sweeps import Swept, baselines
+from ampsuite.results.history.sweeps import SweepHistory, baselines
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.sweep import SweepFinding
+from ampsuite.results.records.schema import SweepFinding
 from ampsuite.results.site.columns import describe
 
 # A finding's state in a column -> the class, glyph and words of its cell. Most serious first.
@@ -38,7 +38,7 @@ class FindingRow:
 
 @dataclass(frozen=True)
 class SweepView:
-    columns: dict[Timeline, Swept]
+    columns: dict[Timeline, SweepHistory]
     rows: list[FindingRow]
 
     def counts(self, column: Timeline) -> Counter[str]:
@@ -56,7 +56,7 @@ class SweepView:
 
 
 def build_sweep(columns: list[Timeline]) -> SweepView:
-    swept = {column: column.swept for column in columns if column.swept}
+    swept = {column: column.sweeps for column in columns if column.sweeps}
     names = {name for each in swept.values() for name in each.findings}
     triage = known_findings.triage() if names else {}
     rows = [_row(name, swept, triage.get(name)) for name in names]
@@ -64,7 +64,7 @@ def build_sweep(columns: list[Timeline]) -> SweepView:
     return SweepView(swept, rows)
 
 
-def _row(name: str, swept: dict[Timeline, Swept], triage: Triage | None) -> FindingRow:
+def _row(name: str, swept: dict[Timeline, SweepHistory], triage: Triage | None) -> FindingRow:
     shown = {column: each.findings[name] for column, each in swept.items() if name in each.findings}
     column = max(shown, key=lambda c: (-list(CELLS).index(shown[c].status), version_order(c)))
     finding = shown[column].finding

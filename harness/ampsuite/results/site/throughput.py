@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ampsuite.results.history.merge import version_order
-from ampsuite.results.history.speeds import Machine, Setup, SpeedSeries
+from ampsuite.results.history.throughput import Machine, Setup, SpeedSeries
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.addresses import slug
 
@@ -33,13 +33,13 @@ def build_tables(series: Iterable[SpeedSeries]) -> dict[Machine, list[Table]]:
 
 
 def row_anchor(series: SpeedSeries) -> str:
-    return slug(f"{series.setup.name} {series.column.name} {series.machine} {series.setup}")
+    return slug(f"{series.setup.name} {series.timeline.name} {series.machine} {series.setup}")
 
 
 def _table(workload: Setup, series: list[SpeedSeries]) -> Table:
     rows: dict[Timeline, dict[str, SpeedSeries]] = defaultdict(dict)
     for each in series:
-        rows[each.column][each.precision] = each
+        rows[each.timeline][each.precision] = each
     present = {each.precision for each in series}
     return Table(
         workload,

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ampsuite.common.gpus import CUDA_RULES, PRECISIONS
-from ampsuite.results.gate.wording import one_line, rate
+from ampsuite.results.formatting import one_line, rate
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.addresses import TABLE_FOLDER, case_address, result_anchor, slug

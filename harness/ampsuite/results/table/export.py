@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ampsuite.results.gate.wording import one_line
+from ampsuite.results.formatting import one_line
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.records.model import ENVIRONMENT
+from ampsuite.results.records.schema import ENVIRONMENT
 from ampsuite.results.table.model import Table
 
 

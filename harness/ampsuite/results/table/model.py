@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from ampsuite.common.gpus import PRECISIONS, PROFILES
 from ampsuite.results.history.merge import History, version_order
+from ampsuite.results.history.paired_ratios import StepRatio, Workload
 from ampsuite.results.history.problems import broken_environment, is_team_case
-from ampsuite.results.history.ratios import StepRatio, Workload
-from ampsuite.results.history.speeds import Reading, speed_series
+from ampsuite.results.history.throughput import Reading, speed_series
 from ampsuite.results.history.timeline import Timeline, same_machine
-from ampsuite.results.records.model import CaseText, Result
+from ampsuite.results.records.schema import CaseText, Result
 
 FORUM_CASES = (
     "resume-from-checkpoint",
@@ -91,7 +91,7 @@ class Cell:
 
 class Table:
     def __init__(self, history: History) -> None:
-        self.recorded = history.columns()
+        self.recorded = history.timelines()
         real = [column for column in self.recorded if column.environment.device == "cuda"]
         # A profile's column, and that of the real GPU which takes its place.
         self.replaced = {p: gpu for p in self.recorded for gpu in real if _replaces(gpu, p)}
@@ -191,8 +191,8 @@ class Table:
         """The figures that stand, in the order in which their runs timed them."""
         found: dict[Timeline, dict[Workload, Reading]] = {column: {} for column in self.columns}
         standing = [series for series in speed_series(self.columns) if series.standing]
-        for series in sorted(standing, key=lambda s: _when(s.column, s.latest)):
-            found[series.column][Workload(series.setup.name, series.precision)] = series.latest
+        for series in sorted(standing, key=lambda s: _when(s.timeline, s.latest)):
+            found[series.timeline][Workload(series.setup.name, series.precision)] = series.latest
         return found
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ampsuite.common.gpus import PRECISIONS
-from ampsuite.results.gate.wording import one_line, rate
+from ampsuite.results.formatting import one_line, rate
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.table.model import Cell, Table
 

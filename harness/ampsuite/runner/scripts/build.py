@@ -12,7 +12,7 @@ from ampsuite.case.run import DTYPES
 from ampsuite.common.gpus import PROFILES
 from ampsuite.common.paths import is_built_in
 from ampsuite.results.records.credentials import secrets_in_code, without_credentials
-from ampsuite.results.records.scripts import ScriptPair, pack_scripts
+from ampsuite.results.records.schema import ScriptPair, pack_scripts
 from ampsuite.results.records.write import publishes_source
 from ampsuite.runner.loading import Trial, import_places, load, module_of
 from ampsuite.runner.scripts.flatten.program import flatten

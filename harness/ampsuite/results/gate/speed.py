@@ -1,7 +1,4 @@
-"""Speed: what is slower from one release to another, and what a night's figures call for.
-
-Only a paired timing confirms a slowdown. Figures from separate runs can make one suspected.
-"""
+"""Speed: what is slower from one release to another, and what a night's figures call for."""
 
 import itertools
 import shlex
@@ -11,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ampsuite.common.releases import RELEASES, release_order
+from ampsuite.results.formatting import counted, memory, rate
 from ampsuite.results.gate.accepted import Accepted, reason_for
-from ampsuite.results.gate.change import Change, Kind, Speed
-from ampsuite.results.gate.wording import counted, memory, rate
+from ampsuite.results.gate.changes import Change, Kind, SpeedCoverage
 from ampsuite.results.history.merge import History
+from ampsuite.results.history.paired_ratios import PairedTimings, StepRatio, Workload
 from ampsuite.results.history.problems import is_complete, started
-from ampsuite.results.history.ratios import PairedTimings, StepRatio, Workload
-from ampsuite.results.history.speeds import (
+from ampsuite.results.history.throughput import (
     ENOUGH_RUNS,
     SpeedSeries,
     Suspicion,
@@ -26,7 +23,7 @@ from ampsuite.results.history.speeds import (
     speed_series,
 )
 from ampsuite.results.history.timeline import StoredRun, Timeline, same_machine
-from ampsuite.results.records.model import CaseText, Record
+from ampsuite.results.records.schema import CaseText, Record
 
 _NAMED = 5  # workloads in one sentence
 
@@ -51,7 +48,7 @@ class Slowdown:
         return {
             "memory": f"peak {memory(now)}, {change} over {past} ({memory(usual)})",
             "rate": f"{speed}, {change} under {past} ({rate(usual)})",
-            "paced": f"{speed}, {change} under {past}, allowing for the machine's own pace",
+            "calibrated": f"{speed}, {change} under {past}, allowing for the machine's own pace",
             "speed_up": f"{speed}, which is {now:.3g} times fp32, against {usual:.3g} in {past}",
         }[self.suspicion.measure]
 
@@ -61,7 +58,7 @@ class Slowdown:
         series, run = self.series, self.series.latest.run
         folder = run.cases.get(series.setup.case, CaseText()).folder
         where = ["--device", run.environment.device, *[f"--cases={folder}"] * bool(folder)]
-        release = series.column.release
+        release = series.timeline.release
         if self.is_memory:
             words = ["matrix", "--torch", release, "--case", series.setup.case]
         else:
@@ -78,12 +75,12 @@ def slowdowns(series: Iterable[SpeedSeries]) -> list[Slowdown]:
 
 def speed_between(
     old: Timeline, new: Timeline, timings: PairedTimings
-) -> tuple[list[Change], Speed, list[StoredRun]]:
+) -> tuple[list[Change], SpeedCoverage, list[StoredRun]]:
     """The changes in speed, how much was compared, and the paired timings that were used."""
     if old.is_profile or new.is_profile:
-        return [], Speed(why_not="an emulated GPU has no speed"), []
+        return [], SpeedCoverage(why_not="an emulated GPU has no speed"), []
     if old.hardware != new.hardware:
-        return [], Speed(why_not="the two sides ran on different hardware"), []
+        return [], SpeedCoverage(why_not="the two sides ran on different hardware"), []
     ratios = timings.between(old, new)
     found = [c for each in ratios.items() if (c := _paired_change(*each))]
     settled = {str(w) for w, ratio in ratios.items() if ratio.is_decided} | {c.id for c in found}
@@ -125,15 +122,15 @@ def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
             joined = replace(now, readings=[*before.readings, now.latest])
             past = f"torch {old.environment.release}"
             # The ratio to fp32 also falls when a release makes fp32 faster.
-            in_speed = (s for s in joined.suspicions if s.measure in ("rate", "paced"))
+            in_speed = (s for s in joined.suspicions if s.measure in ("rate", "calibrated"))
             yield from (Slowdown(joined, each, past) for each in in_speed)
 
 
-def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> Speed:
+def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> SpeedCoverage:
     if not ratios and old.release == new.release and old.environment.torch == new.environment.torch:
-        return Speed(why_not="both sides are the same build of torch")
+        return SpeedCoverage(why_not="both sides are the same build of torch")
     if not ratios:
-        return Speed(why_not="the two were not timed in pairs, as `matrix` and `ab` do")
+        return SpeedCoverage(why_not="the two were not timed in pairs, as `matrix` and `ab` do")
     recorded = {_workload(s) for side in (old, new) for s in series_of(side) if s.standing}
     reasons = defaultdict(list)
     for workload in sorted(recorded | ratios.keys()):
@@ -144,7 +141,7 @@ def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> 
                 workload
             )
     left_out = tuple((reason, _named(workloads)) for reason, workloads in reasons.items())
-    return Speed(sum(ratio.is_decided for ratio in ratios.values()), left_out=left_out)
+    return SpeedCoverage(sum(ratio.is_decided for ratio in ratios.values()), left_out=left_out)
 
 
 def _named(workloads: Sequence[Workload]) -> str:
@@ -161,7 +158,7 @@ class SpeedFlag:
     """Something about a column's speed that is worth a look, and does not fail the night."""
 
     kind: Literal["slower", "suspected", "no longer timed", "no history"]
-    column: Timeline
+    timeline: Timeline
     workload: str
     seen: str
     run: Record  # the one that shows it
@@ -170,7 +167,7 @@ class SpeedFlag:
 
 def speed_flags(history: History, accepted: Sequence[Accepted] = ()) -> list[SpeedFlag]:
     """For the nightly's summary and the report. A release is held to its past and to the last."""
-    columns, timings = [c for c in history.columns() if not c.is_profile], history.timings()
+    columns, timings = [c for c in history.timelines() if not c.is_profile], history.timings()
     by_hardware = defaultdict(list)
     for column in (column for column in columns if column.results):
         by_hardware[column.hardware].append(column)
@@ -187,7 +184,7 @@ def speed_flags(history: History, accepted: Sequence[Accepted] = ()) -> list[Spe
     for each in slowdowns(speed_series(columns)):
         series = each.series
         what = str(_workload(series)), each.seen, series.latest.run, each.command
-        flags.append(SpeedFlag("suspected", series.column, *what))
+        flags.append(SpeedFlag("suspected", series.timeline, *what))
     return flags + [flag for column in columns for flag in _unwatched(column)]
 
 

@@ -1,8 +1,4 @@
-"""How much slower one release is than another, from the records of paired timings.
-
-Separate runs on a shared machine do not compare. So a ratio comes only from two releases that were
-timed in pairs: with each other, or each with the same third release on the same machine.
-"""
+"""How much slower one release is than another, from the records of paired timings."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,7 +10,7 @@ from ampsuite.common.gpus import PRECISIONS
 from ampsuite.common.paired_timing import Interval, judge
 from ampsuite.common.releases import CHANNELS
 from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of, same_machine
-from ampsuite.results.records.model import Environment, Ratio
+from ampsuite.results.records.schema import Environment, Ratio
 
 _Side = tuple[str, str | None]  # the build of torch; the environment's name, if it has one
 

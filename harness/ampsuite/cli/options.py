@@ -1,4 +1,4 @@
-"""What the commands that take a sweep's finding share."""
+"""Options that commands in several modules share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,19 @@ from typing import Annotated
 import typer
 
 from ampsuite.errors import UserError
+
+Cases = Annotated[
+    list[Path] | None,
+    typer.Option("--cases", metavar="DIR", help="Add a folder of your own cases. Repeatable."),
+]
+
+
+def adopt_cases(flags: list[Path] | None) -> None:
+    from ampsuite.common.paths import adopt
+    from ampsuite.common.settings import case_folders, load_settings
+
+    adopt(case_folders(flags, load_settings()))
+
 
 Records = Annotated[
     Path, typer.Option("--records", metavar="DIR", help="Where to look for a finding that is new.")
@@ -17,7 +30,7 @@ def finding_script(name: str, folder: Path, own: Sequence[Path]) -> str | None:
     """None if the name is a case's, or cannot be a finding's."""
     from ampsuite.common.paths import case_files, case_id
     from ampsuite.results.records.read import read_records
-    from ampsuite.results.records.sweep import MODES
+    from ampsuite.results.records.schema import MODES
     from ampsuite.sweep import launch as sweep
 
     is_a_case = name.partition("[")[0] in map(case_id, case_files(own))

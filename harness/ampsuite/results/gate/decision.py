@@ -1,4 +1,4 @@
-"""Turns a comparison into an answer: what blocks, what got better, and whether it fails."""
+"""Whether all that should have been checked was seen, and right. Every command asks it here."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +14,62 @@ from ampsuite.results.gate.accepted import (
     sized,
     unbounded,
 )
-from ampsuite.results.gate.change import HEADINGS, Change, Column
-from ampsuite.results.history.problems import GPU_UNSUPPORTED
+from ampsuite.results.gate.changes import (
+    HEADINGS,
+    Change,
+    EnvironmentDiff,
+    as_change,
+    between,
+    changed_sweep_facts,
+    missing,
+    sweep_changes,
+    unchecked,
+    unexpected,
+)
+from ampsuite.results.history.problems import GPU_UNSUPPORTED, is_team_case, record_problem
+from ampsuite.results.history.timeline import StoredRun, Timeline
+from ampsuite.results.records.schema import Record
+
+
+@functools.lru_cache(maxsize=256)  # the report holds each column to every other
+def outstanding(column: Timeline) -> Sequence[Change]:
+    """All that keeps a column from passing. A change without an id is about the whole column."""
+    found = list(map(as_change, column.problems))
+    found += [change for change in sweep_changes(None, column.sweeps) if change.finding]
+    if column.results:
+        found += [*unexpected(column.current), *lapses(column)]
+        told = {change.id for change in found}
+        found += [change for change in unchecked(column.current) if change.id not in told]
+    return found
+
+
+def lapses(column: Timeline) -> list[Change]:
+    """What a column once showed and no longer does, however long ago that changed."""
+    found = [*between(column.baseline, column.current), *changed_sweep_facts(column.sweeps)]
+    gone = [result for name, result in column.lost.items() if name not in column.results]
+    return [
+        *(change for change in found if change.kind in ("unsupported", "moved")),
+        *(missing(result, is_team_case(result.case, column.current)) for result in gone),
+    ]
+
+
+def outstanding_in(run: Record, accepted: Sequence[Accepted] = ()) -> list[Change]:
+    """What is wrong with the results of one run. A skipped case may have an accepted reason."""
+    return [
+        change
+        for change in outstanding(Timeline("", [StoredRun(run)]))
+        if change.case or change.sweep
+        if change.kind != "unchecked" or not reason_for(change, run.environment, accepted)
+    ]
+
+
+def exit_status(runs: Iterable[Record], accepted: Sequence[Accepted] = ()) -> int:
+    """That of `run` and `matrix`: 2 if a run gave no full answer, 1 on a finding, and else 0."""
+    runs = list(runs)
+    if not runs or any(map(record_problem, runs)):
+        return 2
+    return int(any(outstanding_in(run, accepted) for run in runs))
+
 
 Group = Literal["blocks", "better", "rest", "accepted"]
 
@@ -44,7 +98,7 @@ def is_harmful(change: Change) -> bool:
 
 @dataclass(frozen=True)
 class Gate:
-    columns: Sequence[Column]
+    diffs: Sequence[EnvironmentDiff]
     stale: Sequence[Accepted] = ()  # accepted changes that did not occur
     fail_on: frozenset[str] | None = None  # None: every finding
     unbounded: Sequence[Accepted] = ()  # entries that accept an error of any size
@@ -52,7 +106,7 @@ class Gate:
     @classmethod
     def of(
         cls,
-        columns: Sequence[Column],
+        columns: Sequence[EnvironmentDiff],
         accepted: Sequence[Accepted],
         fail_on: frozenset[str] | None = None,
     ) -> "Gate":
@@ -60,8 +114,8 @@ class Gate:
             return cls(columns, fail_on=fail_on)
         return cls(*apply_accepted(columns, accepted), fail_on, unbounded(columns, accepted))
 
-    def entries(self) -> Iterator[tuple[Column, Change]]:
-        return ((column, change) for column in self.columns for change in column.changes)
+    def entries(self) -> Iterator[tuple[EnvironmentDiff, Change]]:
+        return ((column, change) for column in self.diffs for change in column.changes)
 
     def fails(self, change: Change) -> bool:
         chosen = self.fail_on or {"findings"}
@@ -76,7 +130,7 @@ class Gate:
 
     def _is_unanswered(self, change: Change) -> bool:
         if change.kind == "unusable":  # which is no fault, unless nothing else ran either
-            compared = [column for column in self.columns if column.new]
+            compared = [column for column in self.diffs if column.new]
             return all(any(c.kind == "unusable" for c in each.changes) for each in compared)
         return change.kind in _UNANSWERED
 
@@ -91,7 +145,7 @@ class Gate:
 
     def accepting(self, earlier: Sequence[Accepted], reason: str) -> list[Accepted]:
         """Every earlier entry, and one for each change that fails or has been accepted."""
-        entries = [sized(entry, self.columns) for entry in earlier]
+        entries = [sized(entry, self.diffs) for entry in earlier]
         for column, change in self.entries():
             wanted = change.id and (change.accepted or self.fails(change))
             if wanted and column.new and not reason_for(change, column.new, entries):

@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ampsuite.common.files import strip_colour
-from ampsuite.results.records.credentials import without_credentials
-from ampsuite.results.records.model import Result
+from ampsuite.results.records.schema import Result
 
 _PATH = re.compile(r"""(?<![\w.])(?:[A-Za-z]:|\.{1,2}|~)?(?:[/\\][^\s/\\'":,()]+)+[/\\]?""")
 # Digits inside a name stay: float16 and float32 are different failures.
@@ -68,28 +67,3 @@ def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
     if len(was) != len(now):
         was, now = [max(was, default=0.0)], [max(now, default=0.0)]
     return any(b > _SAME_SIZE * a for a, b in zip(was, now, strict=True))
-
-
-@functools.lru_cache(maxsize=4096)
-def one_line(text: str, limit: int = 200) -> str:
-    """The start of a text, with no credential in it, and nothing that a terminal would obey."""
-    words = " ".join(strip_colour(text).split())
-    # Searching is slow, so it stops well past the last credential that could be shown.
-    words = without_credentials(words[: limit + 1000]) + "..." * (len(words) > limit + 1000)
-    shown = words[:limit]
-    if not shown.isprintable():
-        shown = "".join(letter if letter.isprintable() else "?" for letter in shown)
-    return shown if len(words) <= limit else f"{shown}..."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def rate(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
-
-
-def memory(size: float) -> str:
-    megabytes = min(size, 2**63) / 2**20
-    return f"{megabytes / 1024:.1f} GiB" if megabytes >= 1024 else f"{rate(megabytes)} MiB"

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 
 from ampsuite.results.history.problems import is_complete
 from ampsuite.results.history.timeline import Timeline, hardware_of, same_machine
-from ampsuite.results.records.model import Environment, Record, Throughput
+from ampsuite.results.records.schema import Environment, Record, Throughput
 
-Measure = Literal["rate", "paced", "speed_up", "memory"]  # attributes of a `Reading`
+Measure = Literal["rate", "calibrated", "speed_up", "memory"]  # attributes of a `Reading`
 
 _PAST_RUNS = 14  # the last figure is held to the median of these
 ENOUGH_RUNS = 7  # to know how steady a series is
@@ -58,7 +58,7 @@ class Reading:
         return self.times_fp32 * (paces[0] / paces[1] if paces[0] and paces[1] else 1)
 
     @property
-    def paced(self) -> float | None:
+    def calibrated(self) -> float | None:
         """Samples in the time of the runner's yardstick."""
         return _sane(self.rate * self.figure.yardstick)
 
@@ -79,7 +79,7 @@ class Suspicion:
 class SpeedSeries:
     """Figures of one column that agree in machine, workload, precision and switches."""
 
-    column: Timeline
+    timeline: Timeline
     machine: Machine
     setup: Setup
     precision: str
@@ -97,7 +97,7 @@ class SpeedSeries:
         return list(filter(None, (self._slowdown(), self._growth())))
 
     def _slowdown(self) -> Suspicion | None:
-        rate = self._against_the_past("paced") or self._against_the_past("rate")
+        rate = self._against_the_past("calibrated") or self._against_the_past("rate")
         if rate is None:
             return None
         if self._has_dropped(rate):

@@ -1,19 +1,36 @@
-"""Decides which column of one history is compared with which column of another."""
+"""Reads the two sides of a comparison: records, folders of them, releases or columns."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ampsuite.common.gpus import CUDA_RULES
-from ampsuite.common.releases import last_with_kernels, release_order
-from ampsuite.results.gate.change import Change, Column, Speed, as_change, in_order
-from ampsuite.results.gate.difference import differences
-from ampsuite.results.gate.outstanding import outstanding
-from ampsuite.results.gate.slowdowns import speed_between
-from ampsuite.results.gate.sweeps import sweep_changes
-from ampsuite.results.gate.wording import counted
-from ampsuite.results.history.merge import History, with_a_gpu
+from ampsuite.common.paths import case_files, case_id, is_built_in
+from ampsuite.common.releases import CHANNELS, last_with_kernels, release_name, release_order
+from ampsuite.common.settings import load_settings
+from ampsuite.errors import UserError
+from ampsuite.results.formatting import counted
+from ampsuite.results.gate.changes import (
+    Change,
+    EnvironmentDiff,
+    SpeedCoverage,
+    as_change,
+    differences,
+    in_order,
+    sweep_changes,
+)
+from ampsuite.results.gate.decision import outstanding
+from ampsuite.results.gate.speed import speed_between
+from ampsuite.results.history.merge import (
+    SHIPPED_FOLDER,
+    History,
+    build_timelines,
+    with_identified_gpu,
+)
+from ampsuite.results.history.paired_ratios import PairedTimings
 from ampsuite.results.history.problems import (
     GPU_UNSUPPORTED,
     Problem,
@@ -21,18 +38,106 @@ from ampsuite.results.history.problems import (
     is_team_case,
     lacks_kernels,
 )
-from ampsuite.results.history.ratios import PairedTimings
 from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of
-from ampsuite.results.records.model import ENVIRONMENT, Environment, Record
+from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record
+
+
+def compare_sides(old: str, new: str, reports: Path) -> tuple[list[EnvironmentDiff], list[Problem]]:
+    """The comparison, and the files that it could not read. A release is looked up in `reports`."""
+    stored = History()
+    if not (_is_records(old) and _is_records(new)):
+        folders = [reports / name for name in ("runs", "ab", SHIPPED_FOLDER)]
+        folders = list(filter(os.path.lexists, folders)) if reports.name != SHIPPED_FOLDER else []
+        for folder in folders or [reports]:
+            stored.read(folder)
+    names = {entry.record.environment.channel for entry in stored.entries}
+    looked_up = [side for side in (old, new) if _is_stored(side, names)]
+    problems, sides, entries = list(stored.problems), [], list(stored.entries)
+    for side in (old, new):
+        if side in looked_up:
+            sides.append(_look_up(side, stored, reports))
+            continue
+        given = History()
+        given.read(Path(side))
+        if not (columns := given.timelines()):
+            complaints = "\n".join(problem.detail for problem in given.problems)
+            raise UserError(complaints or f"{side} holds no run of the cases, only `ab` records")
+        problems += given.problems
+        entries += given.entries
+        sides.append(columns)
+    if old in looked_up:
+        sides[0] = relevant_timelines(sides[0], sides[1])
+    if new in looked_up:
+        sides[1] = relevant_timelines(sides[1], sides[0])
+    problems = list(dict.fromkeys(problems))
+    pair = functools.partial(compare_pair, timings=PairedTimings(entries))
+    compared = require_cases(compare_timelines(sides[0], sides[1], pair), team_cases())
+    return [*compared, *map(problem_diff, problems)], problems
+
+
+def team_cases() -> list[str]:
+    """The cases in the folders that the project's settings name. A move has to answer for each."""
+    return [case_id(path) for path in case_files(load_settings().cases) if not is_built_in(path)]
+
+
+def hardware_name(column: Timeline) -> str:
+    """What follows the `@` in a side such as `2.4.1@v100`."""
+    environment = column.environment
+    return hardware_of(replace(environment, gpu=None) if column.is_profile else environment)
+
+
+def _is_records(side: str) -> bool:
+    """A Python environment holds none, and may have given its name to a column."""
+    is_environment = any(os.path.lexists(f"{side}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
+    return os.path.lexists(side) and not is_environment
+
+
+def _is_stored(side: str, names: Collection[str | None]) -> bool:
+    """A release, a channel, or the name of an environment that `matrix --python` ran."""
+    name = side.partition("@")[0]
+    version = re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+-]*)?", name) and not side.endswith(".json")
+    return bool(name in CHANNELS or name in names or version) and not _is_records(side)
+
+
+def _look_up(side: str, stored: History, reports: Path) -> list[Timeline]:
+    release, on_one, hardware = side.partition("@")
+    is_channel = any(entry.record.environment.channel == release for entry in stored.entries)
+    name = release if is_channel else release_name(release)
+    found = build_timelines(e for e in stored.entries if is_named(e.record.environment, name))
+    if not found:
+        hint = f"{reports} holds no run of torch {name}; `ampsuite matrix --torch {name}` makes one"
+        raise UserError("\n".join([hint, *(problem.detail for problem in stored.problems)]))
+    chosen = [c for c in found if not on_one or hardware_name(c).lower() == hardware.lower()]
+    if not chosen:
+        ran = ", ".join(dict.fromkeys(map(hardware_name, found)))
+        raise UserError(f"torch {name} has no run on {hardware!r}; it ran on {ran}")
+    return chosen
+
+
+def is_named(environment: Environment, name: str) -> bool:
+    """Versions are compared as versions: `nv24.08` and `nv24.8` are the same build."""
+    spellings = environment.channel or environment.release, environment.torch
+    if name in spellings or not name[:1].isdigit():
+        return name in spellings
+    return any(release_order(each)[:2] == release_order(name)[:2] for each in spellings)
+
+
+def relevant_timelines(side: list[Timeline], other: list[Timeline]) -> list[Timeline]:
+    """Shipped columns answer only for the hardware that the other side ran, if the user ran it."""
+    ran = {column.environment.hardware for column in other if not column.is_shipped}
+    if not ran:
+        return side
+    return [c for c in side if not c.is_shipped or c.environment.hardware in ran] or side
+
 
 _BROKEN_OFF = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
 
 
-def column_name(environment: Environment) -> str:
+def environment_name(environment: Environment) -> str:
     return f"torch {_version(environment)} on {hardware_of(environment)}"
 
 
-def compare_columns(old: Iterable[Record], new: Iterable[Record]) -> list[Column]:
+def compare_records(old: Iterable[Record], new: Iterable[Record]) -> list[EnvironmentDiff]:
     """Merges each side into columns, and pairs them by release (or channel) and hardware.
 
     Two sets of one release each are paired by hardware alone, and two single columns are always
@@ -41,12 +146,12 @@ def compare_columns(old: Iterable[Record], new: Iterable[Record]) -> list[Column
     """
     before, after = History(old), History(new)
     pair = functools.partial(compare_pair, timings=PairedTimings(before.entries + after.entries))
-    return compare_timelines(before.columns(), after.columns(), pair)
+    return compare_timelines(before.timelines(), after.timelines(), pair)
 
 
 def compare_timelines(
-    old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., Column]
-) -> list[Column]:
+    old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., EnvironmentDiff]
+) -> list[EnvironmentDiff]:
     """`pair` is `compare_pair` with its timings, or a caller's that remembers its answers."""
     if len(old) == len(new) == 1:
         return [pair(old[0], new[0])]
@@ -66,20 +171,20 @@ def compare_timelines(
         found = pair(earlier, later, needs_old=is_move and not is_extra(later))
         columns.append(_excused(found) if is_extra(later) else found)
     for column in old:
-        if column in matched or with_a_gpu(column, new):
+        if column in matched or with_identified_gpu(column, new):
             continue
         # A release's builds have other names in the next one, so none of them is expected there.
         if is_move and (same := closest(column, new, any_release=True)):
             columns.append(pair(column, same))
         elif is_extra(column) or column.unusable:
             only_old = Change("not-compared", detail="the new release has no run on this hardware")
-            columns.append(replace(silent(column), changes=[only_old]))
+            columns.append(replace(unreported(column), changes=[only_old]))
         else:
-            columns.append(silent(column))
+            columns.append(unreported(column))
     return sorted(columns, key=_reading_order)
 
 
-def _excused(column: Column) -> Column:
+def _excused(column: EnvironmentDiff) -> EnvironmentDiff:
     """Where one side ran fewer cases than the other, that is told and does not block."""
     changes = [
         replace(c, kind="not-compared") if c.kind == "unchecked" and not c.id else c
@@ -88,10 +193,12 @@ def _excused(column: Column) -> Column:
     return replace(column, changes=in_order(changes))
 
 
-def expecting(columns: Sequence[Column], cases: Collection[str]) -> list[Column]:
+def require_cases(
+    columns: Sequence[EnvironmentDiff], cases: Collection[str]
+) -> list[EnvironmentDiff]:
     """Adds a change for each of a team's cases that a new side on real hardware has not run."""
 
-    def never_run(column: Column) -> list[Change]:
+    def never_run(column: EnvironmentDiff) -> list[Change]:
         new = column.new
         if not cases or new is None or is_profile(new):
             return []
@@ -139,35 +246,37 @@ def compare_pair(
     *,
     needs_old: bool = False,
     timings: PairedTimings | None = None,
-) -> Column:
+) -> EnvironmentDiff:
     """A move between two releases has no answer unless both ran. A column's own night has.
 
     Without `timings`, speed is left out.
     """
     found = _changes(old, new, needs_old)
     if timings is None:
-        return paired(old, new, in_order(found), None)
+        return diff_of(old, new, in_order(found), None)
     if not (old and old.results and new.results):
-        return paired(old, new, in_order(found), Speed(why_not="only one side ran"))
+        return diff_of(old, new, in_order(found), SpeedCoverage(why_not="only one side ran"))
     changes, speed, used = speed_between(old, new, timings)
-    return paired(old, new, in_order(found + changes), speed, used)
+    return diff_of(old, new, in_order(found + changes), speed, used)
 
 
-def paired(
+def diff_of(
     old: Timeline | None,
     new: Timeline,
     changes: list[Change],
-    speed: Speed | None,
+    speed: SpeedCoverage | None,
     timings: Sequence[StoredRun] = (),
-) -> Column:
+) -> EnvironmentDiff:
     sources = [*(entry for side in (old, new) if side for entry in _used(side)), *timings]
     environments = old.environment if old else None, new.environment
-    return Column(_name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed)
+    return EnvironmentDiff(
+        _name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed
+    )
 
 
-def substance(column: Timeline) -> Hashable:
+def comparison_key(column: Timeline) -> Hashable:
     """All that `_changes` reads of one column, but its release. Most profiles have a twin in it."""
-    if not column.is_gpu_profile or column.swept:
+    if not column.is_gpu_profile or column.sweeps:
         return column
     run = column.current
     results = [
@@ -183,7 +292,7 @@ def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Chang
         reason = Change("unusable", detail=new.unusable)
         return [_gpu_lost(new, new.unusable) if old and old.results else reason]
     same_release = old is not None and old.release == new.release
-    found = sweep_changes(old.swept if old else None, new.swept, same_release=same_release)
+    found = sweep_changes(old.sweeps if old else None, new.sweeps, same_release=same_release)
     if new.results:
         found += differences(_reference(old, new) if old else None, new.current)
     # What is wrong with the new side is wrong whatever the old side says.
@@ -249,14 +358,16 @@ def _left_out(old: Timeline, new: Timeline, told: Collection[str]) -> Iterator[C
         yield Change("not-compared", detail=detail)
 
 
-def silent(old: Timeline) -> Column:
+def unreported(old: Timeline) -> EnvironmentDiff:
     changes = [as_change(Problem("silent"))]
-    return Column(column_name(old.environment), old.environment, None, changes, _used(old))
+    return EnvironmentDiff(
+        environment_name(old.environment), old.environment, None, changes, _used(old)
+    )
 
 
-def gap(problem: Problem) -> Column:
+def problem_diff(problem: Problem) -> EnvironmentDiff:
     """A problem that belongs to no column, in the shape of one."""
-    return Column(problem.subject, None, None, [as_change(problem)])
+    return EnvironmentDiff(problem.subject, None, None, [as_change(problem)])
 
 
 def _is_retired(name: str, old: Timeline | None, new: Timeline) -> bool:
@@ -272,16 +383,16 @@ def _reference(old: Timeline, new: Timeline) -> Record:
     if old.release == new.release:
         return old.baseline
     results = [
-        r for r in old.answers.results if r.id in old.results or not _is_retired(r.id, old, new)
+        r for r in old.last_known.results if r.id in old.results or not _is_retired(r.id, old, new)
     ]
-    return replace(old.answers, results=results)
+    return replace(old.last_known, results=results)
 
 
 def _used(column: Timeline) -> list[StoredRun]:
-    return [entry for entry in column.entries if entry in column.witnesses]
+    return [entry for entry in column.entries if entry in column.needed_runs]
 
 
-def _reading_order(column: Column) -> tuple[object, ...]:
+def _reading_order(column: EnvironmentDiff) -> tuple[object, ...]:
     environment = column.new or column.old
     assert environment is not None
     release = release_order(environment.channel or environment.release)
@@ -296,10 +407,10 @@ def _version(environment: Environment) -> str:
 
 def _name(old: Timeline | None, new: Timeline) -> str:
     if not old or (old.release == new.release and not new.results):
-        return column_name(new.environment)
-    name = column_name(new.environment)
+        return environment_name(new.environment)
+    name = environment_name(new.environment)
     if old.hardware != new.hardware:
-        return f"{column_name(old.environment)} -> {name}"
+        return f"{environment_name(old.environment)} -> {name}"
     if old.environment.torch != new.environment.torch:
         return name.replace("torch", f"torch {_version(old.environment)} ->", 1)
     return name
