@@ -81,6 +81,7 @@ def test_results_and_random_state_are_bit_identical(new_loop):
     assert all(map(torch.equal, *both_ways(run)))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare `raise` restores the frames")
 def test_a_caught_traceback_is_untouched():
     def run():
         texts = []

@@ -13,7 +13,6 @@ from ampsuite.diagnose.audit.passes import Loss, Rig, describe
 from ampsuite.diagnose.audit.places import innermost_outside_torch
 from ampsuite.diagnose.audit.trials import Twinned
 from ampsuite.diagnose.audit.watching import SeenPass
-from ampsuite.diagnose.doctor import sites
 from ampsuite.errors import UserError
 
 TWIN_PASSES = 2
@@ -82,7 +81,7 @@ def _twin(rig: Rig, loss: Loss, with_gradients: Callable[[], None]) -> SeenPass:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        place = innermost_outside_torch(sites.of_traceback(error.__traceback__)[::-1], None)
+        place = innermost_outside_torch(None, error)
         at = f" at {place}" if place.line else ""
         raise UserError(f"loss() fails in fp32{at}: {describe(error)}") from error
 

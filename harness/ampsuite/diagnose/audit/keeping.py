@@ -9,9 +9,9 @@ from torch import nn
 
 from ampsuite.compat import watchpoints
 from ampsuite.compat.dispatch import map_nested
+from ampsuite.compat.tensors import SIXTEEN_BIT
 from ampsuite.diagnose.audit.places import Whereabouts, wrap
 from ampsuite.diagnose.audit.results import CodeLine, Fp32Plan
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT
 
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 # These read or keep the tensor that they are given, so a wider copy will not do.

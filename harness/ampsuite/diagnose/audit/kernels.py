@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ampsuite.compat.dispatch import KernelCall, map_nested
+from ampsuite.compat.tensors import SIXTEEN_BIT, tensors_in
 from ampsuite.diagnose.audit.keeping import widened
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, tensors_in
 
 _NO_DROPOUT = {"dropout": 0.0, "dropout_p": 0.0}
 _NO_DROPOUT_IN = {"native_dropout": {"p": 0.0}, "native_dropout_backward": {"scale": 1.0}}

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ampsuite.compat.dispatch import CAST, KernelCall
+from ampsuite.compat.tensors import SIXTEEN_BIT, measurable
 from ampsuite.diagnose.audit.sketches import relative
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, measurable
 
 _REGRESSIONS = {"mse_loss", "smooth_l1_loss", "huber_loss"}
 _SCALING = {"mul", "div", "neg", "clone", "detach", "view", "squeeze", CAST}

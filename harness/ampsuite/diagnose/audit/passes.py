@@ -13,6 +13,7 @@ from torch import nn
 from ampsuite.compat import watchpoints
 from ampsuite.compat.dispatch import KernelMode
 from ampsuite.compat.state import true_fp32
+from ampsuite.compat.tensors import leaves_behind, measurable
 from ampsuite.diagnose.audit import sketches
 from ampsuite.diagnose.audit.hardware import Machinery
 from ampsuite.diagnose.audit.keeping import weights_in_16_bits
@@ -21,8 +22,6 @@ from ampsuite.diagnose.audit.results import Fp32Plan
 from ampsuite.diagnose.audit.sketches import FINE, numbers_in, sketch
 from ampsuite.diagnose.audit.untouched import Keepsake
 from ampsuite.diagnose.audit.watching import SeenPass, Watch, aside
-from ampsuite.diagnose.doctor import sites
-from ampsuite.diagnose.doctor.observe.tensors import leaves_behind, measurable
 
 Loss = Callable[[], Any]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -167,9 +166,8 @@ class Rig:
         except Exception as error:
             if precision == "fp32" or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
                 raise
-            frames = sites.of_traceback(error.__traceback__)[::-1]
             seen.error = describe(error)
-            seen.error_at = innermost_outside_torch(frames, watch.where.failed_in)
+            seen.error_at = innermost_outside_torch(watch.where.failed_in, error)
             return
         seen.gradients = {name: sketch(each, FINE, seen.scale) for name, each in self._gradients()}
 

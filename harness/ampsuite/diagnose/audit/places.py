@@ -3,26 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.audit.results import CodeLine
-from ampsuite.diagnose.doctor import sites
-
-_PACKAGE = Path(__file__).parents[2]
-_FOLDERS = [
-    Path(torch.__file__).parent,
-    *(_PACKAGE / name for name in ("compat", "diagnose")),
-]
-_HIDDEN = (*(str(folder / "_")[:-1] for folder in _FOLDERS), contextlib.__file__)
 
 
-def innermost_outside_torch(frames: list[sites.Site], module: str | None) -> CodeLine:
-    """A library's line counts too: that is where a pretrained model's code is."""
-    site = next((each for each in frames if not each.file.startswith(_HIDDEN)), sites.UNKNOWN)
+def innermost_outside_torch(module: str | None, error: BaseException | None = None) -> CodeLine:
+    site = sites.outside_torch(error)
     return CodeLine(module, site.file, site.line)
 
 
@@ -57,7 +47,7 @@ class Whereabouts:
         return self.running[-1] if self.running else None
 
     def line(self) -> CodeLine:
-        return innermost_outside_torch(sites.every_frame(), self.module)
+        return innermost_outside_torch(self.module)
 
     def follow(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
         for name, module in model.named_modules():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ampsuite.compat.dispatch import uncompiled
+from ampsuite.compat.tensors import SIXTEEN_BIT, dtype_name
 from ampsuite.diagnose.audit import cost, intake, margins
 from ampsuite.diagnose.audit.hardware import machinery_of
 from ampsuite.diagnose.audit.passes import DTYPES, Loss, Rig
@@ -28,7 +29,6 @@ from ampsuite.diagnose.audit.search import PlanSearch
 from ampsuite.diagnose.audit.trials import PlanRun, PrecisionBench
 from ampsuite.diagnose.audit.untouched import Keepsake
 from ampsuite.diagnose.audit.updates import lost_updates
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, dtype_name
 from ampsuite.errors import UserError
 
 _MOST_PASSES_WITH_NO_PLAN = 10

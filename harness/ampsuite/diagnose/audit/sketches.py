@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ampsuite.compat import tolerances
-from ampsuite.diagnose.doctor.observe.tensors import measurable
+from ampsuite.compat.tensors import measurable
 
 # Primes, so that no layer's width lines up with them.
 COARSE, FINE = 251, 2039

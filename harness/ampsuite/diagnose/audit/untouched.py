@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ampsuite.compat.dispatch import KernelCall, late_gradient_hooks, storage_of, tables_of
 from ampsuite.compat.state import switches_restored
-from ampsuite.diagnose.doctor.observe.tensors import tensors_in
+from ampsuite.compat.tensors import tensors_in
 
 
 class Keepsake:

@@ -12,6 +12,13 @@ import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.compat.dispatch import KernelCall, newest_node, running_node, unwatched
+from ampsuite.compat.tensors import (
+    SIXTEEN_BIT,
+    Taint,
+    measurable,
+    taint_of,
+    tensors_in,
+)
 from ampsuite.diagnose.audit import kernels, sketches
 from ampsuite.diagnose.audit.loss_terms import TermSizes, target_rounding
 from ampsuite.diagnose.audit.places import Whereabouts
@@ -19,13 +26,6 @@ from ampsuite.diagnose.audit.results import CodeLine, Overflow
 from ampsuite.diagnose.audit.sketches import COARSE, FINE, Sketch, numbers_in, sketch
 from ampsuite.diagnose.audit.untouched import Keepsake
 from ampsuite.diagnose.audit.work import WorkCount, is_slow_on_most_cpus, product_of
-from ampsuite.diagnose.doctor.observe.tensors import (
-    SIXTEEN_BIT,
-    Taint,
-    measurable,
-    taint_of,
-    tensors_in,
-)
 
 Spot = tuple[str, int]  # a layer, and which of the tensors that it has returned in this pass
 _MOST_SPOTS_A_LAYER = 32

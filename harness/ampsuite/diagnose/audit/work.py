@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ampsuite.compat.dispatch import CAST, KernelCall, storage_of
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, tensors_in
+from ampsuite.compat.tensors import SIXTEEN_BIT, tensors_in
 
 _FACTORS = {
     "mm": ("self", "mat2"),

@@ -11,10 +11,10 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from ampsuite.compat.patching import erase_hidden_frames
 from ampsuite.diagnose.doctor.findings import Diagnosis
 from ampsuite.diagnose.doctor.observe.events import StepAttempt
 from ampsuite.diagnose.doctor.observe.listener import Listener
-from ampsuite.diagnose.doctor.observe.patching import erase_frames
 from ampsuite.diagnose.doctor.session import Session
 from ampsuite.errors import UserError
 
@@ -71,7 +71,7 @@ class Reporter(Listener):
 
     def _uncaught(self, kind: Any, error: BaseException, traceback: Any) -> None:
         self._crash = error
-        erase_frames(error)
+        erase_hidden_frames(error)
         self._print_exception(kind, error, error.__traceback__)
 
     def finish(self) -> None:

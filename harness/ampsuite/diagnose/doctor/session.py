@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ampsuite.compat.patching import erase_hidden_frames, with_subclasses
 from ampsuite.compat.watchpoints import GradScaler
 from ampsuite.diagnose.doctor.checks.autocast import Autocast
 from ampsuite.diagnose.doctor.checks.backward_range import BackwardRange
@@ -38,9 +39,9 @@ from ampsuite.diagnose.doctor.observe.engines import Engines
 from ampsuite.diagnose.doctor.observe.gradients import Gradients
 from ampsuite.diagnose.doctor.observe.modules import Modules
 from ampsuite.diagnose.doctor.observe.optimizers import Optimizers
-from ampsuite.diagnose.doctor.observe.patching import Patches, erase_frames, family
 from ampsuite.diagnose.doctor.observe.run import WatchedRun, headline
 from ampsuite.diagnose.doctor.observe.scalers import Scalers
+from ampsuite.diagnose.doctor.observe.spying import Spies
 from ampsuite.diagnose.doctor.observe.steps import EnoughSteps, Steps
 from ampsuite.diagnose.doctor.render import render
 
@@ -59,7 +60,7 @@ class Session:
     def __init__(self, max_steps: int | None = None) -> None:
         self.run = run = WatchedRun()
         self.log = RankLog(run)
-        self._patches = Patches(run.guard)
+        self._spies = Spies(run.guard)
         self._gradients = Gradients(run)
         steps = Steps(run, self._gradients, max_steps)
         self._scalers = Scalers(run, self._gradients, steps)
@@ -76,15 +77,15 @@ class Session:
         modules = Modules(self.run, self._gradients.tracer)
         observers = (self._gradients, self._scalers, self._optimizers, self._engines, modules)
         for part in (*observers, *self._checks):
-            self.run.guarded(part.install, self._patches)
+            self.run.guarded(part.install, self._spies)
         if midway:
-            self.run.guard.call(self._patches.follow_imports)
+            self.run.guard.call(self._spies.follow_imports)
             self.run.guard.call(self._adopt_existing)
         self._gradients.tracer.resume()
 
     def _adopt_existing(self) -> None:
         """A notebook has usually made its optimizer and scaler in an earlier cell."""
-        kinds = {*family(torch.optim.Optimizer), *family(GradScaler)}
+        kinds = {*with_subclasses(torch.optim.Optimizer), *with_subclasses(GradScaler)}
         everything = gc.get_objects()
         for thing in itertools.compress(everything, map(kinds.__contains__, map(type, everything))):
             self._scalers.adopt(thing)
@@ -95,7 +96,7 @@ class Session:
         _RUNNING.discard(self)
         self._gradients.tracer.allowed = False
         self._gradients.tracer.pause()
-        self._patches.restore()
+        self._spies.close()
         crash = crash or _workers_error()
         is_exit = isinstance(crash, SystemExit) and not crash.code
         if crash is not None and not is_exit:
@@ -176,7 +177,7 @@ def watch(
         pass
     except BaseException as error:
         crash = error
-        erase_frames(error)
+        erase_hidden_frames(error)
         raise
     finally:
         vars(result).update(vars(session.stop(crash).without(ignore)))

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import autocast_dtype, dtype_name, leaves_behind
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward, StepAttempt
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying
 from ampsuite.diagnose.doctor.observe.run import WatchedRun, headline
-from ampsuite.diagnose.doctor.observe.tensors import autocast_dtype, dtype_name, leaves_behind
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
+from ampsuite.diagnose.sites import Site
 
 _CACHED_LAYERS = (
     nn.Linear,
@@ -43,10 +43,10 @@ class Autocast(Check):
         self._reused: dict[int, tuple[nn.Module, Site]] = {}
         self._to_recompute: dict[int, torch.dtype] = {}
 
-    def install(self, patches: Patches) -> None:
+    def install(self, spies: Spies) -> None:
         # Not the autocast class itself: TorchScript compiles its methods from their source.
-        patches.spy(torch, "autocast_increment_nesting", self._entered)
-        patches.spy(torch, "clear_autocast_cache", self._emptied)
+        spies.spy(torch, "autocast_increment_nesting", self._entered)
+        spies.spy(torch, "clear_autocast_cache", self._emptied)
 
     def _entered(self) -> Spying:
         depth, _ = yield

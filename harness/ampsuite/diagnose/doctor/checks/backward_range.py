@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ampsuite.compat import watchpoints
+from ampsuite.compat import tensors, watchpoints
 from ampsuite.diagnose.doctor.checks import replay
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.origin import ROUTINE, Origin, Tracing
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Backward, StepAttempt
 from ampsuite.diagnose.doctor.observe.evidence import may_have_singular_gradient
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op

@@ -1,8 +1,8 @@
 """What a check is."""
 
 from ampsuite.diagnose.doctor.observe.listener import Listener
-from ampsuite.diagnose.doctor.observe.patching import Patches
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.spying import Spies
 
 
 class Check(Listener):
@@ -11,5 +11,5 @@ class Check(Listener):
     def __init__(self, run: WatchedRun) -> None:
         self.run = run
 
-    def install(self, patches: Patches) -> None:
+    def install(self, spies: Spies) -> None:
         """For a check that needs a watchpoint of its own."""

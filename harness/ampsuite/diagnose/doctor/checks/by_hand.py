@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
+from ampsuite.compat.tensors import tensors_in
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Backward, Optimizer, Scale, StepAttempt
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.tensors import tensors_in
 
 _PASS_THROUGH = {"data", "detach", "clone", "to", "float", "view", "view_as", "reshape", "getitem"}
 _LOOKS_A_STEP = 4

@@ -4,7 +4,7 @@ from ampsuite.compat.watchpoints import overflow_flags
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Call, Scale, StepAttempt, WatchedScaler
 from ampsuite.diagnose.doctor.observe.ledger import Provenance
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 
 def times(scale: Scale | None) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import measurable
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.events import Optimizer, Scale
 from ampsuite.diagnose.doctor.observe.ledger import Edit, Slot
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import measurable
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _MEASUREMENTS_A_LINE = 6
 _CLOSE = 1e-4

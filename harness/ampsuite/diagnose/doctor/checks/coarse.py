@@ -6,17 +6,17 @@ from collections import Counter
 
 import torch
 
-from ampsuite.diagnose.doctor.checks import replay
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import (
+from ampsuite.compat.tensors import (
     SIXTEEN_BIT,
     autocast_dtype,
     dtype_name,
     measurable,
 )
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.doctor.checks import replay
+from ampsuite.diagnose.doctor.checks.base import Check
+from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
+from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.sites import Site
 
 _PRODUCTS = {"matmul", "einsum", "outer", "mm", "bmm", "linear", "mul"}
 _COUNTING = {"arange", "cumsum"}

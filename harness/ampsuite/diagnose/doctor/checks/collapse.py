@@ -5,10 +5,9 @@ import weakref
 from typing import Any, NamedTuple
 
 from ampsuite.causes.numbers import has_collapsed
-from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat import tensors, watchpoints
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import (
     Backward,
     Optimizer,
@@ -17,7 +16,7 @@ from ampsuite.diagnose.doctor.observe.events import (
     WatchedScaler,
 )
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _NOT_A_CAUSE = ("scale-collapse", "scheduler-on-skipped-step")
 

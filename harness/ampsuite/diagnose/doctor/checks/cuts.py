@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ampsuite.compat.tensors import leaves_behind, tensors_in
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.tensors import leaves_behind, tensors_in
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _OUT_OF_TORCH = {"numpy", "array", "tolist"}
 _INTO_TORCH = {"tensor", "as_tensor", "from_numpy", "new_tensor", "zeros", "new_zeros", "full"}

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from ampsuite.compat import frameworks
+from ampsuite.compat.tensors import SIXTEEN_BIT, dtype_name
 from ampsuite.diagnose.doctor.checks.replay import CASTS
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, dtype_name
 
 _MOST_LINKS = 3
 

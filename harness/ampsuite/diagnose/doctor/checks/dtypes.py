@@ -3,8 +3,8 @@
 import torch
 
 from ampsuite.causes.numbers import FP16_SMALLEST
+from ampsuite.compat import tensors
 from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
 
 

@@ -6,15 +6,15 @@ import traceback
 import torch
 
 from ampsuite.causes import CAUSES, recorded
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.patching import with_subclasses
+from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks import operands
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.failure import FailedCall, examine
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import family
 from ampsuite.diagnose.doctor.observe.run import Ruling, WatchedRun, headline
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, autocast_dtype
 
 _DTYPE_WORDS = {
     "bf16": r"BFloat16|bfloat16|\bbf16",
@@ -92,7 +92,7 @@ class Errors(Check):
         """A clash of dtypes inside an `autograd.Function` that autocast fed."""
         frames = [sites.of_frame(*each) for each in reversed(sites.frames_of(error))]
         own = [site for site in frames if site.function in ("forward", "backward")]
-        kinds = family(torch.autograd.Function)
+        kinds = with_subclasses(torch.autograd.Function)
         methods = [(k.forward, k.backward) for k in kinds if not k.__module__.startswith("torch.")]
         inside = [site for site in own if any(sites.lies_in(site, *pair) for pair in methods)]
         if not inside or not self.run.seen.precisions:

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
-from ampsuite.diagnose.doctor.checks import replay
-from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.run import WatchedRun, headline
-from ampsuite.diagnose.doctor.observe.tensors import (
+from ampsuite.compat.tensors import (
     SIXTEEN_BIT,
     autocast_dtype,
     nodes_behind,
     tensors_in,
 )
+from ampsuite.diagnose import sites
+from ampsuite.diagnose.doctor.checks import replay
+from ampsuite.diagnose.doctor.observe.lineage import Op
+from ampsuite.diagnose.doctor.observe.run import WatchedRun, headline
 
 _DOTTED_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
 _MOST_LINES_A_CALL = 24

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ampsuite.compat import tensors
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.origin import ROUTINE, Origin, Tracing
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward
 from ampsuite.diagnose.doctor.observe.evidence import loose_ends
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op

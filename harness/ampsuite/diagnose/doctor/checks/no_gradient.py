@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from ampsuite.compat.tensors import leaves_behind
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.cuts import find_cut
 from ampsuite.diagnose.doctor.checks.replacement import find_replacement
 from ampsuite.diagnose.doctor.observe.events import Backward, Optimizer, StepAttempt, WatchedScaler
 from ampsuite.diagnose.doctor.observe.lineage import Op
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import leaves_behind
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 Verdict = tuple[str, Site, str]
 _MOST_DIAGNOSES = 8

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
+from ampsuite.compat import tensors
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.origin import ROUTINE, Origin, Tracing
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Backward, StepAttempt
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
 from ampsuite.diagnose.doctor.observe.run import PendingFinding, WatchedRun, headline
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _MOST_TRACINGS = 6
 

@@ -6,11 +6,11 @@ import torch
 
 from ampsuite.causes import CAUSES
 from ampsuite.compat import watchpoints
+from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype, dtype_name
 from ampsuite.diagnose.doctor.checks.dtype_source import DtypeSource, dtype_source
 from ampsuite.diagnose.doctor.checks.failure import FailedCall
 from ampsuite.diagnose.doctor.observe.events import Optimizer
 from ampsuite.diagnose.doctor.observe.run import Ruling, WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, autocast_dtype, dtype_name
 
 _WITHOUT_AUTOCAST = "Run this call on fp32 operands with autocast off, where it works."
 _PRODUCTS = ("linear", "matmul", "mm", "conv", "einsum", "attention")

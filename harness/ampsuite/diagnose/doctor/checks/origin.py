@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ampsuite.causes.numbers import FP16_MAX, FP16_SMALLEST
+from ampsuite.compat import tensors
+from ampsuite.compat.tensors import SIXTEEN_BIT, is_poison, nonfinite
 from ampsuite.diagnose.doctor.checks import replay
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op, gap_of
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, is_poison, nonfinite
-from ampsuite.diagnose.doctor.sites import UNKNOWN, Site
+from ampsuite.diagnose.sites import UNKNOWN, Site
 
 _SINGULAR = {"log", "log2", "log10", "log1p", "div", "rdiv", "rsqrt", "sqrt", "reciprocal", "logit"}
 _HAS_EPSILON = {"normalize", "cosine_similarity", "pairwise_distance"}

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ampsuite.common import gpus
+from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype, tensors_in
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Forward
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, autocast_dtype, tensors_in
 
 
 class Refusals(Check):

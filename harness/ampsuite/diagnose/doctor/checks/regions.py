@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ampsuite.compat import compiler, watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype, dtype_name
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, autocast_dtype, dtype_name
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
+from ampsuite.diagnose.sites import Site
 
 _PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d"})
 
@@ -44,9 +44,9 @@ class MissedModel(Check):
         self._outside: Outside | None = None
         self._entered = self._served = False
 
-    def install(self, patches: Patches) -> None:
+    def install(self, spies: Spies) -> None:
         # Not the autocast class itself: TorchScript compiles its methods from their source.
-        patches.spy(torch, "is_autocast_cache_enabled", self._asked, unless=lambda: self._served)
+        spies.spy(torch, "is_autocast_cache_enabled", self._asked, unless=lambda: self._served)
 
     def _asked(self) -> Spying:
         """autocast's constructor calls this before it can disable itself, and so does entering."""
@@ -104,9 +104,9 @@ class CompiledBackward(Check):
         self._compiled_at: Site | None = None
         self._evidence = ""
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
-        patches.spy(torch.nn.Module, "compile", self._compile_in_place)
+    def install(self, spies: Spies) -> None:
+        self._spies = spies
+        spies.spy(torch.nn.Module, "compile", self._compile_in_place)
 
     def _compile_in_place(self, *_: Any, **__: Any) -> Spying:
         yield
@@ -114,7 +114,7 @@ class CompiledBackward(Check):
 
     def on_compile(self, site: Site) -> None:
         if self._compiled_at is None and (hook := compiler.graph_hook()):
-            self._patches.spy(*hook, self._captured, while_compiling=True)
+            self._spies.spy(*hook, self._captured, while_compiling=True)
         self._compiled_at = site
 
     def _captured(self, capture: Any, graph: Any, *_: Any, **__: Any) -> Spying:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import leaves_behind
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import Backward, Optimizer
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import leaves_behind
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 
 class Replacement(NamedTuple):

@@ -11,13 +11,14 @@ import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.compat.frameworks import is_freed
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.tensors import (
+from ampsuite.compat.tensors import (
     SIXTEEN_BIT,
     map_tensors,
     measurable,
     tensors_in,
+    widened,
 )
+from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
 
 CASTS = {"half", "bfloat16", "float", "double", "to", "type", "type_as"}
 VIEWS = {
@@ -55,7 +56,7 @@ def chain(lineage: Lineage, op: Op, depth: int) -> list[Op]:
 def in_fp32(lineage: Lineage, op: Op, depth: int = 0) -> torch.Tensor | None:
     """What the op would have given in fp32; None if it cannot be replayed."""
     with torch.no_grad():
-        return _attempt(lineage, op, depth, _widened, wide=True)
+        return _attempt(lineage, op, depth, _wide_copy, wide=True)
 
 
 def has_nonfinite_gradient(lineage: Lineage, op: Op, wide: bool) -> bool:
@@ -63,7 +64,7 @@ def has_nonfinite_gradient(lineage: Lineage, op: Op, wide: bool) -> bool:
     leaves: list[torch.Tensor] = []
 
     def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
-        copy = _widened(tensor) if wide else tensor.detach().clone()
+        copy = _wide_copy(tensor) if wide else tensor.detach().clone()
         if tensor.requires_grad:
             leaves.append(copy.requires_grad_())
         return copy
@@ -93,7 +94,7 @@ def error_of(op: Op, dtype: torch.dtype | None, backward: bool) -> Exception | N
         with torch.random.fork_rng(devices=cards), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
-                args, kwargs = map_tensors((op.args, op.kwargs), copy)
+                args, kwargs = map_tensors(copy, (op.args, op.kwargs))
                 output = op.function(*args, **kwargs)
             for each in tensors_in(output) if backward else ():
                 if each.requires_grad:
@@ -111,7 +112,7 @@ def _attempt(
             maker = _cheap_maker(lineage, tensor, op) if depth else None
             return compute(maker, depth - 1) if maker else source(tensor)
 
-        args, kwargs = map_tensors((op.args, op.kwargs), argument)
+        args, kwargs = map_tensors(argument, (op.args, op.kwargs))
         if wide and op.name in CASTS:
             return args[0].float()
         if wide and kwargs.get("dtype") in SIXTEEN_BIT:
@@ -129,8 +130,8 @@ def _attempt(
     return output if measurable(output) else None
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().float() if tensor.dtype in SIXTEEN_BIT else tensor.detach().clone()
+def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(tensor.detach().clone())
 
 
 def _cheap_maker(lineage: Lineage, tensor: torch.Tensor, user: Op) -> Op | None:

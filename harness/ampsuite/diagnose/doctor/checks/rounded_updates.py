@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ampsuite.compat import frameworks
+from ampsuite.compat import frameworks, tensors
 from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
 

@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampsuite.diagnose.doctor import sites
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
 from ampsuite.diagnose.doctor.observe.run import WatchedRun

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ampsuite.causes.numbers import FP16_SMALLEST
+from ampsuite.compat import tensors
 from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.events import Backward
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
 

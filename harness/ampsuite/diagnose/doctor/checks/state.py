@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.checks.call_order import times
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt, WatchedScaler
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
+from ampsuite.diagnose.sites import Site
 
 
 @dataclass
@@ -34,9 +34,9 @@ class LostState(Check):
         self._first_after_resume: tuple[StepAttempt, Site] | None = None
         self._first_momentum: StepAttempt | None = None
 
-    def install(self, patches: Patches) -> None:
+    def install(self, spies: Spies) -> None:
         for owner in (torch, torch.serialization):
-            patches.spy(owner, "load", self._load)
+            spies.spy(owner, "load", self._load)
 
     def _load(self, *_: Any, **__: Any) -> Spying:
         saved = (yield).result

@@ -4,14 +4,14 @@ from collections import Counter
 
 import torch
 
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat import tensors
+from ampsuite.compat.tensors import SIXTEEN_BIT, dtype_name, measurable, tensors_in
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.checks import replay
 from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe import tensors
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, dtype_name, measurable, tensors_in
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _STEPS_A_LINE = 24
 _SAMPLE = 4096

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from ampsuite.compat import frameworks, watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import SIXTEEN_BIT, nodes_behind
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.events import Forward, Scale, WatchedScaler
 from ampsuite.diagnose.doctor.observe.gradients import SCALE_KEY, Gradients
 from ampsuite.diagnose.doctor.observe.listener import Listener
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.doctor.observe.steps import Steps
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT, nodes_behind
 
 
 class Engines(Listener):
@@ -27,18 +27,18 @@ class Engines(Listener):
         self._known: weakref.WeakSet[type] = weakref.WeakSet()
         run.tell.subscribe(self)
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
+    def install(self, spies: Spies) -> None:
+        self._spies = spies
 
     def on_forward(self, forward: Forward, module: torch.nn.Module, inputs: Any) -> None:
         if type(module) in self._known:
             return
         self._known.add(type(module))
         if kind := frameworks.deepspeed_engine():
-            self._patches.spy(kind, "backward", self._backward)
-            self._patches.spy(kind, "step", self._step)
+            self._spies.spy(kind, "backward", self._backward)
+            self._spies.spy(kind, "step", self._step)
         if kind := frameworks.fsdp_wrapper():
-            self._patches.spy(kind, "clip_grad_norm_", self._gradients.clip_norm)
+            self._spies.spy(kind, "clip_grad_norm_", self._gradients.clip_norm)
         for library, dtype in frameworks.policies(module):
             if dtype in SIXTEEN_BIT:
                 self._run.seen.policy = f"{library} in {SIXTEEN_BIT[dtype]}"

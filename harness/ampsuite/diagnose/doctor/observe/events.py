@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 
 @dataclass(eq=False, slots=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from ampsuite.compat.tensors import Taint, measurable, taint_of, tensors_in
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.tensors import Taint, measurable, taint_of, tensors_in
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 CONTEXT_OPS = 8  # before an op at fault, which a replay in fp32 may start from
 _SINGULAR_GRADIENT = {

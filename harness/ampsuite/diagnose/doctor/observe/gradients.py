@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.tensors import measurable, nodes_behind, tensors_in
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.budget import Clocks
 from ampsuite.diagnose.doctor.observe.events import Backward, Call, Scale
 from ampsuite.diagnose.doctor.observe.ledger import Edit, Pile, Slot
 from ampsuite.diagnose.doctor.observe.lineage import Op
 from ampsuite.diagnose.doctor.observe.listener import Listener
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import measurable, nodes_behind, tensors_in
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.doctor.observe.tracer import Tracer
 
 SCALE_KEY = "ampsuite.scale"  # in the metadata of the node that multiplies a loss by the scale
@@ -27,18 +27,18 @@ class Gradients(Listener):
         self.tracer = Tracer(run, self._before_write)
         run.tell.subscribe(self)
 
-    def install(self, patches: Patches) -> None:
-        patches.spy(torch.Tensor, "backward", self.untraced)
-        patches.spy(torch.autograd, "backward", self._backward)
-        patches.spy(torch.autograd, "grad", self._grad)
-        patches.spy(type(torch.autograd.Variable), "__call__", self._rewrap)
-        patches.spy(torch.cuda.CUDAGraph, "replay", self._replay)
-        patches.spy(torch.nn.Module, "zero_grad", self._zero_module)
-        patches.spy(torch.optim.Optimizer, "zero_grad", self._zero_optimizer)
+    def install(self, spies: Spies) -> None:
+        spies.spy(torch.Tensor, "backward", self.untraced)
+        spies.spy(torch.autograd, "backward", self._backward)
+        spies.spy(torch.autograd, "grad", self._grad)
+        spies.spy(type(torch.autograd.Variable), "__call__", self._rewrap)
+        spies.spy(torch.cuda.CUDAGraph, "replay", self._replay)
+        spies.spy(torch.nn.Module, "zero_grad", self._zero_module)
+        spies.spy(torch.optim.Optimizer, "zero_grad", self._zero_optimizer)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-            patches.spy(owner, "clip_grad_norm_", self.clip_norm)
-            patches.spy(owner, "clip_grad_value_", self._clip_by_any_means)
-            patches.spy(owner, watchpoints.CLIP_WITH_NORM, self._clip_by_any_means)
+            spies.spy(owner, "clip_grad_norm_", self.clip_norm)
+            spies.spy(owner, "clip_grad_value_", self._clip_by_any_means)
+            spies.spy(owner, watchpoints.CLIP_WITH_NORM, self._clip_by_any_means)
 
     def untraced(self, *_: Any, **__: Any) -> Spying:
         """Spares the tracer the insides of a call that is watched as a whole."""

@@ -10,10 +10,10 @@ from typing import Literal
 
 import torch
 
+from ampsuite.compat.tensors import measurable
 from ampsuite.compat.watchpoints import gradient_marks
 from ampsuite.diagnose.doctor.observe.events import Backward, Optimizer, Scale
-from ampsuite.diagnose.doctor.observe.tensors import measurable
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 
 @dataclass(eq=False)

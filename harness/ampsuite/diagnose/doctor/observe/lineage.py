@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ampsuite.compat.tensors import tensors_in
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward
-from ampsuite.diagnose.doctor.observe.tensors import tensors_in
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 # The gradients that `autograd.grad` has returned, by id, each with its pass.
 Returned = dict[int, tuple[torch.Tensor, Backward]]

@@ -16,7 +16,7 @@ from ampsuite.diagnose.doctor.observe.events import (
 )
 from ampsuite.diagnose.doctor.observe.ledger import Slot
 from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 
 class Listener:

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from ampsuite.compat import compiler, frameworks, watchpoints
+from ampsuite.compat.patching import erase_hidden_frames, hidden
+from ampsuite.compat.tensors import autocast_dtype, tensors_in
 from ampsuite.compat.watchpoints import is_compiling, swap_compiler
-from ampsuite.diagnose.doctor import sites
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import Call, Forward
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying, forget_frames, unseen
 from ampsuite.diagnose.doctor.observe.run import Provenance, WatchedRun
-from ampsuite.diagnose.doctor.observe.tensors import autocast_dtype, tensors_in
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.doctor.observe.tracer import Tracer
 
 # In eval mode these take a fused path, which they leave if they notice a function mode.
@@ -29,18 +30,18 @@ class Modules:
         self._default_dtype_at: sites.Site | None = None
         self._last_cast: dict[torch.dtype, sites.Site] = {}
 
-    def install(self, patches: Patches) -> None:
-        run, self._patches = self._run, patches
-        patches.replace(nn.Module, "__call__", self._watched(nn.Module.__call__))
-        patches.spy(nn.Module, watchpoints.MODULE_CONVERSION, self._convert)
-        patches.spy(nn.Module, "load_state_dict", self._load)
-        patches.spy(nn.Parameter, "__new__", self._new_parameter)
-        patches.spy(nn.Parameter, "requires_grad_", self._requires_grad)
-        patches.spy(
-            nn.Parameter, "__setattr__", self._set_attribute, unless=lambda: run.in_zero_grad
+    def install(self, spies: Spies) -> None:
+        run, self._spies = self._run, spies
+        spies.replace(
+            nn.Module, "__call__", self._watched(nn.Module.__call__), keep_if_wrapped=True
         )
-        patches.spy(torch, "compile", self._compile)
-        patches.spy(torch, "set_default_dtype", self._set_default_dtype)
+        spies.spy(nn.Module, watchpoints.MODULE_CONVERSION, self._convert)
+        spies.spy(nn.Module, "load_state_dict", self._load)
+        spies.spy(nn.Parameter, "__new__", self._new_parameter)
+        spies.spy(nn.Parameter, "requires_grad_", self._requires_grad)
+        spies.spy(nn.Parameter, "__setattr__", self._set_attribute, unless=lambda: run.in_zero_grad)
+        spies.spy(torch, "compile", self._compile)
+        spies.spy(torch, "set_default_dtype", self._set_default_dtype)
 
     def _watched(self, original: Any) -> Any:
         """The hottest wrapper, so it is written out and does little for an inner module."""
@@ -51,27 +52,27 @@ class Modules:
                 return original(module, *args, **kwargs)
             stack = run.thread.modules
             budget.module_calls += 1
-            hidden = False
+            paused = False
             if not stack or run.in_backward or run.cache_watch or not torch.is_grad_enabled():
-                hidden = guard.call(self._enter, module, args, kwargs)
+                paused = guard.call(self._enter, module, args, kwargs)
             stack.append(module)
             try:
                 output = original(module, *args, **kwargs)
             except BaseException as error:
                 callback = swap_compiler(None)
                 guard.call(run.failed, error)
-                forget_frames(error)
+                erase_hidden_frames(error)
                 swap_compiler(callback)
                 raise
             finally:
                 stack.pop()
-                if hidden:
+                if paused:
                     guard.call(self._tracer.resume)
             if not run.tracing and (budget.traces_modules or not stack) and not run.in_backward:
                 guard.call(self._leave, module, args, kwargs, output)
             return output
 
-        return functools.wraps(original)(unseen(__call__))
+        return functools.wraps(original)(hidden(__call__))
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         run = self._run
@@ -116,7 +117,7 @@ class Modules:
         yield
         # A library may wrap functions that this run never calls.
         if hook := None if sites.called_by_user() else compiler.frame_hook():
-            self._patches.spy(*hook, self._frame_to_be_compiled, while_compiling=True)
+            self._spies.spy(*hook, self._frame_to_be_compiled, while_compiling=True)
         else:
             self._stop_tracing()
         self._run.tell.on_compile(sites.here())

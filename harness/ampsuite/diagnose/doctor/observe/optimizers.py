@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.patching import hidden, with_subclasses
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import StepAttempt
 from ampsuite.diagnose.doctor.observe.gradients import Gradients
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying, family, unseen
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.doctor.observe.steps import Steps
 
 
@@ -22,16 +23,16 @@ class Optimizers:
         self._steps = steps
         self._plain: tuple[FrameType, Any, StepAttempt] | None = None  # a step that no scaler makes
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
-        patches.spy(torch.optim.Optimizer, "__init__", self._new_optimizer)
-        patches.spy(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
-        patches.spy(torch.optim.Optimizer, "add_param_group", self._add_group)
-        for kind in family(watchpoints.Scheduler):
-            patches.spy(kind, "step", self._scheduler_step)
+    def install(self, spies: Spies) -> None:
+        self._spies = spies
+        spies.spy(torch.optim.Optimizer, "__init__", self._new_optimizer)
+        spies.spy(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
+        spies.spy(torch.optim.Optimizer, "add_param_group", self._add_group)
+        for kind in with_subclasses(watchpoints.Scheduler):
+            spies.spy(kind, "step", self._scheduler_step)
         if watchpoints.HAS_STEP_HOOKS:
             for handle in watchpoints.add_step_hooks(*self._hooks()):
-                patches.on_restore(handle.remove)
+                spies.callback(handle.remove)
 
     def adopt(self, thing: object) -> None:
         if isinstance(thing, torch.optim.Optimizer) and "param_groups" in vars(thing):
@@ -50,7 +51,7 @@ class Optimizers:
         ]
         self._run.optimizer(optimizer, outside[0] if outside else None)
         if not watchpoints.HAS_STEP_HOOKS:
-            self._patches.spy(type(optimizer), "step", self._old_style_step)
+            self._spies.spy(type(optimizer), "step", self._old_style_step)
 
     def _add_group(self, optimizer: Any, *_: Any, **__: Any) -> Spying:
         if known := self._run.optimizers.get(id(optimizer)):
@@ -75,7 +76,7 @@ class Optimizers:
             if not watchpoints.is_compiling():
                 guard.call(self._plain_step_ends, sys._getframe(1))
 
-        return unseen(before), unseen(after)
+        return hidden(before), hidden(after)
 
     def _old_style_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Spying:
         frame = sys._getframe(3)  # the wrapper, beyond `_begin` and the guard

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ampsuite.compat.tensors import SIXTEEN_BIT
 from ampsuite.diagnose.doctor.findings import Finding, Seen, check_ids
 from ampsuite.diagnose.doctor.observe.budget import Budget
 from ampsuite.diagnose.doctor.observe.events import (
@@ -25,11 +26,10 @@ from ampsuite.diagnose.doctor.observe.events import (
 from ampsuite.diagnose.doctor.observe.ledger import Ledger
 from ampsuite.diagnose.doctor.observe.lineage import Op
 from ampsuite.diagnose.doctor.observe.listener import Broadcast
-from ampsuite.diagnose.doctor.observe.patching import Guard
 from ampsuite.diagnose.doctor.observe.readback import Readback
-from ampsuite.diagnose.doctor.observe.tensors import SIXTEEN_BIT
+from ampsuite.diagnose.doctor.observe.spying import Guard
 from ampsuite.diagnose.doctor.observe.trail import Trail
-from ampsuite.diagnose.doctor.sites import Site
+from ampsuite.diagnose.sites import Site
 
 _MOST_SITES_A_CAUSE = 8
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
-from ampsuite.diagnose.doctor import sites
+from ampsuite.compat.patching import with_subclasses
+from ampsuite.compat.tensors import tensors_in
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.events import (
     Call,
@@ -17,11 +19,10 @@ from ampsuite.diagnose.doctor.observe.events import (
 )
 from ampsuite.diagnose.doctor.observe.gradients import SCALE_KEY, Gradients
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import Patches, Spying, family
 from ampsuite.diagnose.doctor.observe.readback import on_gpu
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.doctor.observe.steps import Steps
-from ampsuite.diagnose.doctor.observe.tensors import tensors_in
 
 
 class Scalers:
@@ -31,10 +32,10 @@ class Scalers:
         self._tracer = gradients.tracer
         self._steps = steps
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
-        patches.spy(watchpoints.GradScaler, "__init__", self._new_scaler)
-        for kind in family(watchpoints.GradScaler):
+    def install(self, spies: Spies) -> None:
+        self._spies = spies
+        spies.spy(watchpoints.GradScaler, "__init__", self._new_scaler)
+        for kind in with_subclasses(watchpoints.GradScaler):
             self._watch_scaler_class(kind)
 
     def adopt(self, thing: object) -> None:
@@ -51,7 +52,7 @@ class Scalers:
             "load_state_dict": self._load_scaler,
         }
         for name, spy in spies.items():
-            self._patches.spy(kind, name, spy)
+            self._spies.spy(kind, name, spy)
 
     def _new_scaler(self, scaler: Any, *args: Any, **kwargs: Any) -> Spying:
         _, error = yield

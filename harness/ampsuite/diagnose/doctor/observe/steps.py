@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampsuite.diagnose.doctor import sites
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.events import Call, Optimizer, StepAttempt, WatchedScaler
 from ampsuite.diagnose.doctor.observe.gradients import Gradients

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ampsuite.compat import watchpoints
+from ampsuite.compat.patching import erase_hidden_frames, hidden
 from ampsuite.compat.watchpoints import is_compiling
-from ampsuite.diagnose.doctor import sites
+from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.patching import forget_frames, unseen
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
 
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow")}
@@ -40,8 +40,6 @@ def _identify(function: Any) -> tuple[str, bool]:
 
 
 class Tracer(watchpoints.FunctionMode):
-    is_doctors = True
-
     def __init__(self, run: WatchedRun, before_write: Callable[..., None]) -> None:
         super().__init__()
         self.allowed = watchpoints.CAN_TRACE
@@ -64,7 +62,7 @@ class Tracer(watchpoints.FunctionMode):
         self._run.tracing = False
         return watchpoints.CAN_TRACE and watchpoints.remove_mode(self)
 
-    @unseen
+    @hidden
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KWARGS
         if is_compiling():
@@ -83,7 +81,7 @@ class Tracer(watchpoints.FunctionMode):
             if traceback is not None and traceback.tb_next is not None:
                 traceback.tb_next = traceback.tb_next.tb_next
             run.guard.call(self._failed, error, name, in_place, func, args, kwargs)
-            forget_frames(error)
+            erase_hidden_frames(error)
             raise
         if not name or watchpoints.is_symbolic():
             return result

@@ -10,10 +10,10 @@ from collections import deque
 
 import torch
 
+from ampsuite.compat.tensors import tensors_in
 from ampsuite.diagnose.doctor.observe.evidence import CONTEXT_OPS, Evidence
 from ampsuite.diagnose.doctor.observe.lineage import Gap, Lineage, Op, Returned, gap_of
 from ampsuite.diagnose.doctor.observe.readback import Readback
-from ampsuite.diagnose.doctor.observe.tensors import tensors_in
 
 MOST_BYTES = 64 * 2**20
 _MOST_OPS = 4096

@@ -1,17 +1,25 @@
-"""Where in the user's own code something happened."""
+"""Finds the line of the user's own code at which something happened.
 
+A file belongs to the user, to a library (any other installed package), to torch, or to ampsuite's
+own wrappers. The doctor reports the user's innermost line. The audit accepts a library's too, since
+that is where a pretrained model's code is.
+"""
+
+import contextlib
 import functools
 import inspect
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
-_PACKAGE = Path(__file__).resolve().parents[2]
-_OURS = (_PACKAGE / "diagnose/doctor", _PACKAGE / "compat")
+_PACKAGE = Path(__file__).resolve().parents[1]
+_OURS = (_PACKAGE / "diagnose", _PACKAGE / "compat")
+# Under `python -m`, these run the user's code and are not part of it.
+_RUNNERS = {"pytest", "unittest", "ipykernel_launcher", "IPython", "ampsuite", "accelerate", "pdb"}
 
 
 class Site(NamedTuple):
@@ -27,15 +35,15 @@ UNKNOWN = Site("<unknown>", 0)
 
 
 def here() -> Site:
-    """The innermost line of the user's on the stack; failing that, of a framework's."""
+    """The innermost line of the user's on the stack; failing that, of a library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if is_users(code.co_filename):
             return Site(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
-    outside_torch = (site for site in _sites(sys._getframe(1)) if _is_frameworks(site.file))
-    return next(outside_torch, UNKNOWN)
+    in_libraries = (site for site in _sites(sys._getframe(1)) if _is_librarys(site.file))
+    return next(in_libraries, UNKNOWN)
 
 
 def stack() -> tuple[Site, ...]:
@@ -43,8 +51,16 @@ def stack() -> tuple[Site, ...]:
     return tuple(site for site in _sites(sys._getframe(1)) if is_users(site.file)) or (here(),)
 
 
-def every_frame() -> list[Site]:
-    return [site for site in _sites(sys._getframe(1)) if not site.file.startswith("<ampsuite")]
+def outside_torch(error: BaseException | None = None) -> Site:
+    """The innermost line of the user's or a library's, on the stack or in the error's traceback."""
+    found: Iterable[Site] = _sites(sys._getframe(1))
+    if error is not None:
+        found = [of_frame(*each) for each in traceback.walk_tb(error.__traceback__)][::-1]
+    return next((site for site in found if _is_outside_torch(site.file)), UNKNOWN)
+
+
+def _is_outside_torch(file: str) -> bool:
+    return is_users(file) or (_folder_of(file) == "other" and file != contextlib.__file__)
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -67,14 +83,15 @@ def of_frame(frame: FrameType, line: int) -> Site:
 
 
 def called_by_user() -> bool:
-    """Whether the nearest caller outside torch is the user, and not a framework."""
+    """Whether the nearest caller outside torch is the user, and not a library."""
     for site in _sites(sys._getframe(1)):
-        if is_users(site.file) or _is_frameworks(site.file):
+        if is_users(site.file) or _is_librarys(site.file):
             return is_users(site.file)
     return False
 
 
 def called_from_outside_torch() -> bool:
+    """Whether the direct caller is the user or a library, and not torch itself."""
     folders = (_folder_of(site.file) for site in _sites(sys._getframe(1)))
     return next((each for each in folders if each != "ours"), None) != "torch"
 
@@ -87,17 +104,14 @@ def _folder_of(filename: str) -> Literal["ours", "torch", "other"]:
     return "torch" if _under(path, _torch_folders()) else "other"
 
 
-def of_traceback(entry: TracebackType | None) -> list[Site]:
-    """Every line of a traceback, the outermost first."""
-    return [of_frame(*each) for each in traceback.walk_tb(entry)]
-
-
 def of_error(error: BaseException) -> Site:
+    """The user's innermost line that led to the error."""
     sites = (of_frame(*each) for each in frames_of(error))
     return next((site for site in sites if is_users(site.file)), None) or here()
 
 
 def of_function(function: object) -> Site | None:
+    """The first line of a function, if it is the user's."""
     code = _code_of(function)
     if code is None or not is_users(code.co_filename):
         return None
@@ -105,6 +119,7 @@ def of_function(function: object) -> Site | None:
 
 
 def lies_in(site: Site, *functions: object) -> bool:
+    """Whether the line is in the body of one of these functions."""
     codes = (code for code in map(_code_of, functions) if code and code.co_filename == site.file)
     return any(line == site.line for code in codes for _, _, line in code.co_lines())
 
@@ -121,6 +136,7 @@ def _sites(frame: FrameType | None) -> Iterator[Site]:
 
 @functools.lru_cache(maxsize=8192)
 def is_users(filename: str) -> bool:
+    """Whether the file is outside torch, the standard library and installed packages."""
     if filename.startswith("<"):
         return filename.startswith(
             ("<string", "<stdin", "<ipython", "<python-input", "<cell", "<console")
@@ -136,7 +152,7 @@ def is_users(filename: str) -> bool:
 
 
 @functools.lru_cache(maxsize=8192)
-def _is_frameworks(filename: str) -> bool:
+def _is_librarys(filename: str) -> bool:
     if filename.startswith("<") or is_users(filename):
         return False
     path = Path(filename).resolve()
@@ -152,9 +168,6 @@ def _is_main_package(path: Path) -> bool:
     main = Path(spec.origin).resolve()
     depth = spec.name.count(".")
     return path.is_relative_to(main.parents[depth - 1]) if depth else path == main
-
-
-_RUNNERS = {"pytest", "unittest", "ipykernel_launcher", "IPython", "ampsuite", "accelerate", "pdb"}
 
 
 def _under(path: Path, folders: tuple[Path, ...]) -> bool:
