@@ -1,15 +1,18 @@
-"""The catalogue of root causes that cases, the doctor, `explain` and the report share.
+"""The catalogue of root causes, shared by the cases, the diagnosis tools and the site.
 
-People put these ids in scripts and ignore lists, so an id is never renamed.
+Each `Cause` is plain data: what goes wrong, how to fix it, how to tell it from similar causes, and
+what a log says when it happens. The entries are in `scaler`, `dtypes`, `numbers` and
+`environment`. `matcher` finds their symptoms in a text and ranks them, and `recorded` looks an
+error up in what the suite has recorded. All of it needs only the standard library.
+
+People put the ids in scripts and ignore lists, so an id is never renamed.
 """
 
-from ampsuite.causes import cost, dtypes, gradients, numbers, platform, scaler_calls, setup, state
+from ampsuite.causes import dtypes, environment, numbers, scaler
 from ampsuite.causes.model import FAMILIES, Cause
 
 CAUSES: dict[str, Cause] = {
-    cause.id: cause
-    for module in (gradients, scaler_calls, dtypes, numbers, state, platform, setup, cost)
-    for cause in module.CAUSES
+    cause.id: cause for module in (scaler, dtypes, numbers, environment) for cause in module.CAUSES
 }
 
 __all__ = ["CAUSES", "FAMILIES", "Cause"]

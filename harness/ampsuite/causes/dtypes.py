@@ -1,6 +1,6 @@
 """Causes in the dtype of a parameter, an op or a cached cast."""
 
-from ampsuite.causes import shared
+from ampsuite.causes import signs
 from ampsuite.causes.model import (
     ERROR,
     HINT,
@@ -35,14 +35,14 @@ CAUSES = (
                 "apex refuses a model that is already fp16",
                 ("you do not need to call .half() on your model",),
             ): 1,
-            shared.BAD_LOSS: 6.5,
-            shared.BAD_WEIGHTS: 2,
+            signs.BAD_LOSS: 6.1,
+            signs.BAD_WEIGHTS: 2,
         },
         clues=(
             Clue("a model cast to fp16", ("model.half()", "torch_dtype=torch.float16")),
-            shared.AFTER_ONE_STEP,
+            signs.AFTER_ONE_STEP,
         ),
-        unlikely_with=(shared.IN_BF16, shared.FP32_FAILS_TOO),
+        unlikely_with=(signs.IN_BF16, signs.FP32_FAILS_TOO),
         leads_to=(
             Harm.BROKEN_ITERATION,
             Harm.BLOW_UP,
@@ -63,7 +63,7 @@ CAUSES = (
         ),
         symptoms={
             LogSymptom(
-                "The unscale kernel has no bf16 form",
+                "The unscale kernel does not take bf16",
                 ("non_finite_check_and_unscale * not implemented for 'BFloat16'",),
                 weight=2 * ERROR,
             ): 1,
@@ -89,10 +89,10 @@ CAUSES = (
                     '`torch.amp.GradScaler("cpu")` works without CUDA.'
                 ),
             ): 1,
-            shared.NO_LEARNING: 3,
-            shared.WORSE_THAN_FP32: 2,
+            signs.NO_LEARNING: 3,
+            signs.WORSE_THAN_FP32: 2,
         },
-        unlikely_with=(shared.IN_BF16,),
+        unlikely_with=(signs.IN_BF16,),
     ),
     Cause(
         id="unsafe-op",
@@ -121,21 +121,23 @@ CAUSES = (
             "The traceback passes through an `autograd.Function` or an extension, usually during "
             "backward."
         ),
-        symptoms={shared.MIXED_OPERANDS: 2, shared.RECOMPUTE_DIFFERS: 3},
+        symptoms={
+            signs.MIXED_OPERANDS: 2,
+            signs.TWO_16_BIT_DTYPES: 4,
+            signs.WANTS_16_BITS: 3,
+            signs.NAMES_TWO_DTYPES: 2,
+            signs.RECOMPUTE_DIFFERS: 2,
+        },
         clues=(
-            # A checkpoint is a Function too, so it has to be the last frame before the error.
+            # Autograd calls a user's `backward` from `apply`. The matcher hides torch's own.
             Clue(
                 "a custom autograd function",
                 (
-                    "user_fn * in backward * * <exception>",
-                    "in apply * in backward * * <exception>",
+                    *("user_fn * * in backward", "in apply * * in backward", "backward(ctx"),
                     "grad_output * * <exception>",
                     "super().apply * in forward * * <exception>",
                     *("ctx.saved_tensors", "autograd.Function", "custom autograd"),
-                    *(
-                        "in decorate_fwd * in forward * * <exception>",
-                        "in decorate_bwd * in backward * * <exception>",
-                    ),
+                    "in decorate_fwd * in forward * * <exception>",
                 ),
             ),
             # An extension asks for its pointers' type, and so never names its other operand.
@@ -143,7 +145,7 @@ CAUSES = (
                 "a call into an extension",
                 tuple(
                     f"{name} * * <exception> expected scalar type"
-                    for name in ("ext_module", "_ext.", "_backend.", "_wrapper(", "_cuda.forward")
+                    for name in ("ext_module", "_ext.", "_backend.", "_cuda.forward")
                 ),
             ),
         ),
@@ -161,14 +163,14 @@ CAUSES = (
             "the symptom go."
         ),
         symptoms={
-            shared.TWO_16_BIT_DTYPES: 3,
-            shared.RECOMPUTE_DIFFERS: 1,
-            shared.CACHED_CAST_IN_A_TRACE: 2,
-            shared.NO_GRAPH: 3,
-            shared.UNUSED_PARAMETERS: 2,
-            shared.NO_LEARNING: 4,
+            signs.TWO_16_BIT_DTYPES: 3,
+            signs.RECOMPUTE_DIFFERS: 1,
+            signs.CACHED_CAST_IN_A_TRACE: 2,
+            signs.NO_GRAPH: 3,
+            signs.UNUSED_PARAMETERS: 2,
+            signs.NO_LEARNING: 4,
         },
-        clues=(shared.GRAPH_CUT,),
+        clues=(signs.GRAPH_CUT,),
         leads_to=(Harm.NO_GRADIENT, Harm.BROKEN_ITERATION),
     ),
     Cause(
@@ -186,12 +188,12 @@ CAUSES = (
             "Print each operand's `dtype` and `torch.is_autocast_enabled()` just before the line."
         ),
         symptoms={
-            shared.MIXED_OPERANDS: 1,
-            shared.TWO_16_BIT_DTYPES: 1,
-            shared.WANTS_16_BITS: 1,
-            shared.NAMES_TWO_DTYPES: 1,
-            shared.NAMES_16_BITS: 2,
-            shared.CUDA_LIBRARY_REFUSES: 1,
+            signs.MIXED_OPERANDS: 1,
+            signs.TWO_16_BIT_DTYPES: 1,
+            signs.WANTS_16_BITS: 1,
+            signs.NAMES_TWO_DTYPES: 1,
+            signs.NAMES_16_BITS: 2,
+            signs.CUDA_LIBRARY_REFUSES: 1,
         },
         situations={
             "assignment": Situation(
@@ -230,8 +232,8 @@ CAUSES = (
         ),
         tell_apart="The same call works on `.float()` inputs. All of its operands agree in dtype.",
         symptoms={
-            shared.NO_KERNEL: 1,
-            shared.NAMES_16_BITS: 1,
+            signs.NO_KERNEL: 1,
+            signs.NAMES_16_BITS: 1,
             LogSymptom(
                 "An fp16 pipeline is on the CPU",
                 ("<fp16> cannot run with `cpu` device",),
@@ -264,12 +266,11 @@ CAUSES = (
             "has an `autocast(enabled=False)` block."
         ),
         symptoms={
-            shared.OVERFLOW_WHEN_COMPILED: 1,
-            shared.NAN_WHEN_COMPILED: 2,
-            shared.WRONG_WHEN_TRACED: 2,
-            shared.MIXED_OPERANDS: 4,
+            signs.OVERFLOW_WHEN_COMPILED: 1,
+            signs.NAN_WHEN_COMPILED: 2,
+            signs.MIXED_OPERANDS: 3,
         },
-        clues=(shared.COMPILED_BACKWARD,),
+        clues=(signs.COMPILED_BACKWARD,),
         harm=Harm.BLOW_UP,
     ),
     Cause(
@@ -293,22 +294,13 @@ CAUSES = (
             ): 1,
             LogSymptom(
                 "Autocast seems to do nothing",
-                tuple(
-                    f"<amp> * {text}"
-                    for text in (
-                        "has no effect",
-                        "is ignored",
-                        "still <fp32>",
-                        "still in <fp32>",
-                        "tensors are <fp32>",
-                    )
-                ),
+                ("<amp> * has no effect", "<amp> * still <fp32>", "<amp> * still in <fp32>"),
                 weight=HINT,
                 note="Weights and most losses stay fp32 under autocast, by design.",
             ): 1,
-            shared.WANTS_16_BITS: 2,
-            shared.NOT_FASTER: 3,
-            shared.MORE_MEMORY: 2,
+            signs.WANTS_16_BITS: 2,
+            signs.NOT_FASTER: 3,
+            signs.MORE_MEMORY: 2,
         },
         mild=True,
     ),

@@ -29,12 +29,13 @@ class LogSymptom:
     """Something that an error or a log says."""
 
     title: str
-    phrases: tuple[str, ...]  # as printed; `explain.phrases.phrase` has the gaps and wildcards
+    phrases: tuple[str, ...]  # as printed; `matcher.phrase` has the gaps and wildcards
     cases: tuple[str, ...] = ()  # those that show this very symptom, beyond each cause's own
     weight: int = ERROR
     note: str = ""
     causes: tuple[str, ...] = ()  # likeliest first; filled in from the causes' entries
     vague: bool = False  # dropped where the text has an error that is known word for word
+    ambiguous: bool = False  # its causes look alike in a log, so their order is only a guess
 
 
 @dataclass(frozen=True)
@@ -115,5 +116,6 @@ class Cause:
         return replace(self, summary=seen.summary, fix=seen.fix, case=case, scenario=seen.scenario)
 
     def can_lead_to(self, later: "Cause") -> bool:
+        """Whether the doctor should list `later` as a consequence of this cause."""
         effects = (*_FOLLOWS.get(self.harm, ()), *self.leads_to)
         return later.harm in effects or later.id in effects

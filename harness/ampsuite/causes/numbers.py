@@ -1,6 +1,6 @@
 """Causes in values that 16 bits, or any number of bits, cannot hold."""
 
-from ampsuite.causes import shared
+from ampsuite.causes import signs
 from ampsuite.causes.model import HINT, WARNING, Cause, Clue, Harm, LogSymptom, Situation
 
 FP16_MAX = 65504.0
@@ -18,6 +18,13 @@ _FINE_IN_MORE_RANGE = tuple(
         "works in {}",
         "works with {}",
     )
+)
+_INFERENCE = Clue(
+    "inference",
+    (
+        *("inference * nan", "nan * inference", "black image", "black images"),
+        *("invalid value encountered in cast", "probability tensor", "NaNs was produced"),
+    ),
 )
 _NORM_WEIGHTS_STAY = LogSymptom(
     "A norm layer's weights stay at 1",
@@ -50,15 +57,15 @@ CAUSES = (
         fix="Repair or drop those samples where the data is loaded.",
         tell_apart="`torch.isfinite(batch).all()` is false, and the same batch fails in fp32.",
         symptoms={
-            shared.COLLAPSED_SCALE: 2,
-            shared.SKIPPED_STEP: 2,
-            shared.SOME_NAN: 3,
-            shared.BAD_LOSS: 2,
-            shared.BAD_OUTPUT: 3,
+            signs.COLLAPSED_SCALE: 2,
+            signs.SKIPPED_STEP: 2,
+            signs.SOME_NAN: 3,
+            signs.BAD_LOSS: 2,
+            signs.BAD_OUTPUT: 3,
         },
         clues=(
-            shared.SPEECH,
-            shared.FP32_FAILS_TOO,
+            signs.SPEECH,
+            signs.FP32_FAILS_TOO,
             Clue(
                 "NaN in the data",
                 (
@@ -84,12 +91,12 @@ CAUSES = (
             "false for some parameter."
         ),
         symptoms={
-            shared.COLLAPSED_SCALE: 4,
-            shared.BAD_LOSS: 5,
-            shared.BAD_OUTPUT: 2,
-            shared.BAD_WEIGHTS: 1,
+            signs.COLLAPSED_SCALE: 4,
+            signs.BAD_LOSS: 5,
+            signs.BAD_OUTPUT: 2,
+            signs.BAD_WEIGHTS: 1,
         },
-        clues=(shared.RESUMING, shared.FP32_FAILS_TOO, shared.AT_THE_START),
+        clues=(signs.RESUMING, signs.FP32_FAILS_TOO, signs.AT_THE_START),
         harm=Harm.BLOW_UP,
     ),
     Cause(
@@ -106,10 +113,10 @@ CAUSES = (
         tell_apart=(
             "Inputs and outputs are finite, and the same batch has an infinite loss in fp32."
         ),
-        symptoms={shared.COLLAPSED_SCALE: 3, shared.BAD_LOSS: 4},
+        symptoms={signs.COLLAPSED_SCALE: 3, signs.BAD_LOSS: 4},
         clues=(
-            shared.SPEECH,
-            shared.FP32_FAILS_TOO,
+            signs.SPEECH,
+            signs.FP32_FAILS_TOO,
             Clue("an infinite CTC loss", ("CTC * loss inf", "CTC * loss is inf", "loss_ctc inf")),
         ),
         harm=Harm.BAD_VALUE,
@@ -124,40 +131,28 @@ CAUSES = (
             "bf16."
         ),
         symptoms={
-            shared.COLLAPSED_SCALE: 1,
-            shared.SKIPPED_STEP: 1,
-            shared.SOME_NAN: 1,
-            shared.BAD_LOSS: 1,
-            shared.BAD_OUTPUT: 1,
-            shared.NONSENSE_IN_FP16: 1,
-            shared.BAD_GRADIENT: 2,
-            shared.WORSE_THAN_FP32: 4,
+            signs.COLLAPSED_SCALE: 1,
+            signs.SKIPPED_STEP: 1,
+            signs.SOME_NAN: 1,
+            signs.BAD_LOSS: 1,
+            signs.BAD_OUTPUT: 1,
+            signs.INF_IN_FP16: 1,
+            signs.BAD_GRADIENT: 2,
+            signs.WORSE_THAN_FP32: 4,
         },
         clues=(
             Clue("a model pretrained in bf16", ("T5", "mT5", "Gemma")),
             Clue("that fp32 or bf16 is fine", _FINE_IN_MORE_RANGE, weight=2),
+            _INFERENCE,
         ),
-        unlikely_with=(shared.IN_BF16, shared.FP32_FAILS_TOO),
+        unlikely_with=(signs.IN_BF16, signs.FP32_FAILS_TOO),
         situations={
             "inference": Situation(
                 "inference-overflow:black-image",
                 "An activation grows past 65504, the largest fp16 value, and the output becomes "
                 "NaN: a black image, or probabilities that cannot be sampled.",
                 "Run that part of the model, often the decoder or the attention, in fp32 or bf16.",
-                (
-                    Clue(
-                        "inference",
-                        (
-                            "inference * nan",
-                            "nan * inference",
-                            "black image",
-                            "black images",
-                            "invalid value encountered in cast",
-                            "probability tensor",
-                            "NaNs was produced",
-                        ),
-                    ),
-                ),
+                (_INFERENCE,),
             ),
         },
         harm=Harm.BLOW_UP,
@@ -172,13 +167,13 @@ CAUSES = (
             "names the op."
         ),
         symptoms={
-            shared.COLLAPSED_SCALE: 5,
-            shared.SKIPPED_STEP: 3,
-            shared.SOME_NAN: 2,
-            shared.BAD_GRADIENT: 1,
-            shared.BAD_LOSS: 6.2,
+            signs.COLLAPSED_SCALE: 5,
+            signs.SKIPPED_STEP: 3,
+            signs.SOME_NAN: 2,
+            signs.BAD_GRADIENT: 1,
+            signs.BAD_LOSS: 6.2,
         },
-        clues=(shared.FP32_FAILS_TOO, shared.SINGULAR_OP),
+        clues=(signs.FP32_FAILS_TOO, signs.SINGULAR_OP, signs.AFTER_ONE_STEP),
         harm=Harm.BLOW_UP,
     ),
     Cause(
@@ -195,11 +190,12 @@ CAUSES = (
                 "A constant does not fit in 16 bits",
                 ("converted to type * <16bit> without overflow",),
             ): 1,
-            shared.BAD_LOSS: 3,
-            shared.BAD_OUTPUT: 4,
+            signs.BAD_LOSS: 3,
+            signs.BAD_OUTPUT: 4,
+            signs.INF_IN_FP16: 3,
         },
         clues=(Clue("a mask constant", ("masked_fill", "-1e9", "-1e10", "-1e30")),),
-        unlikely_with=(shared.IN_BF16, shared.FP32_FAILS_TOO),
+        unlikely_with=(signs.IN_BF16, signs.FP32_FAILS_TOO),
         proven_by=r"(Half|BFloat16).* without overflow",
         harm=Harm.BAD_VALUE,
     ),
@@ -210,9 +206,10 @@ CAUSES = (
         fix="Compute that quantity in fp32, or use an epsilon that the dtype can hold.",
         tell_apart="A value is exactly 0 in fp16 where fp32 gives something below about 6e-8.",
         symptoms={
-            shared.BAD_LOSS: 6,
-            shared.BAD_GRADIENT: 3,
-            shared.WORSE_THAN_FP32: 3,
+            signs.BAD_LOSS: 6,
+            signs.BAD_GRADIENT: 3,
+            signs.INF_IN_FP16: 2,
+            signs.WORSE_THAN_FP32: 3,
             LogSymptom(
                 "The loss is exactly zero",
                 ("loss becomes 0", "loss became 0", "loss becomes zero", "loss is exactly 0"),
@@ -220,8 +217,8 @@ CAUSES = (
                 weight=HINT,
             ): 1,
         },
-        clues=(shared.SINGULAR_OP,),
-        unlikely_with=(shared.IN_BF16, shared.FP32_FAILS_TOO),
+        clues=(signs.SINGULAR_OP,),
+        unlikely_with=(signs.IN_BF16, signs.FP32_FAILS_TOO),
         situations={
             "average": Situation(
                 "updates-round-away:ema",
@@ -244,12 +241,11 @@ CAUSES = (
             "worse than fp16."
         ),
         symptoms={
-            shared.NO_LEARNING: 6,
-            shared.WORSE_THAN_FP32: 1,
-            shared.NONSENSE_IN_FP16: 3,
+            signs.NO_LEARNING: 6,
+            signs.WORSE_THAN_FP32: 1,
             _NORM_WEIGHTS_STAY: 1,
         },
-        clues=(shared.IN_BF16,),
+        clues=(signs.IN_BF16,),
         situations={
             "updates": Situation(
                 "pure-bf16-training:norm-weights",
@@ -259,7 +255,7 @@ CAUSES = (
                 "fp32 master weights, Kahan summation or stochastic rounding.",
                 (
                     _NORM_WEIGHTS_STAY,
-                    shared.NO_LEARNING,
+                    signs.NO_LEARNING,
                     Clue(
                         "bf16 weights",
                         ("pure <bf16>", "bf16-true", "model.to(<bf16>)", "model.bfloat16()"),
@@ -290,8 +286,8 @@ CAUSES = (
                 ),
                 weight=5 * WARNING,
             ): 1,
-            shared.BAD_LOSS: 7,
-            shared.BAD_OUTPUT: 5,
+            signs.BAD_LOSS: 7,
+            signs.BAD_OUTPUT: 5,
         },
         clues=(
             Clue(
@@ -335,7 +331,7 @@ CAUSES = (
             "`scaler.get_scale()` falls below 1 and keeps falling. A few skips while it settles "
             "are healthy."
         ),
-        symptoms={shared.COLLAPSED_SCALE: 7},
+        symptoms={signs.COLLAPSED_SCALE: 7},
         proven_by=r"(?i)minimum.*loss scale|loss scale.*minimum",
         harm=Harm.AFTERMATH,
         leads_to=(Harm.BLOW_UP, Harm.AFTERMATH),

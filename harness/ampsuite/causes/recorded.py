@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ampsuite.causes.apis import APIS, MissingApi
+from ampsuite.causes.environment import APIS, MissingApi
 from ampsuite.causes.model import Cause
 
 DIGEST = Path(__file__).with_name("recorded.json")
@@ -31,18 +31,18 @@ class KnownBug:
     id: str  # for `ampsuite repro`
     title: str
     first_release: str
-    mended_in: str  # empty if the newest recorded release has it
-    way_round: str  # the scenario whose fixed form avoids it, if there is one
+    fixed_in: str  # empty if the newest recorded release has it
+    workaround: str  # the scenario whose fixed script avoids it, if there is one
     upstream: str
 
     @property
     def advice(self) -> str:
-        fate = f"gone in {self.mended_in}" if self.mended_in else "not fixed yet"
+        fate = f"fixed in {self.fixed_in}" if self.fixed_in else "not fixed yet"
         parts = [
-            f"This matches a fault of torch's own, recorded on the CPU from {self.first_release} "
+            f"This matches a bug in torch, recorded on the CPU from {self.first_release} "
             f"and {fate}: {self.title}.",
-            f"Workaround: `ampsuite repro {self.way_round} --fixed`."
-            if self.way_round
+            f"Workaround: `ampsuite repro {self.workaround} --fixed`."
+            if self.workaround
             else f"See it happen: `ampsuite repro {self.id}`.",
             f"Reported at {self.upstream}" if self.upstream else "",
         ]
@@ -65,7 +65,7 @@ class MissingKernel:
 def known_bug(text: str, release: str = "") -> KnownBug | None:
     """The message, a name that ties it to the bug, and any release all have to fit."""
     names, message = _spaced(_words(text)), _spaced(_steady_words(text))
-    for entry in _digest()["bugs"]:
+    for entry in digest()["bugs"]:
         bug = KnownBug(**entry["bug"])
         # A message's first word is often the name of a kernel or a class, which varies.
         is_said = any(_spaced(each.split()[1:]) in message for each in entry["messages"])
@@ -85,7 +85,7 @@ def missing_kernel(text: str, release: str = "") -> MissingKernel | None:
     if {"cuda", "mps", "backward", "sparse"} & set(parts):  # the facts say nothing of these
         return None
     for length in range(len(parts), 0, -1):  # "LayerNormKernelImpl" begins with `layer_norm`
-        if fact := _digest()["kernels"][dtype].get("".join(parts[:length])):
+        if fact := digest()["kernels"][dtype].get("".join(parts[:length])):
             op, first = fact
             has_it = release and first and _minor(release) >= _minor(first)
             return None if has_it else MissingKernel(op, dtype, first)
@@ -93,6 +93,7 @@ def missing_kernel(text: str, release: str = "") -> MissingKernel | None:
 
 
 def missing_api(text: str) -> MissingApi | None:
+    """The part of the API that the error says this torch lacks."""
     names = _spaced(_words(text))
     return next((api for api in APIS if any(_holds(names, each) for each in api.errors)), None)
 
@@ -110,28 +111,28 @@ def scenario_for(cause: Cause, error: str = "") -> str:
         openings = [set(each.split()) for each in entry["messages"]]
         return max((len(each & said) / len(each) for each in openings), default=0.0)
 
-    entries = _digest()["scenarios"].get(cause.id, [])
+    entries = digest()["scenarios"].get(cause.id, [])
     own = [each for each in entries if each["id"].partition(":")[0] == cause.case]
     best = max(own if cause.scenario else own + entries, key=likeness, default=None)
     return str(best["id"]) if best and likeness(best) > 0.7 else cause.scenario or cause.case
 
 
 def opening(message: str) -> str:
-    """The words by which an error is known again."""
+    """The first words of an error, without its dtypes and numbers, by which it is matched."""
     return " ".join(_steady_words(message)[:_OPENING_WORDS])
 
 
 @functools.cache
-def _digest() -> dict[str, Any]:
-    digest: dict[str, Any] = json.loads(DIGEST.read_bytes())
-    return digest
+def digest() -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(DIGEST.read_bytes())
+    return data
 
 
 def _is_in(bug: KnownBug, release: str) -> bool:
     if not release:
         return True
-    is_mended = bug.mended_in and _minor(release) >= _minor(bug.mended_in)
-    return _minor(release) >= _minor(bug.first_release) and not is_mended
+    is_fixed = bug.fixed_in and _minor(release) >= _minor(bug.fixed_in)
+    return _minor(release) >= _minor(bug.first_release) and not is_fixed
 
 
 def _minor(release: str) -> list[int]:

@@ -143,14 +143,14 @@ def explain(
 
     Exit status: 1 if a symptom of a fault is recognised, 0 if none is, 2 on bad input.
     """
-    from ampsuite.causes.ranking import explain
-    from ampsuite.diagnose.explain import output, source
+    from ampsuite.diagnose.explain.explanation import as_json, as_text, explain
+    from ampsuite.diagnose.explain.inputs import read_pieces
 
     arguments = text or ["-"]
     if arguments == ["-"] and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D on a new line.", file=sys.stderr)
-    explanation = explain(source.read_pieces(arguments))
-    shown = output.as_json(explanation) if json else output.as_text(explanation)
+    explanation = explain(read_pieces(arguments))
+    shown = as_json(explanation) if json else as_text(explanation)
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "replace").decode(encoding))
     raise typer.Exit(1 if explanation.is_a_finding else 0)

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.causes.marks import CASE_MARKS
 from ampsuite.causes.recorded import DIGEST, known_bug, missing_api, missing_kernel, scenario_for
 from ampsuite.common.paths import case_files, case_id
-from ampsuite.diagnose.explain.digest import digest, shipped_digest
+from ampsuite.diagnose.explain.digest import CASE_MARKS, digest, shipped_digest
 from ampsuite.results.baselines.known_findings import Baseline, KnownFinding, Triage
 
 RECORDED = Path(__file__).parents[3] / "reports" / "recorded"
@@ -30,7 +29,7 @@ def test_marks_and_situations_name_what_exists():
 
 
 @pytest.mark.parametrize(
-    ("text", "release", "mended_in"),
+    ("text", "release", "fixed_in"),
     [
         (FAST_PATH, "2.4.0+cu121", "2.6.0"),
         (FAST_PATH, "2.6.0", None),
@@ -39,11 +38,11 @@ def test_marks_and_situations_name_what_exists():
         ("torch._transformer_encoder_layer_fwd(\nRuntimeError: out of memory", "2.4.1", None),
         ("F.bilinear(a, b, w)\nAll tensors must have the same dtype, got input1: float", "9.0", ""),
     ],
-    ids=["in", "mended", "two-digits", "no-frame", "other-message", "alive-in-the-sweep"],
+    ids=["in", "fixed", "two-digits", "no-frame", "other-message", "still-present-in-the-sweep"],
 )
-def test_a_bug_needs_its_message_its_frame_and_its_release(text, release, mended_in):
+def test_a_bug_needs_its_message_its_frame_and_its_release(text, release, fixed_in):
     bug = known_bug(text, release)
-    assert (bug and bug.mended_in) == mended_in
+    assert (bug and bug.fixed_in) == fixed_in
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_only_what_is_triaged_as_real_or_plainly_refused_enters_the_digest():
         },
     )
     made = digest([], [sweep], {"real": Triage("real"), "meant": Triage("by design")})
-    assert [(e["bug"]["id"], e["bug"]["mended_in"]) for e in made["bugs"]] == [("real", "2.10.0")]
+    assert [(e["bug"]["id"], e["bug"]["fixed_in"]) for e in made["bugs"]] == [("real", "2.10.0")]
     assert made["kernels"] == {"fp16": {"gained": ["torch.gained", "2.10.0"]}, "bf16": {}}
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import ampsuite
-from ampsuite.causes.ranking import explain
-from ampsuite.diagnose.explain import output, source
+from ampsuite.diagnose.explain import inputs
+from ampsuite.diagnose.explain.explanation import as_text, explain
 from ampsuite.errors import UserError
 
 ERROR = "ValueError: Attempting to unscale FP16 gradients."
@@ -29,13 +29,19 @@ def command(*arguments, stdin=b""):
 
 
 def explained(*arguments):
-    return explain(source.read_pieces([str(each) for each in arguments]))
+    return explain(inputs.read_pieces([str(each) for each in arguments]))
 
 
 def test_a_text_that_begins_with_dashes_gets_its_cause_check_fix_and_case():
     done = command(f"{'-' * 40}\n{ERROR} [/bold]")
     assert done.returncode == 1
-    for part in ("1. fp16-params", "Check:", "Fix:", "Case:  fp16-params:", "[/bold]"):
+    for part in (
+        "1. fp16-params",
+        "Check:",
+        "Fix:",
+        "repro fp16-params:",
+        "[/bold]",
+    ):
         assert part in done.stdout.decode()
 
 
@@ -84,7 +90,7 @@ def test_a_log_may_begin_with_nul_bytes(tmp_path, hole, encoding):
 @pytest.mark.parametrize("hole", [7, 300, 4096, 100_001])
 def test_or_have_them_in_the_middle(tmp_path, hole):
     (tmp_path / "log").write_bytes(b"started\n" + b"\0" * hole + LOG.encode())
-    assert explained(tmp_path / "log").leads == explain(LOG).leads
+    assert explained(tmp_path / "log").candidates == explain(LOG).candidates
 
 
 @pytest.mark.parametrize(
@@ -104,7 +110,7 @@ def test_a_mistyped_file_name_is_not_taken_for_text(typed):
     "text", ["train/loss_step=nan.0", "CUBLAS_STATUS_ARCH_MISMATCH", "NaN loss in train.py"]
 )
 def test_a_short_text_is_not_taken_for_a_file_name(text):
-    assert explained(text).leads
+    assert explained(text).candidates
 
 
 @pytest.mark.parametrize(
@@ -149,11 +155,11 @@ def test_a_folder_and_a_mistyped_option_are_refused(tmp_path):
 
 
 def test_a_text_too_long_for_a_file_name_is_text():
-    assert explained("x" * 5000 + f" {ERROR}").leads
+    assert explained("x" * 5000 + f" {ERROR}").candidates
 
 
 def test_a_quoted_line_cannot_steer_the_terminal():
-    assert "\x1b" not in output.as_text(explain(f"\x1b]0;title\x07{ERROR}\x1b[2J"))
+    assert "\x1b" not in as_text(explain(f"\x1b]0;title\x07{ERROR}\x1b[2J"))
 
 
 def test_the_quote_from_a_long_line_holds_the_symptom():
@@ -163,13 +169,13 @@ def test_the_quote_from_a_long_line_holds_the_symptom():
 
 @pytest.mark.parametrize("end", ["\n", " "], ids=["lines", "one-line"])
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(source, "PIECE_BYTES", 2**14)
+    monkeypatch.setattr(inputs, "PIECE_BYTES", 2**14)
 
     def peak(steps):
         (tmp_path / "log").write_text(f"step 1 loss 0.5{end}" * steps + ERROR)
         tracemalloc.start()
         try:
-            assert explained(tmp_path / "log").leads
+            assert explained(tmp_path / "log").candidates
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from ampsuite.causes.ranking import explain
-from ampsuite.diagnose.explain import output
+from ampsuite.diagnose.explain.explanation import as_json, as_text, explain
 
 MIXED = "RuntimeError: expected scalar type Half but found Float"
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
@@ -86,16 +85,7 @@ NAN_LOGS = {
 }
 
 
-POSTS = {
-    "I wrapped the model in autocast and added a scaler, as the recipe says. It runs, and it needs "
-    "less memory. But an epoch now takes three times as long.": "not-compute-bound",
-    "We moved our fine-tuning to bf16 last week. Nothing raises, and the data is as it was. The "
-    "runs have trouble converging.": "precision-loss",
-    "In float16 the decoder runs without an error on my card, and prints gibberish.": (
-        "forward-overflow"
-    ),
-    "On my GTX 1660, fp16 gives blank images.": "no-native-precision",
-    "Under autocast, torch.compile of this block gives wrong values.": "torch-bug",
+CALLS = {
     "out, _ = self.lstm(x)\nRuntimeError: cuDNN error: CUDNN_STATUS_BAD_PARAM": "dtype-mismatch",
     f"    ext_module.roi_pool(features, rois, output)\n{MIXED}": "custom-function-dtype",
 }
@@ -109,7 +99,7 @@ def traceback(error, *frames):
 
 
 def causes(text):
-    return [lead.cause.id for lead in explain(text).leads]
+    return [lead.cause.id for lead in explain(text).candidates]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +107,7 @@ def causes(text):
     [
         *((text, cause) for cause, texts in WORDINGS.items() for text in texts),
         *NAN_LOGS.items(),
-        *POSTS.items(),
+        *CALLS.items(),
     ],
 )
 def test_the_evidence_leads_to_its_cause(text, cause):
@@ -161,8 +151,19 @@ LINEAR = (f"{SITE}/torch/nn/modules/linear.py", "forward", "return F.linear(inpu
             "compiled-backward-autocast",
         ),
         ([CALL, (f"{SITE}/torch/nn/modules/adaptive.py", "forward", "out.copy()")], "torch-bug"),
+        (
+            [APPLY, ("ops.py", "backward", "y = ctx.block(x)"), *[CALL] * 4, LINEAR],
+            "custom-function-dtype",
+        ),
+        (
+            [
+                (f"{SITE}/accelerate/accelerator.py", "backward", "loss.backward()"),
+                (f"{SITE}/torch/_tensor.py", "backward", "torch.autograd.backward("),
+            ],
+            "dtype-mismatch",
+        ),
     ],
-    ids=["function", "checkpoint", "compiled", "torch"],
+    ids=["function", "checkpoint", "compiled", "torch", "deep-in-backward", "a-wrapper"],
 )
 def test_the_frames_say_whose_mismatch_it_is(frames, cause):
     assert causes(traceback(MIXED, *frames))[0] == cause
@@ -192,13 +193,13 @@ def test_a_vague_sign_gives_way_to_an_error_that_is_known():
     ],
 )
 def test_the_scenario_and_the_advice_fit_what_was_seen(text, scenario, advice):
-    lead = explain(text).leads[0]
+    lead = explain(text).candidates[0]
     assert lead.scenario == scenario
     assert advice in lead.cause.fix
 
 
 def printed(text):
-    return " ".join(output.as_text(explain(text)).split())
+    return " ".join(as_text(explain(text)).split())
 
 
 @pytest.mark.parametrize("text", ["AMP is slower", "AMP needs more memory", "bf16 is worse"])
@@ -213,16 +214,36 @@ def test_the_release_that_has_the_kernel_or_the_api_is_named():
 
 def test_a_bug_of_torchs_is_named_even_where_its_message_is_no_symptom():
     text = "AttributeError: 'MineBackward' object has no attribute '_fwd_used_autocast'"
-    found = json.loads(output.as_json(explain(text)))
+    found = json.loads(as_json(explain(text)))
     assert found["causes"][0]["cause"] == "torch-bug"
     assert found["causes"][0]["scenario"] == found["torch_bug"]["id"]
     assert "ampsuite repro custom-fwd-setup-context:backward --fixed" in printed(text)
 
 
-def test_a_bug_is_not_named_on_a_release_that_has_mended_it():
+def test_a_bug_is_not_named_on_a_release_that_has_fixed_it():
     error = "RuntimeError: prelu: Type promoting not supported. Got Half and Float"
-    assert explain(f"PyTorch version: 2.0.1\n{error}").bug.mended_in == "2.1.2"
+    assert explain(f"PyTorch version: 2.0.1\n{error}").bug.fixed_in == "2.1.2"
     assert explain(f"PyTorch version: 2.4.0\n{error}").bug is None
+
+
+def test_a_bug_that_this_release_has_fixed_ranks_below_the_common_cause():
+    error = "RuntimeError: mat1 and mat2 must have the same dtype, but got BFloat16 and Float"
+    text = f"    return torch._transformer_encoder_layer_fwd(\n{error}"
+    assert causes(f"torch==2.4.1\n{text}")[0] == "torch-bug"
+    assert causes(f"torch==2.9.0\n{text}")[0] == "dtype-mismatch"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RuntimeError: expected scalar type Float but found Half",
+        "Current CUDA Device does not support bfloat16. Please switch dtype to float16.",
+        "RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn",
+    ],
+)
+def test_a_bare_message_puts_every_common_cause_above_a_bug_in_torch(text):
+    assert "torch-bug" not in causes(text)[:-1]
+    assert causes(text)[0] != "torch-bug"
 
 
 @pytest.mark.parametrize(
@@ -239,8 +260,86 @@ def test_a_bug_is_not_named_on_a_release_that_has_mended_it():
             "precision-settings-conflict",
         ),
         ("INTERNAL ASSERT FAILED at engine.cpp:9, please report a bug to PyTorch.", "torch-bug"),
-        ("In fp16 the samples are all NaN", "forward-overflow"),
     ],
 )
 def test_errors_from_around_autocast_lead_with_their_cause(text, cause):
-    assert explain(text).leads[0].cause.id == cause
+    assert explain(text).candidates[0].cause.id == cause
+
+
+@pytest.mark.parametrize(
+    ("text", "is_overflow"),
+    [
+        ("tensor([41216., inf, 58880.], device='cuda:0', dtype=torch.float16)", True),
+        ("tensor(inf, dtype=torch.float16, grad_fn=<SumBackward0>)", True),
+        ("array([[inf, 1.0e+04], " + "[2.5, -3.1e-02],\n" * 90 + "], dtype=float16)", True),
+        ("tensor([[0., -inf, -inf],\n        [0., 0., -inf]], dtype=torch.float16)", False),
+        ("tensor([1., inf])\ntensor([2.], dtype=torch.float16)", False),
+        ("tensor([1., inf], dtype=torch.bfloat16)", False),
+        ("Namespace(clip=inf, device='cuda', dtype='float16')", False),
+    ],
+    ids=["values", "scalar", "numpy", "mask", "another-tensor", "bf16", "settings"],
+)
+def test_inf_in_a_printed_fp16_tensor_is_an_overflow(text, is_overflow):
+    assert causes(text)[:1] == ["forward-overflow"] * is_overflow
+    assert not explain(text).is_ambiguous
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("iter 0: loss 4.27, time 9ms, mfu 1%\niter 1: loss nan, time 8ms", "fp16-params"),
+        ("Epoch: [0][1/500] Loss 6.9 (6.9)\nEpoch: [0][2/500] Loss nan (nan)", "fp16-params"),
+        ("1/90 [00:01, loss=2.3]\r2/90 [00:01, loss=2.3]\r2/90 [00:02, loss=nan]", "fp16-params"),
+        ("step,lr,train_loss\n1,0.1,2.3\n2,0.1,nan\n3,0.1,nan", "fp16-params"),
+        ("loss: 2.3026\nloss: nan\nloss: nan", "fp16-params"),
+        ("bad batch 2 (loss: inf)\nbad batch 3 (loss: inf)", "fp16-params"),
+        ("precision: bf16-mixed\nstep=1 loss=2.3\nstep=2 loss=nan", "nonfinite-gradient"),
+        ("step=1 lr=0.1 loss=nan\nstep=2 lr=0.1 loss=nan", "nonfinite-weights"),
+    ],
+)
+def test_the_step_at_which_nan_begins_picks_the_cause(text, cause):
+    assert causes(text)[0] == cause
+    assert not explain(text).is_ambiguous
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "the loss is NaN",
+        "step 700 loss 3.1\nstep 701 loss nan",
+        "iter 0: loss 4.2\niter 100: loss nan\niter 200: loss nan",
+        "epoch 1 loss 2.3\nepoch 2 loss nan\nepoch 3 loss nan",
+        "precision: bf16-mixed\nDetected call of `lr_scheduler.step()` before it\nloss nan",
+        "{'loss': '0', 'grad_norm': 'nan', 'epoch': '0.4'}",
+    ],
+)
+def test_a_nan_loss_alone_is_sent_to_the_doctor_with_no_fix(text):
+    assert explain(text).is_a_finding and json.loads(as_json(explain(text)))["ambiguous"]
+    assert "cannot tell the causes apart" in printed(text) and "ampsuite doctor" in printed(text)
+    assert "likeliest" not in printed(text) and "Fix:" not in printed(text)
+
+
+def log_of_norms(norms, style="{{'loss': '{}', 'grad_norm': '{}'}}"):
+    """A falling loss, with "x" for each step that overflows."""
+    rows = (
+        style.format(round(3 - i / 50, 2), {"x": "nan", ".": 1.5}[n]) for i, n in enumerate(norms)
+    )
+    return "\n".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("log", "is_a_finding"),
+    [
+        *((log_of_norms(each), False) for each in ("x...", ".x.", "xxxx....", "......x.....x")),
+        *((log_of_norms(each), True) for each in ("xxxx", "." * 20 + "xxx", ".x.x.x.x.")),
+        ("loss,grad_norm\n" + log_of_norms("x..x....", "{},{}"), False),
+        ("loss 2.9\ngrad_norm: inf, skipped\nloss 2.5\nloss 2.1", False),
+        (log_of_norms("x...") + "\nFunction 'SqrtBackward0' returned nan values in its 0th", True),
+        (log_of_norms("x...") + "\nloss: nan", True),
+        ([log_of_norms("x...") + "\n", log_of_norms("xxxxxx")], True),
+    ],
+)
+def test_a_gradient_norm_that_overflows_now_and_then_is_healthy(log, is_a_finding):
+    explanation = explain(log)
+    assert explanation.is_a_finding == is_a_finding
+    assert ("now and then" in as_text(explanation).partition("\n")[0]) != is_a_finding

@@ -4,10 +4,9 @@ import textwrap
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.causes.knowledge import CLUES, SYMPTOMS
-from ampsuite.causes.phrases import phrase, vocabulary, words
-from ampsuite.causes.ranking import explain
+from ampsuite.causes.matcher import CLUES, SYMPTOMS, phrase, vocabulary, words
 from ampsuite.common.paths import case_files, case_id
+from ampsuite.diagnose.explain.explanation import explain
 
 NO_CHECKS = "AssertionError: No inf checks were recorded for this optimizer."
 COLLAPSE = "FloatingPointError: Minimum loss scale reached (0.0001)."
@@ -47,7 +46,7 @@ FIRST_CAUSES = {
 
 
 def causes(text):
-    return [lead.cause.id for lead in explain(text).leads]
+    return [lead.cause.id for lead in explain(text).candidates]
 
 
 @pytest.mark.parametrize(("text", "cause"), FIRST_CAUSES.items())

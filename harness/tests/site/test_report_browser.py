@@ -7,8 +7,8 @@ from urllib.request import url2pathname
 import pytest
 from playwright.sync_api import Error, expect
 
-from ampsuite.causes.knowledge import CLUES, SYMPTOMS
-from ampsuite.causes.ranking import explain
+from ampsuite.causes.matcher import CLUES, SYMPTOMS
+from ampsuite.diagnose.explain.explanation import explain
 from ampsuite.results.records import schema as records
 from ampsuite.results.records.schema import ScriptPair, Sweep, SweepFinding, pack_scripts
 
@@ -161,7 +161,7 @@ def test_the_search_box_and_explain_give_the_same_answers(visit, sample):
     )
     for text, answer in zip(samples, answers, strict=True):
         expected = explain(text)
-        assert answer == [[lead.cause.id for lead in expected.leads], expected.cases], text
+        assert answer == [[lead.cause.id for lead in expected.candidates], expected.cases], text
 
 
 def test_a_case_leads_with_its_symptom_cause_fix_and_script_on_a_phone(visit, sample):

@@ -11,7 +11,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ampsuite.causes.marks import CASE_MARKS, MODE_MARKS
 from ampsuite.causes.recorded import DIGEST, KnownBug, opening
 from ampsuite.common.files import write_atomically
 from ampsuite.common.releases import release_order
@@ -20,6 +19,39 @@ from ampsuite.results.baselines.known_findings import Baseline, Triage, baseline
 from ampsuite.results.records.read import read_records
 from ampsuite.results.records.schema import CaseText, Record, Result
 from ampsuite.results.torch_bugs import occurs
+
+# Names that a traceback must hold, beside the message, to be attributed to a bug in torch.
+# A user's own mistake raises the same messages as most of these cases. A case that is not listed
+# here cannot be told from a mistake, and never matches.
+CASE_MARKS = {
+    "adaptive-softmax-mixes-dtypes": ("modules/adaptive.py", "AdaptiveLogSoftmaxWithLoss"),
+    "attention-float-mask": ("multi_head_attention_forward",),
+    "attention-ignores-autocast": ("_native_multi_head_attention",),
+    "cat-other-half-dtype": ("at::autocast::prioritize",),
+    "causal-bias-mixed-dtypes": ("attention/bias.py", "CausalBias"),
+    "custom-fwd-setup-context": ("_fwd_used_autocast",),
+    "embedding-bag-learned-weights": ("per_sample_weights",),
+    "encoder-fast-path": ("_transformer_encoder_layer_fwd",),
+    "export-autocast-block": ("_enter_autocast",),
+    "fake-quantize-is-not-cast": ("fake_quant",),
+    "flex-attention-mixed-dtypes": ("flex_attention",),
+    "fsdp2-recompute-skips-cast": ("fully_shard", "_fsdp_state"),
+    "grouped-mm-is-not-cast": ("grouped_mm",),
+    "lfilter-under-autocast": ("lfilter",),
+    "one-element-scale-refused": ("new_scale",),
+    "prelu-under-autocast": ("prelu",),
+    "selective-checkpoint-meets-cache": ("utils/checkpoint.py",),
+    "sharded-scaler-fused-adamw": ("_fused_adam", "_fused_adamw"),
+    "sparse-mm-backward-fails": ("sparse.mm",),
+}
+# The same for the sweep's findings, beside their subjects' names.
+MODE_MARKS = {
+    "compile": ("_dynamo", "torch.compile"),
+    "export": ("torch.export", "torch.jit"),
+    "func": ("_functorch", "torch.func", "vmap"),
+    "checkpoint": ("utils/checkpoint.py",),
+    "distributed": ("fsdp", "DistributedDataParallel"),
+}
 
 _FEWEST_WORDS = 4  # of a message that is to identify a bug
 _Seen = list[tuple[str, Result]]  # a scenario's result on each release, oldest first
@@ -66,9 +98,9 @@ def _case_bugs(shown: dict[str, _Seen], texts: dict[str, CaseText]) -> Iterator[
     for name, seen in sorted(shown.items()):
         if (case := name.partition(":")[0]) in CASE_MARKS:
             failing = [release for release, result in seen if occurs(result)]
-            mended = _next_after(failing[-1], [release for release, _ in seen])
+            fixed = _next_after(failing[-1], [release for release, _ in seen])
             upstream = next((each for each in texts[case].sources if each.startswith("http")), "")
-            bug = KnownBug(name, texts[case].title, failing[0], mended, name, upstream)
+            bug = KnownBug(name, texts[case].title, failing[0], fixed, name, upstream)
             yield from _entry(bug, _messages(seen), [CASE_MARKS[case]])
 
 
@@ -97,8 +129,8 @@ def _sweep_bugs(sweep: Baseline, triaged: dict[str, Triage]) -> Iterator[dict[st
 def _entry(
     bug: KnownBug, messages: list[str], marks: Iterable[Iterable[str]]
 ) -> Iterator[dict[str, Any]]:
-    if telling := [each for each in messages if len(each.split()) >= _FEWEST_WORDS]:
-        yield {"bug": asdict(bug), "messages": telling, "marks": [list(m) for m in marks if m]}
+    if distinctive := [each for each in messages if len(each.split()) >= _FEWEST_WORDS]:
+        yield {"bug": asdict(bug), "messages": distinctive, "marks": [list(m) for m in marks if m]}
 
 
 def _kernels(sweeps: list[Baseline], dtype: str) -> dict[str, list[str]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ampsuite.causes import CAUSES
-from ampsuite.causes.knowledge import for_browser
+from ampsuite.causes.matcher import for_browser
 from ampsuite.results.formatting import one_line
 from ampsuite.results.gate.signatures import stable_wording
 from ampsuite.results.history.timeline import Timeline

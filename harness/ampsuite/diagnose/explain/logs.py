@@ -4,25 +4,34 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
 
-from ampsuite.causes.knowledge import CLUES, SYMPTOMS
-from ampsuite.causes.model import ERROR, Clue, LogSymptom
-from ampsuite.causes.phrases import phrase, vocabulary, words
-from ampsuite.causes.tables import with_named_cells
+from ampsuite.causes import signs
+from ampsuite.causes.matcher import CLUES, SYMPTOMS, find, words
+from ampsuite.causes.model import ERROR, NOTICE, WARNING, Clue, LogSymptom
 from ampsuite.common.files import strip_colour
+from ampsuite.diagnose.explain import metrics
 
 _OVERLAP = 2_000  # characters; a phrase that straddles two pieces is whole in the second
 _QUOTE = 240
 _TRACEBACK_CHARACTERS = 30_000
 _WORD_CHARACTERS = string.ascii_letters + string.digits
 _Patterns = list[re.Pattern[str]]
-_Sign = TypeVar("_Sign", LogSymptom, Clue)
+_OCCASIONAL_OVERFLOW = LogSymptom(
+    "A gradient norm is NaN or infinite now and then",
+    (),
+    weight=NOTICE,
+    note=(
+        "This is healthy under a scaler, which skips that step and lowers the scale. The logged "
+        "loss stays finite."
+    ),
+)
 
 
 @dataclass(frozen=True)
 class Sighting:
+    """Where a symptom first appears."""
+
     symptom: LogSymptom
     line: int | None  # None where the phrase is wrapped over several lines
     quote: str
@@ -42,27 +51,34 @@ def scan(pieces: Iterable[str]) -> Scanned:
     symptom. Far from both, they are chance.
     """
     sightings: dict[LogSymptom, Sighting] = {}
-    clues: set[Clue] = set()
-    traceback, text = "", ""
-    for index, (first_line, text) in enumerate(_overlapping(with_named_cells(pieces))):
-        unseen = [symptom for symptom in SYMPTOMS if symptom not in sightings]
-        found = _search(unseen, text)
+    clues: set[str] = set()
+    traceback, text, tables = "", "", metrics.Tables()
+    for index, (first_line, text) in enumerate(_overlapping(tables.name_cells(pieces))):
+        found = find([symptom for symptom in SYMPTOMS if symptom not in sightings], text)
         for symptom, patterns in found.items():
-            sightings[symptom] = sighting = _locate(symptom, patterns, text, first_line)
+            sighting = _locate(symptom, patterns, text, first_line)
+            if _is_occasional(symptom, text, tables.header):
+                # The symptom itself is still looked for in the pieces that follow.
+                sighting = replace(sighting, symptom=_OCCASIONAL_OVERFLOW)
+            sightings.setdefault(sighting.symptom, sighting)
             if symptom.weight >= ERROR and not traceback:
                 lines = text.split("\n")
                 # An error's text may go on for a few lines.
                 end = sighting.line - first_line + 4 if sighting.line else len(lines)
                 traceback = "\n".join(lines[:end])
         if found or index == 0:
-            clues.update(_search(CLUES, text))
+            clues.update(clue.title for clue in find(CLUES, text))
+        if found and index == 0 and (onset := metrics.onset_of_nan(metrics.readings(text))):
+            clues.add(onset.title)
+    if any(each.weight >= WARNING or each.title == signs.BAD_GRADIENT.title for each in sightings):
+        sightings.pop(_OCCASIONAL_OVERFLOW, None)  # the run did not stay healthy
     return Scanned(
         [
             sightings[each]
-            for each in SYMPTOMS
+            for each in (*SYMPTOMS, _OCCASIONAL_OVERFLOW)
             if each in sightings and not (each.vague and traceback)
         ],
-        [clue for clue in CLUES if clue in clues],
+        [clue for clue in CLUES if clue.title in clues],
         strip_colour((traceback or text)[-_TRACEBACK_CHARACTERS:]),
     )
 
@@ -78,23 +94,17 @@ def _overlapping(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
         line += text.count("\n") - tail.count("\n")
 
 
-def _search(signs: Iterable[_Sign], text: str) -> dict[_Sign, _Patterns]:
-    known = vocabulary(text)
-    possible = [
-        (sign, each.pattern)
-        for sign in signs
-        for each in map(phrase, sign.phrases)
-        if each.possible_in(known)
-    ]
-    bare = words(text) if possible else ""
-    found: dict[_Sign, _Patterns] = {}
-    for sign, pattern in possible:
-        if pattern.search(bare):
-            found.setdefault(sign, []).append(pattern)
-    return found
+def _is_occasional(symptom: LogSymptom, text: str, header: str) -> bool:
+    """Whether a bad gradient shows only in a few logged norms, in a run that carries on."""
+    return (
+        symptom.title == signs.BAD_GRADIENT.title
+        and metrics.overflows_are_occasional(metrics.readings(text, header))
+        and not find([symptom], metrics.without_gradient_norms(text))
+    )
 
 
 def _locate(symptom: LogSymptom, patterns: _Patterns, text: str, first_line: int) -> Sighting:
+    """The first line that holds the symptom, trimmed for quoting."""
     for number, line in enumerate(text.split("\n"), first_line):
         for part in _quotable(line):
             bare = words(f"\n{part}")

@@ -1,8 +1,115 @@
-"""Symptoms and clues that several causes have. Each cause's entry says which are its own."""
+"""The symptoms and clues that several causes share. Each cause's entry lists its own.
 
-from ampsuite.causes import wordings
+torch's wordings come from running mixed and 16-bit operands through its ops on the CPU, from 1.13
+to 2.14. Those of CUDA and of other libraries come from public reports, and have not been run.
+Add what a program prints. A phrase taken from one person's description finds only that post again.
+"""
+
+import itertools
+from collections.abc import Iterable
+
 from ampsuite.causes.model import ERROR, HINT, NOTICE, WARNING, Clue, LogSymptom
 
+
+def _near(these: Iterable[str], those: Iterable[str]) -> tuple[str, ...]:
+    """One of each within a few words, in either order."""
+    pairs = list(itertools.product(these, those))
+    return (*(f"{a} * {b}" for a, b in pairs), *(f"{b} * {a}" for a, b in pairs))
+
+
+_BEFORE_THE_DTYPES = (
+    *("same dtype", "same dtypes", "same data type", "same type", "same scalar type"),
+    *("dtypes match", "dtypes must", "dtype mismatch", "type mismatch", "mismatched dtypes"),
+    *("expected scalar type", "expected dtype", "expected type", "expected object of scalar type"),
+    *("Found dtype", "Expected out tensor to have dtype", "assign a gradient with dtype"),
+    *("input must have the type", "Type promoting not supported", "match query dtype"),
+    *("scalar types: Long, Int", "different types", "different dtypes", "inconsistent type"),
+)
+_AFTER_THE_DTYPES = (
+    *("should be the same", "must have the same", "does not equal", "does not match"),
+    *("did not match", "doesn't match", "must match"),
+)
+_MIXED_DTYPES = (
+    *(f"{cue} * <16bit>" for cue in _BEFORE_THE_DTYPES),
+    *(f"<16bit> * {cue}" for cue in _AFTER_THE_DTYPES),
+    # These do not say which dtypes met.
+    *(f"{verb} the same dtype" for verb in ("must have", "to have", "all have", "are not")),
+    *(f"{verb} have same dtype" for verb in ("must", "should")),
+    *("must have the same scalar type", "must be same dtype", "must be the same dtype"),
+    "Expected self.dtype to be equal to src.dtype",
+    "mixed dtype (CPU)",
+    "invalid dtype for bias",
+    "assigned grad has data of a different type",
+    "have incompatible tensor type",
+    "Tensors of the same index must be on the same device and the same dtype",
+    "requires the same element type for all operands",
+    "Unexpected floating ScalarType in at::autocast",
+)
+_BOTH_16_BIT_DTYPES = (
+    *(
+        f"{cue} * {first} * {second}"
+        for cue in ("same dtype", "same type", "dtypes match", "scalar type", "Input type")
+        for first, second in (("<fp16>", "<bf16>"), ("<bf16>", "<fp16>"))
+    ),
+    "Unexpected floating ScalarType in at::autocast",
+)
+_WANTS_16_BITS = (
+    *(f"only {verb} <16bit> and <16bit>" for verb in ("support", "supports")),
+    *("Expected q_dtype", "dtype in [<16bit>", "dtype == <16bit> * AssertionError"),
+    "to all be of dtype: {<16bit>",
+    "must be in dtype of <16bit>",
+)
+_NO_KERNEL = (
+    *("not implemented for <16bit>", "not supported on * for <16bit>"),
+    *(f"unsupported {kind} <16bit>" for kind in ("ScalarType", "dtype", "type", "data type")),
+    "Low precision dtypes not supported",
+    "doesn't support tensors of type: <16bit>",
+    "cuFFT only supports dimensions whose sizes are powers of two",
+    "must be either float or double",
+    "only supported for half, float and double tensors",
+    "Expected both inputs to be Half, Float or Double",
+    "<16bit> * of float, double, cfloat or cdouble types",
+    "doesn't handle types other than float and double",
+    "scalar types: * Float, Double; but got <16bit>",
+    "only works on Float Tensor",
+    "must be a float tensor",
+    "<exception> * only supports <fp32>",
+    "<16bit> is not supported on MPS",
+    # NumPy, SciPy, OpenCV, Numba and pandas
+    *("array type <16bit> is unsupported", "array type * <16bit> not supported"),
+    *("data type <16bit> not understood", "src data type = 23 is not supported"),
+    *("No matching definition for argument type * <16bit>", "<16bit> indexes are not supported"),
+)
+
+_SLOWER = _near(
+    ["<amp>"],
+    (
+        *("slower", "slowdown", "slow down", "slows down", "same speed", "takes longer"),
+        *(f"{how} slow" for how in ("very", "so", "too", "extremely")),
+        *("no speedup", "no speed up", "more training time", "lower speed"),
+        *(f"{no} {gain}" for no in ("not", "isn't", "no") for gain in ("faster", "any faster")),
+        *(f"{no} {gain}" for no in ("not", "doesn't") for gain in ("speed up", "accelerate")),
+        *(f"{no} improve {what}" for no in ("not", "doesn't") for what in ("speed", "performance")),
+    ),
+)
+_MORE_MEMORY = _near(
+    ["<amp>"],
+    (
+        *(f"{more} memory" for more in ("more", "more GPU", "higher", "increased", "increases")),
+        *("more VRAM", "same memory", "memory usage increases", "memory * is higher"),
+        *(f"{no} {verb} * memory" for no in ("not", "doesn't") for verb in ("reduce", "save")),
+        *(f"memory * not {verb}" for verb in ("reduced", "decreased", "decrease")),
+    ),
+)
+_WORSE_RESULTS = _near(
+    ["<amp>"],
+    (
+        *("worse", "degrades", "degraded", "degradation", "less accurate", "higher loss"),
+        *(f"{what} {verb}" for what in ("accuracy", "performance") for verb in ("drop", "drops")),
+        *("lower accuracy", "drop in accuracy", "results differ", "loss of precision"),
+        *(f"{kind} results" for kind in ("different", "wrong", "incorrect", "inconsistent")),
+    ),
+)
 _LOSS_WORDINGS = (
     *("loss {}", "loss is {}", "loss was {}", "loss became {}", "loss becomes {}"),
     *("loss goes to {}", "loss turns {}", "loss: tensor({}", "loss value {}", "loss is always {}"),
@@ -10,6 +117,8 @@ _LOSS_WORDINGS = (
     *("losses are {}", "losses become {}", "loss turns to {}", "loss gets {}"),
 )
 _MEASURE = "`ampsuite audit FILE:FUNCTION` measures this on your own model, against fp32."
+
+# Symptoms
 
 NO_CHECKS_AT_STEP = LogSymptom(
     "No inf checks were recorded for this optimizer",
@@ -48,7 +157,7 @@ NO_SCALE_AT_UPDATE = LogSymptom(
 )
 MIXED_OPERANDS = LogSymptom(
     "An op got operands of two dtypes",
-    wordings.MIXED_DTYPES,
+    _MIXED_DTYPES,
     cases=(
         "dtype-mismatch",
         "custom-function-dtype",
@@ -58,13 +167,13 @@ MIXED_OPERANDS = LogSymptom(
 )
 TWO_16_BIT_DTYPES = LogSymptom(
     "Two 16-bit dtypes met in one op",
-    wordings.BOTH_16_BIT_DTYPES,
+    _BOTH_16_BIT_DTYPES,
     cases=("precision-settings-conflict", "nested-autocast-dtypes"),
     note="Something asks for fp16 and something else for bf16. Autocast defaults to fp16 on CUDA.",
 )
 WANTS_16_BITS = LogSymptom(
     "A kernel that takes only 16 bits got fp32",
-    wordings.WANTS_16_BITS,
+    _WANTS_16_BITS,
     weight=ERROR // 2,  # some libraries only warn
     note="Autocast does not cast for an extension, and a norm layer before it returns fp32.",
 )
@@ -120,7 +229,7 @@ UNUSED_PARAMETERS = LogSymptom(
     weight=WARNING,
     note="If it happens in fp32 too, mixed precision is not the cause.",
 )
-NO_KERNEL = LogSymptom("An op or a library lacks this 16-bit dtype", wordings.NO_KERNEL)
+NO_KERNEL = LogSymptom("An op or a library lacks this 16-bit dtype", _NO_KERNEL)
 AUTOCAST_REFUSES_DTYPE = LogSymptom(
     "Autocast does not support this dtype here",
     ("autocast, but the target dtype is not supported",),
@@ -151,6 +260,7 @@ COLLAPSED_SCALE = LogSymptom(
         "The scale falls because the gradients are non-finite at every scale. "
         "Look for what made them so."
     ),
+    ambiguous=True,
 )
 SKIPPED_STEP = LogSymptom(
     "A step was skipped for an overflow",
@@ -164,6 +274,7 @@ SKIPPED_STEP = LogSymptom(
         "Healthy at the start, while the scale settles, and now and then later. The causes below "
         "apply only if step after step is skipped and the scale keeps falling."
     ),
+    ambiguous=True,
 )
 BAD_LOSS = LogSymptom(
     "The loss is NaN or infinite",
@@ -174,11 +285,13 @@ BAD_LOSS = LogSymptom(
         *(f"loss_{part} nan" for part in ("train", "val", "total", "avg", "cls", "d", "g")),
         *("NaN losses", "NaN in loss", "NaN in the loss", "NaN during training", "NaN training"),
         "NaN or Inf found in input tensor",
-        "'loss': 0.0, 'grad * nan",  # Hugging Face's trainer logs a NaN loss as 0
+        # Hugging Face's Trainer logs a NaN loss as 0.
+        *("'loss': 0.0, 'grad * nan", "'loss': '0', 'grad * nan"),
         "Detected inf/nan during batch_number",
     ),
     cases=("k80-wav2vec2",),
     weight=WARNING,
+    ambiguous=True,
 )
 BAD_OUTPUT = LogSymptom(
     "The model's output is NaN or infinite",
@@ -197,12 +310,11 @@ BAD_OUTPUT = LogSymptom(
             for what in ("output", "outputs", "logits", "latents", "predictions")
             for wording in ("NaN {}", "{} nan", "{} is nan", "{} are nan", "{} tensor([nan")
         ),
-        *wordings.near(
-            ["<amp>"], ("produces NaN", "returns NaN", "gives NaN", "causes NaN", "NaNs")
-        ),
+        *_near(["<amp>"], ("produces NaN", "returns NaN", "gives NaN", "causes NaN", "NaNs")),
     ),
     cases=("inference-overflow",),
     weight=WARNING,
+    ambiguous=True,
 )
 BAD_WEIGHTS = LogSymptom(
     "A weight is NaN or infinite",
@@ -220,7 +332,7 @@ BAD_WEIGHTS = LogSymptom(
 )
 NAN_WHEN_COMPILED = LogSymptom(
     "Compiled code gives NaN",
-    wordings.near(("torch.compile", "compiled model"), ("nan", "NaNs")),
+    _near(("torch.compile", "compiled model"), ("nan", "NaNs")),
     weight=2 * WARNING,
     note="If it happens without `torch.compile` too, look at the causes of a NaN loss instead.",
 )
@@ -228,41 +340,27 @@ OVERFLOW_WHEN_COMPILED = LogSymptom(
     "Compiled code overflows where eager code does not",
     (
         *(f"eager * * {name} * inf" for name in ("compile", "compiled", "inductor")),
-        *wordings.near(["torch.compile"], ("overflow", "overflows", "skipped steps")),
+        *_near(["torch.compile"], ("overflow", "overflows", "skipped steps")),
     ),
     weight=2 * WARNING,
 )
-WRONG_WHEN_TRACED = LogSymptom(
-    "Compiled or transformed code differs from eager code under autocast",
-    wordings.WRONG_WHEN_TRACED,
-    weight=WARNING,
-    note="If it differs without autocast too, mixed precision is not the cause.",
-)
-NONSENSE_IN_FP16 = LogSymptom(
-    "The output is nonsense in fp16", wordings.NONSENSE_IN_FP16, weight=HINT + 100, note=_MEASURE
+INF_IN_FP16 = LogSymptom(
+    "A printed fp16 tensor holds inf",
+    ("tensor([<inf>], dtype=<fp16>", "array([<inf>], dtype=<fp16>"),
+    weight=2 * WARNING,
+    note="fp16 turns every value above 65504 into inf.",
 )
 SOME_NAN = LogSymptom(
     "Something is NaN",
     (
         "<exception> * nan",
-        *(f"{what} * NaN" for what in ("activations", "latents", "hidden states")),
-        *wordings.near(
-            ["<amp>"],
-            (
-                "become NaN",
-                "becomes NaN",
-                "goes NaN",
-                "get NaN",
-                "got NaN",
-                "NaN values",
-                "NaN problem",
-                *("all NaN", "to NaN", "contain NaN", "contains NaN", "is NaN", "are NaN"),
-            ),
-        ),
-        *wordings.in_a_post("<amp>", "go to inf", "goes to inf", "turn into NaN", "turns into NaN"),
+        *_near(["<amp>"], (f"{verb} NaN" for verb in ("become", "becomes", "goes", "get", "got"))),
+        *_near(["<amp>"], (f"{verb} NaN" for verb in ("is", "are"))),
+        *_near(["<amp>"], ("NaN values", "NaN problem")),
     ),
     weight=HINT - 100,
     vague=True,
+    ambiguous=True,
 )
 BAD_GRADIENT = LogSymptom(
     "A gradient is NaN or infinite",
@@ -283,6 +381,7 @@ BAD_GRADIENT = LogSymptom(
         "Under a scaler an occasional non-finite gradient is healthy: that step is skipped. "
         "Anomaly mode and `error_if_nonfinite` stop on those too."
     ),
+    ambiguous=True,
 )
 NO_LEARNING = LogSymptom(
     "The model does not learn",
@@ -291,22 +390,24 @@ NO_LEARNING = LogSymptom(
         *(f"loss {verb} decrease" for verb in ("does not", "doesn't")),
         *(f"weights {text}" for text in ("not updating", "are not updated", "do not change")),
         *("does not converge", "doesn't converge", "not converging"),
-        *wordings.in_a_post(
-            "<amp>", "fails to converge", "won't converge", "not learning", "loss is stuck"
-        ),
     ),
     weight=HINT,
     note="If the same run stalls in fp32, mixed precision is not the cause.",
+    ambiguous=True,
 )
 WORSE_THAN_FP32 = LogSymptom(
-    "Results are worse than in fp32", wordings.WORSE_RESULTS, weight=HINT, note=_MEASURE
+    "Results are worse than in fp32",
+    _WORSE_RESULTS,
+    weight=HINT,
+    note=_MEASURE,
+    ambiguous=True,
 )
-NOT_FASTER = LogSymptom(
-    "Mixed precision is not faster", wordings.SLOWER, weight=HINT, note=_MEASURE
-)
+NOT_FASTER = LogSymptom("Mixed precision is not faster", _SLOWER, weight=HINT, note=_MEASURE)
 MORE_MEMORY = LogSymptom(
-    "Mixed precision saves no memory", wordings.MORE_MEMORY, weight=HINT, note=_MEASURE
+    "Mixed precision saves no memory", _MORE_MEMORY, weight=HINT, note=_MEASURE
 )
+
+# Clues
 
 RESUMING = Clue(
     "resuming from a checkpoint",
@@ -365,7 +466,7 @@ AT_THE_START = Clue(
     ),
 )
 AFTER_ONE_STEP = Clue(
-    "NaN right after the first update",
+    "NaN or inf from the second step on",
     (
         *(
             f"{step} {n} loss <0> * {step} {n + 1} loss nan"
@@ -375,7 +476,7 @@ AFTER_ONE_STEP = Clue(
         *(f"after {when}" for when in ("the first step", "one step", "the first update")),
         *("after optimizer.step", "after the first iteration"),
     ),
-    weight=2,
+    weight=3,
 )
 SINGULAR_OP = Clue(
     "an op with a singular point",
@@ -389,7 +490,7 @@ COMPILED_BACKWARD = Clue(
             "call_compiled_backward",
             "user_fn * _functorch * in backward",
         ),
-        *wordings.near(["torch.compile"], ("gradient", "gradients")),
+        *_near(["torch.compile"], ("gradient", "gradients")),
     ),
     weight=2,
 )

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from ampsuite.causes.ranking import explain
 from ampsuite.common.files import encoding_of
+from ampsuite.diagnose.explain.explanation import explain
 from ampsuite.errors import UserError
 
 PIECE_BYTES = 2**20
