@@ -68,8 +68,9 @@ def scan(pieces: Iterable[str]) -> Scanned:
                 traceback = "\n".join(lines[:end])
         if found or index == 0:
             clues.update(clue.title for clue in find(CLUES, text))
-        if found and index == 0 and (onset := metrics.onset_of_nan(metrics.readings(text))):
-            clues.add(onset.title)
+        if found and index == 0 and signs.AFTER_ONE_STEP.title not in clues:
+            onset = metrics.onset_of_nan(metrics.readings(text))
+            clues.update([onset.title] if onset else [])
     if any(each.weight >= WARNING or each.title == signs.BAD_GRADIENT.title for each in sightings):
         sightings.pop(_OCCASIONAL_OVERFLOW, None)  # the run did not stay healthy
     return Scanned(
