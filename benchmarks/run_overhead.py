@@ -21,7 +21,7 @@ def bare() -> None:
     import torchaudio  # noqa: F401
     import torchvision  # noqa: F401
 
-    from ampsuite.runner.execute import form_of, forms_of, new_run, why_unsupported
+    from ampsuite.runner.execute import function_and_run, new_run, roles_of, why_unsupported
     from ampsuite.runner.loading import all_trials
     from ampsuite.runner.observe import prepared
 
@@ -29,8 +29,8 @@ def bare() -> None:
     for trial in all_trials():
         if trial.spec.ranks or trial.spec.slow or why_unsupported(trial, new_run(trial, "cpu")):
             continue
-        for name in forms_of(trial):
-            form, run = form_of(trial, name, "cpu")
+        for name in roles_of(trial):
+            form, run = function_and_run(trial, name, "cpu")
             with prepared(run), contextlib.suppress(Exception):
                 list(form(run) or [])
 

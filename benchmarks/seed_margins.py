@@ -36,7 +36,7 @@ def main() -> int:
         if made[0].unsupported:
             continue
         red = {seed: r for seed, each in enumerate(made) if not (r := each.result()).ok}
-        used = [a.standard.share_used(a.traces["fixed"]) for a in made if "twin" in a.traces]
+        used = [a.criterion.share_used(a.traces["fixed"]) for a in made if "reference" in a.traces]
         ran, most = ran + 1, max([most, *used])
         if red or max(used, default=0) > MOST_USED:
             tight += 1

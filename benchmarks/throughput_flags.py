@@ -41,7 +41,13 @@ def run_nights(folder: Path, nights: int, only: str) -> None:
         files = [str(path) for path in case_files() if path.parent.name == "threads"]
         os.environ[REQUEST] = json.dumps({"files": files, "device": "cpu", "log": str(log)})
         options = [
-            *(str(Path(runner.__file__).with_name("timing.py")), "-k", only, "-c", os.devnull),
+            *(
+                str(Path(runner.__file__).with_name("throughput_benchmark.py")),
+                "-k",
+                only,
+                "-c",
+                os.devnull,
+            ),
             *("--rootdir", scratch, "--noconftest", "--import-mode=importlib"),
         ]
         for _ in range(nights):

@@ -137,8 +137,8 @@ def main() -> int:
     if problems := lacking(options):
         print("Nothing was run:", *problems, sep="\n  ", file=sys.stderr)
         return 2
-    cards = ask_the_driver("name") if options.device == "cuda" else []
-    title = f"torch {installed('torch')} on {' and '.join(sorted(set(cards))) or options.device}"
+    gpus = ask_the_driver("name") if options.device == "cuda" else []
+    title = f"torch {installed('torch')} on {' and '.join(sorted(set(gpus))) or options.device}"
     path = options.out / "qualified" / (re.sub(r"[^\w.]+", "-", title).lower() + ".md")
     for part in options.parts:
         print(f"Running {part}", flush=True)

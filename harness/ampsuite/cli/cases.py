@@ -38,7 +38,7 @@ def run(
 
     Other arguments go to pytest: -k EXPRESSION, -n WORKERS, -v, or paths to run alone.
     """
-    from ampsuite.runner.launch import run_cases
+    from ampsuite.runner.entry import run_cases
 
     claim_output("--junitxml", _junit_file(context.args), JUNIT)
     arguments = [f"--device={device}", f"--out={out}", *(f"--case={name}" for name in case or [])]

@@ -1,17 +1,36 @@
-"""pytest's entry point. It loads the plugin only into a run that passes `--cases`.
+"""The two ways into the plugin: `ampsuite run`, and pytest's entry point.
 
-It also explains a clash between a project's own option and one that installing ampsuite brought.
+The entry point is loaded into every pytest run in the environment, so it imports nothing heavy,
+and loads the plugin only when `--cases` is passed. It also explains a clash between a project's
+own option and one that installing ampsuite brought.
 """
 
 import argparse
+import os
 import re
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from ampsuite.common.paths import cases_root
+
 _PARSER = pytest.StashKey[pytest.Parser]()
 _DEPENDENCIES = ("timeout", "xdist", "benchmark")  # each names a plugin and its group of options
+
+
+def run_cases(arguments: list[str]) -> int:
+    """0 if all is as expected, 1 on a finding, and 2 otherwise."""
+    status = pytest.main(
+        [
+            *("-p", "ampsuite.runner.plugin", "-p", "no:cacheprovider", "--noconftest"),
+            *("-c", os.devnull, f"--rootdir={cases_root().parent}"),
+            *("-o", "ampsuite_installed=true", "-n", "auto", "--no-header"),
+            "--assert=plain",  # or pytest warns that it is too late to rewrite this package
+            *arguments,
+        ]
+    )
+    return int(status) if status in (0, 1) else 2
 
 
 @pytest.hookimpl(wrapper=True)

@@ -54,14 +54,14 @@ def describe_environment(device: str) -> Environment:
 
     flags, gpu, cudnn = arch_flags(), None, None
     if device == "cuda":
-        card = torch.cuda.get_device_properties(0)
+        properties = torch.cuda.get_device_properties(0)
         if torch.version.hip:  # NVIDIA's table says nothing of an AMD GPU
-            gpu = Gpu(card.name, getattr(card, "gcnArchName", "").partition(":")[0])
+            gpu = Gpu(properties.name, getattr(properties, "gcnArchName", "").partition(":")[0])
         else:
-            gpu = _gpu(card.name, (card.major, card.minor), flags)
+            gpu = _gpu(properties.name, (properties.major, properties.minor), flags)
         gpu = dataclasses.replace(
             gpu,
-            memory_mb=card.total_memory // 2**20,
+            memory_mb=properties.total_memory // 2**20,
             driver=next(iter(ask_the_driver("driver_version")), None),
         )
         # Newer releases raise here for a GPU that their cuDNN has dropped.
@@ -78,9 +78,9 @@ def describe_environment(device: str) -> Environment:
 
 
 def with_profile(environment: Environment, profile: str) -> Environment:
-    card = ANY_PROFILE[profile]
+    kind = ANY_PROFILE[profile]
     gpu = _gpu(
-        card.name, card.capability, None if profile == CUDA_RULES else environment.arch_flags
+        kind.name, kind.capability, None if profile == CUDA_RULES else environment.arch_flags
     )
     return dataclasses.replace(
         environment, device=profile, gpu=dataclasses.replace(gpu, emulated=True)

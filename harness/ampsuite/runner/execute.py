@@ -1,4 +1,8 @@
-"""Runs the forms of one trial, and gives its result."""
+"""Runs one trial, and gives its result.
+
+A trial runs its functions in up to four *roles*: "fixed", "reference" (the fixed function in fp32,
+unless the case names another), "broken", and for a user's case "perturbed".
+"""
 
 import contextlib
 import math
@@ -25,7 +29,7 @@ from ampsuite.runner.machine import gpus_are_exclusive
 from ampsuite.runner.observe import amp_dtype, observe
 from ampsuite.runner.verdicts import (
     Judgement,
-    Standard,
+    TrainingCriterion,
     judge_control,
     judge_invariant,
     judge_scenario,
@@ -56,12 +60,13 @@ def new_run(
     real = None
     if device == "cuda" and (capability := nvidia_capability()):
         real = GpuType(torch.cuda.get_device_name(), capability)
-    card = PROFILES.get(profile or spec.card or "", real)
-    if real is not None and card is not None and real.capability == card.capability:
-        card = real
-    run.card = card
-    run.real_gpu = card is not None and card is real
-    run.emulated = card is not None and card is not real
+    # A scenario that names a GPU profile runs for real on a GPU of that capability.
+    gpu = PROFILES.get(profile or spec.card or "", real)
+    if real is not None and gpu is not None and real.capability == gpu.capability:
+        gpu = real
+    run.card = gpu
+    run.real_gpu = gpu is not None and gpu is real
+    run.emulated = gpu is not None and gpu is not real
     return run
 
 
@@ -73,43 +78,47 @@ def why_unsupported(trial: Trial, run: Run) -> str | None:
     return next(filter(None, (need(run) for need in trial.needs)), None)
 
 
-def forms_of(trial: Trial) -> list[str]:
-    """The only form of a control or an invariant goes by "fixed".
+def roles_of(trial: Trial) -> list[str]:
+    """The only function of a control or an invariant has the role "fixed".
 
-    The broken form is last, since what it shows may be a GPU that is lost to this process.
+    The broken one is last, since what it shows may be a GPU that is lost to this process.
     """
     if isinstance(trial.spec, Invariant):
         return ["fixed"]
-    return ["fixed", "twin"] if isinstance(trial.spec, Control) else ["fixed", "twin", "broken"]
+    return (
+        ["fixed", "reference"]
+        if isinstance(trial.spec, Control)
+        else ["fixed", "reference", "broken"]
+    )
 
 
-def form_of(
-    trial: Trial, name: str, device: str, profile: str | None = None, seed: int = 0
+def function_and_run(
+    trial: Trial, role: str, device: str, profile: str | None = None, seed: int = 0
 ) -> tuple[Callable[[Run], Any], Run]:
     spec = trial.spec
-    if name == "perturbed":  # the fp32 reference, from weights that are off by a rounding error
-        function, run = form_of(trial, "twin", device, profile, seed)
+    if role == "perturbed":  # the fp32 reference, from weights that are off by a rounding error
+        function, run = function_and_run(trial, "reference", device, profile, seed)
         run.perturbation = torch.finfo(torch.bfloat16).eps / 2
         return function, run
-    function = getattr(spec, name, None) or (
+    function = getattr(spec, "twin" if role == "reference" else role, None) or (
         spec.fixed if isinstance(spec, Scenario) else spec.form
     )
-    fp32 = name == "twin" and not getattr(spec, "exact", False)
+    fp32 = role == "reference" and not getattr(spec, "exact", False)
     return function, new_run(trial, device, profile, fp32, seed)
 
 
-def observe_form(
-    trial: Trial, name: str, device: str, profile: str | None = None, seed: int = 0
+def observe_role(
+    trial: Trial, role: str, device: str, profile: str | None = None, seed: int = 0
 ) -> Trace:
     with in_its_project(trial.path), _rules_of(profile):
-        return observe(*form_of(trial, name, device, profile, seed))
+        return observe(*function_and_run(trial, role, device, profile, seed))
 
 
 def _rules_of(profile: str | None) -> contextlib.AbstractContextManager[None]:
     return emulated_cuda() if profile == CUDA_RULES else contextlib.nullcontext()
 
 
-def _why_not_rehearsed(trial: Trial, run: Run) -> str | None:
+def _why_not_emulated(trial: Trial, run: Run) -> str | None:
     if needs.cuda in trial.needs and trial.cause == "torch-bug":
         return "the bug is in code that only a card runs"
     try:
@@ -124,15 +133,16 @@ def execute(trial: Trial, device: str, profile: str | None = None) -> Result:
 
 
 def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0) -> "Attempt":
+    """Runs each role in turn, unless the trial needs something that is missing here."""
     made = Attempt(trial, new_run(trial, device, profile, seed=seed))
-    why_not = _why_not_rehearsed if profile == CUDA_RULES else why_unsupported
+    why_not = _why_not_emulated if profile == CUDA_RULES else why_unsupported
     made.unsupported = why_not(trial, made.run)
-    observer = ranks.observe_form if trial.spec.ranks else observe_form
-    for form in [] if made.unsupported else forms_of(trial):
-        trace = observer(trial, form, device_for(trial, device), profile, seed)
+    observer = ranks.observe_role if trial.spec.ranks else observe_role
+    for role in [] if made.unsupported else roles_of(trial):
+        trace = observer(trial, role, device_for(trial, device), profile, seed)
         if trace.failure and NotEmulatedError.__name__ in trace.failure.types:
             return Attempt(trial, made.run, unsupported=trace.failure.brief)
-        made.traces[form] = trace
+        made.traces[role] = trace
         if made.lost_the_gpu:
             break
     if made.may_be_too_sensitive:
@@ -144,7 +154,7 @@ def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0
 
 @dataclass
 class Attempt:
-    """What the forms of one trial did, and the result that follows from it."""
+    """What the functions of one trial did, and the result that follows from it."""
 
     trial: Trial
     run: Run
@@ -157,25 +167,27 @@ class Attempt:
         return any(trace.failure and trace.failure.poisons for trace in self.traces.values())
 
     @property
-    def standard(self) -> Standard:
+    def criterion(self) -> TrainingCriterion:
         spec = self.trial.spec
         assert not isinstance(spec, Invariant)
-        return Standard(self.traces["twin"], spec.tolerance, spec.exact, self.run.device == "cpu")
+        return TrainingCriterion(
+            self.traces["reference"], spec.tolerance, spec.exact, self.run.device == "cpu"
+        )
 
     @property
     def may_be_too_sensitive(self) -> bool:
         """A team's case whose loss ends away from its fp32 reference's, and nothing else."""
-        if is_built_in(self.trial.path) or "twin" not in self.traces or self.lost_the_gpu:
+        if is_built_in(self.trial.path) or "reference" not in self.traces or self.lost_the_gpu:
             return False
-        standard, fixed = self.standard, self.traces["fixed"]
-        trains = standard.learns and not fixed.failure and fixed.finite and fixed.applied
-        return bool(trains) and not standard.exact and not standard.share_used(fixed) <= 1
+        criterion, fixed = self.criterion, self.traces["fixed"]
+        trains = criterion.learns and not fixed.failure and fixed.finite and fixed.applied
+        return bool(trains) and not criterion.exact and not criterion.share_used(fixed) <= 1
 
     def result(self) -> Result:
         trial, spec = self.trial, self.trial.spec
         judgement, evidence = self._judge(), self._evidence()
         shown: dict[str, Trace] = {
-            form: self.traces[form] for form in ("broken", "fixed") if form in self.traces
+            role: self.traces[role] for role in ("broken", "fixed") if role in self.traces
         }
         expected = spec.expected(self.run) if shown and isinstance(spec, Scenario) else CORRECT
         confirmed = evidence == "gpu" and judgement.verdict in ("reproduced", "absent")
@@ -196,7 +208,7 @@ class Attempt:
             seconds=round(time.perf_counter() - self.started, 2),
             notes=_notes(shown) | self._relaxed(),
             facts={str(name): str(value) for name, value in facts.items()},
-            curves={form: _curve(trace) for form, trace in shown.items() if trace.losses},
+            curves={role: _curve(trace) for role, trace in shown.items() if trace.losses},
             raised=Raised(failure.types[0], failure.brief, failure.function) if failure else None,
             symptom=grounds.symptom if grounds else "",
             precision=trial.precision,
@@ -207,25 +219,27 @@ class Attempt:
         if self.unsupported:
             return Judgement("unsupported", self.unsupported)
         expected = spec.expected(self.run) if isinstance(spec, Scenario) else CORRECT
-        for form, trace in traces.items():
+        for role, trace in traces.items():
             failure = trace.failure
-            foreseen = form == "broken" and was_expected(expected, failure)
+            foreseen = role == "broken" and was_expected(expected, failure)
             if failure and failure.fatal and not foreseen:
                 return Judgement("error", str(failure), grounds=raised(failure))
             if not (failure or trace.losses or isinstance(spec, Invariant)):
-                return Judgement("error", f"the {form} form yields no loss, so it takes no step")
+                return Judgement(
+                    "error", f"the {role} function yields no loss, so it takes no step"
+                )
         if isinstance(spec, Invariant):
             return judge_invariant(traces["fixed"])
         # The built-in cases are known to be tuned, so there any of this is torch's doing.
-        mistuned = judge_tuning(self.standard, traces.get("perturbed"))
+        mistuned = judge_tuning(self.criterion, traces.get("perturbed"))
         fixed = traces["fixed"]
         is_no_fix = isinstance(spec, Scenario) and (fixed.failure or not fixed.applied)
         if mistuned and not is_no_fix and not is_built_in(self.trial.path):
             return mistuned
         if isinstance(spec, Control):
-            return judge_control(traces["fixed"], self.standard)
+            return judge_control(traces["fixed"], self.criterion)
         known = spec.symptoms(self.run)
-        return judge_scenario(expected, known, traces["broken"], traces["fixed"], self.standard)
+        return judge_scenario(expected, known, traces["broken"], traces["fixed"], self.criterion)
 
     def _known_bug(self, judgement: Judgement) -> str:
         """A sentence, if a team's case has met a bug of torch's that the suite has recorded."""
@@ -236,6 +250,7 @@ class Attempt:
         return f" {bug.advice}" if bug else ""
 
     def _evidence(self) -> Evidence:
+        """A result counts as a GPU's only if it put something on the GPU, or failed there."""
         traces = self.traces.values()
         if self.run.emulated or any(trace.emulated for trace in traces):
             return "emulated"
@@ -243,9 +258,10 @@ class Attempt:
         return "gpu" if self.run.device == "cuda" and not left_it_alone else "cpu"
 
     def _relaxed(self) -> dict[str, str]:
-        if "twin" not in self.traces or not self.standard.exact or self.standard.equal_bits:
+        """A note for the record, where an exact scenario was held to a tolerance."""
+        if "reference" not in self.traces or not self.criterion.exact or self.criterion.equal_bits:
             return {}
-        share = f"{self.standard.tolerance:.0%} of the distance that they moved"
+        share = f"{self.criterion.tolerance:.0%} of the distance that they moved"
         return {"weights held to": f"{share}, since a card does not promise equal bits"}
 
 
@@ -258,8 +274,8 @@ def _needs_a_gpu_to_confirm(trial: Trial) -> bool:
 
 def _notes(traces: dict[str, Trace]) -> dict[str, str]:
     return {
-        name.replace("_", " ") + (f" ({form})" if len(traces) > 1 else ""): show(value)
-        for form, trace in traces.items()
+        name.replace("_", " ") + (f" ({role})" if len(traces) > 1 else ""): show(value)
+        for role, trace in traces.items()
         for name, value in trace.notes.items()
     }
 

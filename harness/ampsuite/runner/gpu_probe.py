@@ -6,32 +6,32 @@ from typing import Any
 
 import torch
 
-from ampsuite.runner.faults import is_out_of_memory, lost_the_gpu
+from ampsuite.runner.observe import is_out_of_memory, lost_the_gpu
 
 
 def _first_line(complaint: object) -> str:
     return str(complaint).strip().partition("\n")[0][:300].rstrip(".")
 
 
-def _card(index: int) -> tuple[str, int, str]:
+def _gpu(index: int) -> tuple[str, int, str]:
     """Its name, its free memory in MB, and why it cannot be opened."""
-    card = torch.cuda.get_device_properties(index)
+    gpu = torch.cuda.get_device_properties(index)
     try:
-        return card.name, torch.cuda.mem_get_info(index)[0] // 2**20, ""
+        return gpu.name, torch.cuda.mem_get_info(index)[0] // 2**20, ""
     except RuntimeError as error:
         # Any other error is a wheel without kernels for it, which the run puts on record.
         unusable = lost_the_gpu(error) or is_out_of_memory(error)
-        return card.name, card.total_memory // 2**20, _first_line(error) if unusable else ""
+        return gpu.name, gpu.total_memory // 2**20, _first_line(error) if unusable else ""
 
 
 def survey() -> dict[str, Any]:
-    cards, complaint = [], "it sees no card"
+    gpus, complaint = [], "it sees no GPU"
     cuda_build = bool(torch.version.cuda or torch.version.hip)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             if torch.cuda.is_available():
-                cards = [_card(index) for index in range(torch.cuda.device_count())]
+                gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
             else:
                 torch.cuda.init()  # raises the reason that is_available() keeps to itself
         except Exception as error:
@@ -39,7 +39,7 @@ def survey() -> dict[str, Any]:
     if not cuda_build:
         complaint = f"torch {torch.__version__} is a build without CUDA"
     rocm = bool(torch.version.hip)
-    return {"cuda_build": cuda_build, "cards": cards, "complaint": complaint, "rocm": rocm}
+    return {"cuda_build": cuda_build, "gpus": gpus, "complaint": complaint, "rocm": rocm}
 
 
 if __name__ == "__main__":

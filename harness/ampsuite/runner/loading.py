@@ -22,7 +22,7 @@ from ampsuite.common.settings import project_folder
 from ampsuite.compat.state import switches_restored
 from ampsuite.errors import UserError
 from ampsuite.results.records.schema import CaseText, ScenarioText
-from ampsuite.runner.faults import is_ctrl_c
+from ampsuite.runner.observe import is_ctrl_c
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ def in_its_project(path: Path) -> Iterator[None]:
 
 @functools.cache
 def load(path: Path) -> Case:
+    """Imports a case file, once, and refuses one that declares something that would not run."""
     spec = importlib.util.spec_from_file_location(_module_name(path), path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -156,9 +157,9 @@ def describe(path: Path) -> CaseText:
     scenarios = {}
     for spec in case.scenarios:
         if isinstance(spec, Scenario):
-            forms = _source(spec.broken), _source(spec.fixed)
+            sources = _source(spec.broken), _source(spec.fixed)
             scenarios[spec.name] = ScenarioText(
-                spec.doc, spec.cause, *forms, spec.inferred, spec.fix
+                spec.doc, spec.cause, *sources, spec.inferred, spec.fix
             )
         else:
             scenarios[spec.name] = ScenarioText(spec.doc, fixed=_source(spec.form))
@@ -172,11 +173,11 @@ def describe(path: Path) -> CaseText:
     )
 
 
-def _source(form: Callable[..., Any]) -> str:
-    """A form may be any callable, and not each has a source."""
-    if isinstance(form, functools.partial):
-        return _source(form.func)
+def _source(function: Callable[..., Any]) -> str:
+    """A case function may be any callable, and not every callable has source."""
+    if isinstance(function, functools.partial):
+        return _source(function.func)
     try:
-        return inspect.getsource(form if inspect.isroutine(form) else type(form))
+        return inspect.getsource(function if inspect.isroutine(function) else type(function))
     except (OSError, TypeError):
         return ""

@@ -18,8 +18,8 @@ from ampsuite.common.processes import run_child
 from ampsuite.errors import UserError
 
 # A worker sees only its own GPU; these variables tell it of the others, and of their mode.
-ALL_GPUS = "AMPSUITE_CARDS"
-_EXCLUSIVE = "AMPSUITE_EXCLUSIVE_CARDS"
+ALL_GPUS = "AMPSUITE_ALL_GPUS"
+_EXCLUSIVE = "AMPSUITE_EXCLUSIVE_GPUS"
 
 _WORKER_MB = 2048  # of the host's memory, and of the GPU's
 _MAX_WORKERS_A_GPU = 4
@@ -55,33 +55,35 @@ class GpuSurvey:
     """What torch makes of this host's GPUs."""
 
     cuda_build: bool
-    cards: list[FoundGpu] = field(default_factory=list)
+    gpus: list[FoundGpu] = field(default_factory=list)
     complaint: str = ""  # why it sees none
     rocm: bool = False  # such a build calls AMD's GPUs "cuda" too
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a run goes: the device, and the GPUs among which its workers are spread."""
+
     device: str
-    cards: list[FoundGpu] = field(default_factory=list)  # all of one type
+    gpus: list[FoundGpu] = field(default_factory=list)  # all of one type
     other_types: list[list[FoundGpu]] = field(default_factory=list)  # each gets a run of its own
     exclusive: bool = False  # a GPU admits one process at a time
     remarks: list[str] = field(default_factory=list)  # for the summary
 
     def workers(self, cores: int, free_mb: int) -> int:
         count = min(cores, free_mb // _WORKER_MB)
-        if self.cards:
-            room = min(card.free_mb for card in self.cards) // _WORKER_MB
-            a_card = 1 if self.exclusive else max(1, min(room, _MAX_WORKERS_A_GPU))
-            count = min(count, len(self.cards) * a_card)
-        return max(1, min(count, max(_MAX_WORKERS, len(self.cards))))
+        if self.gpus:
+            room = min(gpu.free_mb for gpu in self.gpus) // _WORKER_MB
+            per_gpu = 1 if self.exclusive else max(1, min(room, _MAX_WORKERS_A_GPU))
+            count = min(count, len(self.gpus) * per_gpu)
+        return max(1, min(count, max(_MAX_WORKERS, len(self.gpus))))
 
     def variables(self, worker: int) -> dict[str, str]:
-        if not self.cards:
+        if not self.gpus:
             return {}
         return {
-            "CUDA_VISIBLE_DEVICES": self.cards[worker % len(self.cards)].selector,
-            ALL_GPUS: selectors(self.cards),
+            "CUDA_VISIBLE_DEVICES": self.gpus[worker % len(self.gpus)].selector,
+            ALL_GPUS: selectors(self.gpus),
             _EXCLUSIVE: "1" if self.exclusive else "",
         }
 
@@ -91,12 +93,16 @@ def gpus_are_exclusive() -> bool:
     return bool(os.environ.get(_EXCLUSIVE))
 
 
-def selectors(cards: list[FoundGpu]) -> str:
-    return ",".join(card.selector for card in cards)
+def selectors(gpus: list[FoundGpu]) -> str:
+    return ",".join(gpu.selector for gpu in gpus)
 
 
 def place(requested: str) -> Placement:
-    """`requested` is "auto", "cpu" or "cuda"."""
+    """Chooses the device. `requested` is "auto", "cpu" or "cuda".
+
+    "auto" falls back to the CPU only if the host has no GPU, or hides it on purpose. A GPU that
+    torch cannot use is an error, or a green run would pass for a test of that GPU.
+    """
     if requested == "cpu":
         return Placement("cpu")
     if requested == "auto" and sys.platform == "darwin":
@@ -104,28 +110,28 @@ def place(requested: str) -> Placement:
     if requested == "auto" and not _has_driver():
         return _on_the_cpu("this host has no NVIDIA or AMD driver")
     if requested == "auto" and (hidden := _hidden_by()):
-        return _on_the_cpu(f"{hidden} hides the cards")
+        return _on_the_cpu(f"{hidden} hides the GPUs")
     survey = survey_gpus()
-    if any(not card.refusal for card in survey.cards):
-        return _on_gpus(survey.cards)
-    reason = survey.cards[0].refusal if survey.cards else survey.complaint
-    listed = [card.name for card in survey.cards] or ask_the_driver("name")
+    if any(not gpu.refusal for gpu in survey.gpus):
+        return _on_gpus(survey.gpus)
+    reason = survey.gpus[0].refusal if survey.gpus else survey.complaint
+    listed = [gpu.name for gpu in survey.gpus] or ask_the_driver("name")
     if listed and _OLD_DRIVER.search(reason):
         raise DriverTooOldError(listed)
     if requested == "cuda":
-        raise UserError(f"--device cuda: torch finds no CUDA card that it can use: {reason}")
+        raise UserError(f"--device cuda: torch finds no CUDA GPU that it can use: {reason}")
     if not survey.cuda_build:
         return _on_the_cpu(reason)
     if hidden := _hidden_by():  # by HIP_VISIBLE_DEVICES, which the survey has since taken over
-        return _on_the_cpu(f"{hidden} hides the cards")
+        return _on_the_cpu(f"{hidden} hides the GPUs")
     if survey.rocm and not listed and _AMD_DRIVER.exists():
         listed = ["AMD GPU"]
     if listed:
         raise UserError(
             f"this host's {listed[0]} cannot be used by torch: {reason}. "
-            "Mend that, or pass --device cpu to run without it."
+            "Fix that, or pass --device cpu to run without it."
         )
-    return _on_the_cpu(f"neither torch nor nvidia-smi finds a card ({reason})")
+    return _on_the_cpu(f"neither torch nor nvidia-smi finds a GPU ({reason})")
 
 
 def _on_the_cpu(reason: str) -> Placement:
@@ -134,22 +140,22 @@ def _on_the_cpu(reason: str) -> Placement:
 
 def _on_gpus(found: list[FoundGpu]) -> Placement:
     by_type: dict[str, list[FoundGpu]] = {}
-    for card in found:
-        if not card.refusal:
-            by_type.setdefault(card.name, []).append(card)
-    refused = [card for card in found if card.refusal]
-    for card in refused:
-        if card.name not in by_type:  # or that type's column would go missing from a green run
+    for gpu in found:
+        if not gpu.refusal:
+            by_type.setdefault(gpu.name, []).append(gpu)
+    refused = [gpu for gpu in found if gpu.refusal]
+    for gpu in refused:
+        if gpu.name not in by_type:  # or that type would go missing from a green run
             raise UserError(
-                f"this host's {card.name} cannot be used by torch: {card.refusal}. "
-                "Mend that, leave it out of CUDA_VISIBLE_DEVICES, or pass --device cpu."
+                f"this host's {gpu.name} cannot be used by torch: {gpu.refusal}. "
+                "Fix that, leave it out of CUDA_VISIBLE_DEVICES, or pass --device cpu."
             )
-    remarks = [f"card {card.selector} was left out: {card.refusal}" for card in refused]
+    remarks = [f"GPU {gpu.selector} was left out: {gpu.refusal}" for gpu in refused]
     # nvidia-smi and CUDA number the GPUs differently, so one such GPU makes it hold for all.
     exclusive = any("exclusive" in mode.lower() for mode in ask_the_driver("compute_mode"))
     if exclusive:
         remarks.append(
-            "exclusive-process mode: one worker a card, and two-rank scenarios on the CPU"
+            "exclusive-process mode: one worker a GPU, and two-rank scenarios on the CPU"
         )
     first, *others = by_type.values()
     return Placement("cuda", first, others, exclusive, remarks)
@@ -196,7 +202,7 @@ def survey_gpus() -> GpuSurvey:
     probe = run_child(command, child_environment(), seconds=_PROBE_SECONDS)
     if probe.status != 0:
         raise UserError(
-            f"torch could not be asked for its cards: it {probe.ending} ({probe.last_line}). "
+            f"torch could not be asked for its GPUs: it {probe.ending} ({probe.last_line}). "
             "--device cpu does not ask."
         )
     answer = json.loads(probe.output.splitlines()[-1])
@@ -204,6 +210,6 @@ def survey_gpus() -> GpuSurvey:
         # ROCm reads either, but this one would override the GPU that each worker is pinned to.
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.pop("HIP_VISIBLE_DEVICES")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else map(str, range(len(answer["cards"])))
-    cards = [FoundGpu(n.strip(), *card) for n, card in zip(names, answer["cards"], strict=False)]
-    return GpuSurvey(answer["cuda_build"], cards, answer["complaint"], answer["rocm"])
+    names = visible.split(",") if visible else map(str, range(len(answer["gpus"])))
+    gpus = [FoundGpu(n.strip(), *gpu) for n, gpu in zip(names, answer["gpus"], strict=False)]
+    return GpuSurvey(answer["cuda_build"], gpus, answer["complaint"], answer["rocm"])

@@ -19,6 +19,8 @@ from ampsuite.results.records.schema import (
 
 @dataclass(frozen=True)
 class Planned:
+    """One selected trial."""
+
     id: str
     case: str
     scenario: str = ""
@@ -28,7 +30,7 @@ class Planned:
     profiles: list[str] = field(default_factory=list)  # whose records get it; if none, every one
 
     def result(self, verdict: Verdict, evidence: Evidence, message: str) -> Result:
-        """For a trial whose forms were never judged."""
+        """For a trial that never got as far as a verdict of its own."""
         ok = verdict in OK_VERDICTS
         made = Result(self.id, self.case, verdict, ok, evidence, message, self.scenario, self.cause)
         return dataclasses.replace(made, precision=self.precision)

@@ -15,23 +15,20 @@ from ampsuite.common.gpus import parse_profiles
 from ampsuite.common.paths import adopt, case_files, cases_root
 from ampsuite.common.settings import case_folders, load_settings
 from ampsuite.errors import UserError
-from ampsuite.runner.collector import Collector
+from ampsuite.runner.collection import NAMED_PATHS, CollectionState, Collector
 from ampsuite.runner.entry import clash_with_ours
-from ampsuite.runner.items import NAMED_PATHS, Bench
-from ampsuite.runner.last_words import LastWords
-from ampsuite.runner.logbook import Logbook
 from ampsuite.runner.machine import DriverTooOldError, Placement, host_resources, place
-from ampsuite.runner.recorder import Recorder, record_old_driver, tell_the_parent
-from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
+from ampsuite.runner.recorder import RecordBuilder, Recorder, record_old_driver, tell_the_parent
+from ampsuite.runner.workers import BROKEN_ENVIRONMENT, WorkerCrashFiles, Workers
 
 _PLACEMENT = pytest.StashKey[Placement]()
-_NO_PLACE = pytest.StashKey[UserError]()  # why there is none
+_NO_PLACE = pytest.StashKey[UserError]()  # why no device could be chosen
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("ampsuite").addoption
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: CUDA if found")
-    add("--gpu", metavar="P,Q", help="run what depends on the card against these GPU profiles")
+    add("--gpu", metavar="P,Q", help="run what depends on the GPU against these GPU profiles")
     add("--case", action="append", default=[], metavar="ID", help="one case, or one result's id")
     add(
         "--cases", action="append", default=[], metavar="DIR", help="add a folder of your own cases"
@@ -42,7 +39,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--no-throughput", action="store_true", help="record verdicts only")
     add("--no-report", action="store_true", help="write the record only")
     add("--out", metavar="DIR", help="for records and the report (default: reports)")
-    add("--channel", choices=("latest", "nightly"), help="the moving column that this run is in")
+    add(
+        "--channel",
+        choices=("latest", "nightly"),
+        help="the moving release that this run stands for",
+    )
     label = os.environ.get("AMPSUITE_RUNNER")
     add("--runner", default=label, metavar="LABEL", help="keeps this machine's records apart")
     parser.addini("ampsuite_installed", "set by `ampsuite run`", type="bool", default=False)
@@ -69,7 +70,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
         return (yield)
     if placement.exclusive and option.numprocesses not in ("auto", "logical") and not option.usepdb:
         # At least one, since the process that later starts the timing must not hold the GPU.
-        option.numprocesses = min(option.numprocesses or 1, len(placement.cards))
+        option.numprocesses = min(option.numprocesses or 1, len(placement.gpus))
     return (yield)
 
 
@@ -102,24 +103,24 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(workers)
         settings = workers.settings(0)
     folder = Path(settings["scratch"])
-    last_words = LastWords(folder, worker["workerid"]) if worker else None
-    bench = Bench(settings["device"], _profiles(config), last_words)
+    crash_files = WorkerCrashFiles(folder, worker["workerid"]) if worker else None
+    state = CollectionState(settings["device"], _profiles(config), crash_files)
     if not worker:
-        logbook = Logbook(config, bench.profiles, bench.evidence)
-        config.pluginmanager.register(Recorder(config, workers, logbook))
+        builder = RecordBuilder(config, state.profiles, state.evidence)
+        config.pluginmanager.register(Recorder(config, workers, builder))
         # By default xdist gives up after a few crashes, and each case may cost one.
         if getattr(config.option, "maxworkerrestart", "") is None:
             config.option.maxworkerrestart = "1000"
     if worker or not getattr(config.option, "numprocesses", None):
         os.environ.update(settings["variables"])
-    config.pluginmanager.register(Collector(bench, folder))
+    config.pluginmanager.register(Collector(state, folder))
 
 
 def _check_options(config: pytest.Config) -> None:
     if "timeout" in config.option and "timeout_method" not in config.option:
         raise UserError(clash_with_ours("--timeout"))  # it is not pytest-timeout's
     if _profiles(config) and config.option.device == "cuda":
-        raise UserError("--gpu emulates a card, so it does not go with --device cuda")
+        raise UserError("--gpu emulates a GPU, so it does not go with --device cuda")
     if config.option.sweep:
         from ampsuite.sweep.launch import parse_modes
 

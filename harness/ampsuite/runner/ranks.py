@@ -27,9 +27,9 @@ class Rank:
         )
 
     def observe(self, *request: Any) -> Trace:
-        from ampsuite.runner.execute import observe_form
+        from ampsuite.runner.execute import observe_role
 
-        return observe_form(*request)
+        return observe_role(*request)
 
 
 class Pair:
@@ -63,15 +63,15 @@ class Pair:
 _pairs: dict[str, Pair] = {}
 
 
-def observe_form(trial: Trial, form: str, device: str, profile: str | None, seed: int) -> Trace:
+def observe_role(trial: Trial, role: str, device: str, profile: str | None, seed: int) -> Trace:
     """Rank 0's trace, with rank 1's as its peer."""
     if device not in _pairs:
         _pairs[device] = Pair(device)
     try:
-        first, second = _pairs[device].ask((trial, form, device, profile, seed))
+        first, second = _pairs[device].ask((trial, role, device, profile, seed))
     except RemoteError as error:
         stop()
-        return Trace(failure=Failure(("RuntimeError",), f"a rank died: {error}", form, fatal=True))
+        return Trace(failure=Failure(("RuntimeError",), f"a rank died: {error}", role, fatal=True))
     except BaseException:
         stop()
         raise

@@ -1,4 +1,8 @@
-"""The controller's half of the plugin: gathers results, then writes the record and the report."""
+"""The controller's half of the plugin: gathers results, and writes the record and the report.
+
+A partial record is rewritten after every result, so a run that is killed keeps what was judged.
+When the cases are over, it times the workloads, runs the sweep, and sets the exit status.
+"""
 
 import dataclasses
 import json
@@ -7,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +24,13 @@ from ampsuite.results.gate.accepted import accepted_by_team
 from ampsuite.results.gate.decision import exit_status, outstanding_in
 from ampsuite.results.history.problems import ran_something, record_problem
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.schema import Gpu, Record, Result
+from ampsuite.results.records.schema import Evidence, Gpu, Record, Result, environment_error, now
+from ampsuite.results.records.write import write_record
 from ampsuite.runner import environment, summary
-from ampsuite.runner.collector import among_cases
-from ampsuite.runner.items import as_json, failure_text
-from ampsuite.runner.logbook import Logbook
+from ampsuite.runner.collection import among_cases, as_json, failure_text
 from ampsuite.runner.machine import DriverTooOldError, host_resources, selectors
 from ampsuite.runner.plan import Plan, load_plan
+from ampsuite.runner.profiles import expected_on
 from ampsuite.runner.throughput import measure_throughput
 from ampsuite.runner.workers import BROKEN_ENVIRONMENT, Workers
 
@@ -33,9 +38,79 @@ _CRASHED = "its process died or was stopped: a crash, the time limit, or no memo
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
+class RecordBuilder:
+    """The results so far, and their records: one for the device, or one for each GPU profile."""
+
+    def __init__(self, config: pytest.Config, profiles: list[str], evidence: Evidence) -> None:
+        self.config, self.profiles, self.evidence = config, profiles, evidence
+        here = config.invocation_params.dir
+        # pytest may take any folder above `--cases DIR` for its root.
+        in_a_project = config.inipath is not None and here.is_relative_to(config.inipath.parent)
+        self.out = here / (
+            config.option.out or (config.rootpath if in_a_project else here) / "reports"
+        )
+        self.results: dict[str, Result] = {}  # by pytest's node id
+        self._started, self._clock = now(), time.monotonic()
+        self._paths: dict[str, Path] = {}  # by device or profile
+
+    def records(self, plan: Plan, partial: bool) -> list[Record]:
+        profiles: list[str | None] = [*self.profiles] or [None]
+        made = [self._record(plan, profile, partial) for profile in profiles]
+        return [record for record in made if record.results or record.partial]
+
+    def save(self, record: Record) -> Path:
+        record = dataclasses.replace(record, seconds=round(time.monotonic() - self._clock, 1))
+        device = record.environment.device
+        self._paths[device] = write_record(record, self.out, self._paths.get(device))
+        return self._paths[device]
+
+    def save_draft(self, plan: Plan) -> None:
+        """After each result, so it leaves out the bulk: the curves and the cases' text."""
+        for record in self.records(plan, partial=True):
+            if record.results or record.not_run:
+                results = [dataclasses.replace(result, curves={}) for result in record.results]
+                self.save(dataclasses.replace(record, results=results, cases={}))
+
+    def _record(self, plan: Plan, profile: str | None, partial: bool) -> Record:
+        option = self.config.option
+        described = dataclasses.replace(
+            plan.environment, channel=option.channel, runner=option.runner or None
+        )
+        if profile:
+            described = environment.with_profile(described, profile)
+        if plan.problem:
+            return environment_error(described, plan.problem, plan.problem_cause)
+        results, not_run = [], []
+        for node, planned in plan.trials.items():
+            if planned.profiles and profile not in planned.profiles:
+                continue
+            if node in self.results:
+                result = self.results[node]
+                is_shared = planned.profiles and planned.profile != profile
+                results.append(expected_on(described, result) if is_shared else result)
+            elif partial:
+                not_run.append(planned.id)
+            else:
+                reason = "it was collected, and never reported"
+                results.append(planned.result("error", self.evidence, reason))
+        ran = {result.case for result in results}
+        return Record(
+            described,
+            results,
+            started=self._started,
+            partial=partial,
+            not_run=not_run,
+            selection=summary.selection(self.config),
+            too_slow=plan.too_slow,
+            cases={case: text for case, text in plan.cases.items() if case in ran},
+        )
+
+
 class Recorder:
-    def __init__(self, config: pytest.Config, workers: Workers, logbook: Logbook) -> None:
-        self.config, self.workers, self.logbook = config, workers, logbook
+    """The controller's pytest hooks."""
+
+    def __init__(self, config: pytest.Config, workers: Workers, builder: RecordBuilder) -> None:
+        self.config, self.workers, self.builder = config, workers, builder
         self.placement, self.scratch = workers.placement, workers.scratch
         self.variables = dict(os.environ)  # as they were before this process pinned itself
         self.plan: Plan | None = None
@@ -43,7 +118,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        _require_writable(self.logbook.out)
+        _require_writable(self.builder.out)
         if threading.current_thread() is threading.main_thread():
             for number in _STOP_SIGNALS:
                 self._treat_as_ctrl_c(number)
@@ -60,22 +135,22 @@ class Recorder:
             self.config.add_cleanup(restore)
 
     def pytest_report_header(self) -> str:
-        cards = self.placement.cards
-        where = f"{len(cards)} x {cards[0].name}" if cards else "the CPU"
+        gpus = self.placement.gpus
+        where = f"{len(gpus)} x {gpus[0].name}" if gpus else "the CPU"
         return f"ampsuite: torch {environment.installed('torch')} on {where}"
 
     def pytest_runtest_logstart(self) -> None:
         if self.plan is None and (plan := load_plan(self.scratch)):
             self.plan = plan
-            self.logbook.save_draft(plan)
+            self.builder.save_draft(plan)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         self.pytest_runtest_logstart()
         if self.plan is None or (planned := self.plan.trials.get(crashitem)) is None:
             return
-        lost = planned.result("error", self.logbook.evidence, _CRASHED)
-        report.ampsuite = self.workers.last_words(report.node).retired_with() or as_json(lost)
+        lost = planned.result("error", self.builder.evidence, _CRASHED)
+        report.ampsuite = self.workers.crash_files(report.node).exit_result() or as_json(lost)
         result = decode(Result, json.loads(report.ampsuite))
         report.longrepr = failure_text(self.config, result, planned.profile)
         if result.ok:  # losing the GPU was the failure that it expected
@@ -84,14 +159,14 @@ class Recorder:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.plan and hasattr(report, "ampsuite"):
-            self.logbook.results[report.nodeid] = decode(Result, json.loads(report.ampsuite))
-            self.logbook.save_draft(self.plan)
+            self.builder.results[report.nodeid] = decode(Result, json.loads(report.ampsuite))
+            self.builder.save_draft(self.plan)
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        result = self.logbook.results.get(report.nodeid) if hasattr(report, "ampsuite") else None
+        result = self.builder.results.get(report.nodeid) if hasattr(report, "ampsuite") else None
         if result is None or report.outcome != "passed":
             return None
-        elsewhere = result.evidence != self.logbook.evidence or result.evidence == "emulated"
+        elsewhere = result.evidence != self.builder.evidence or result.evidence == "emulated"
         return "passed", ".", result.verdict + (f" ({result.evidence})" if elsewhere else "")
 
     def pytest_keyboard_interrupt(self) -> None:
@@ -143,7 +218,7 @@ class Recorder:
     def _finish(self, plan: Plan, cut_short: bool) -> int:
         """Writes everything, and gives the exit status if pytest's own would be wrong."""
         self.lines += self.placement.remarks
-        made = [self._complete(plan, record) for record in self.logbook.records(plan, cut_short)]
+        made = [self._complete(plan, record) for record in self.builder.records(plan, cut_short)]
         self.lines += summary.table(made)
         status = 0 if cut_short and not plan.problem else self._status(plan, made)
         if not cut_short:
@@ -151,7 +226,7 @@ class Recorder:
         if not self.config.option.no_report:
             from ampsuite.results.site.build import build_report
 
-            out = self.logbook.out
+            out = self.builder.out
             self.lines += build_report([out / "runs"], out)
             self.lines.append(f"report: {self._shown(out / 'index.html')}")
         return status
@@ -173,27 +248,27 @@ class Recorder:
     def _complete(self, plan: Plan, record: Record) -> Record:
         """Each stage finds the earlier ones on the disk, marked partial in case it is cut off."""
         option, stages = self.config.option, []
-        if not (self.logbook.profiles or plan.problem or record.partial):
+        if not (self.builder.profiles or plan.problem or record.partial):
             stages += [] if option.no_throughput else [self._time]
             stages += [self._sweep] if option.sweep else []
         try:
             for stage in stages:
-                self.logbook.save(dataclasses.replace(record, partial=True))
+                self.builder.save(dataclasses.replace(record, partial=True))
                 record = stage(plan, record)
         except KeyboardInterrupt:
             record = dataclasses.replace(record, partial=True)
             raise
         finally:
             self.lines += summary.lines(record)
-        self.lines.append(f"record: {self._shown(self.logbook.save(record))}")
+        self.lines.append(f"record: {self._shown(self.builder.save(record))}")
         return record
 
     def _time(self, plan: Plan, record: Record) -> Record:
         if plan.untimed:
-            self.lines.append(f"not timed, for want of a Workload: {', '.join(plan.untimed)}")
+            self.lines.append(f"not timed, as it has no Workload: {', '.join(plan.untimed)}")
         if not plan.timed_files:
             return record
-        self._say("Timing the fixed forms, alone on the device")
+        self._say("Timing the workloads, alone on the device")
         device, variables = self.placement.device, self.placement.variables(0)
         timing = measure_throughput(plan.timed_files, device, variables, self.scratch)
         self.lines += timing.omissions
@@ -207,14 +282,15 @@ class Recorder:
         modes = sweep.parse_modes(option.sweep)
         self._say(f"Sweeping: {', '.join(modes)}")
         workers = min(len(getattr(option, "tx", [])) or 1, host_resources()[0])
-        swept = sweep.run(modes, placement.device, workers, placement.variables, option.subjects)
-        return dataclasses.replace(record, sweep=swept)
+        found = sweep.run(modes, placement.device, workers, placement.variables, option.subjects)
+        return dataclasses.replace(record, sweep=found)
 
     def _run_other_gpu_types(self) -> list[int]:
+        """A record is of one type of GPU, so a mixed host runs the same command for each."""
         statuses = []
-        for cards in self.placement.other_types:
-            self._say(f"Running again, on the {cards[0].name}")
-            variables = {**self.variables, "CUDA_VISIBLE_DEVICES": selectors(cards)}
+        for gpus in self.placement.other_types:
+            self._say(f"Running again, on the {gpus[0].name}")
+            variables = {**self.variables, "CUDA_VISIBLE_DEVICES": selectors(gpus)}
             variables["PYTHONPATH"] = child_environment()["PYTHONPATH"]
             invoked = self.config.invocation_params
             command = [sys.executable, "-m", "pytest", *map(str, invoked.args), "--no-report"]
@@ -234,11 +310,11 @@ def record_old_driver(config: pytest.Config, error: DriverTooOldError) -> None:
     """A record for each type of GPU, which tells "cannot run here" from a broken environment."""
     host = environment.describe_host("cuda")
     for name in error.gpus:
-        logbook = Logbook(config, [], "gpu")
-        _require_writable(logbook.out)
+        builder = RecordBuilder(config, [], "gpu")
+        _require_writable(builder.out)
         described = dataclasses.replace(host, gpu=Gpu(name, driver=error.driver))
         plan = Plan(described, problem=str(error), problem_cause="gpu-unsupported")
-        logbook.save(*logbook.records(plan, partial=False))
+        builder.save(*builder.records(plan, partial=False))
 
 
 def _require_writable(out: Path) -> None:
@@ -248,6 +324,7 @@ def _require_writable(out: Path) -> None:
 
 
 def tell_the_parent(refusal: str) -> None:
+    """Lets `matrix` tell bad arguments, which end it, from a broken environment."""
     if name := os.environ.get(REFUSAL_FILE):
         Path(name).write_text(refusal, encoding="utf-8")
 

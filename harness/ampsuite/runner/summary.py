@@ -11,7 +11,7 @@ from ampsuite.results.history.merge import History
 from ampsuite.results.records.schema import ENVIRONMENT, Record, Sweep, SweepFinding
 from ampsuite.results.table.model import Table
 from ampsuite.results.table.terminal import table_lines
-from ampsuite.runner.items import NAMED_PATHS
+from ampsuite.runner.collection import NAMED_PATHS
 
 
 def selection(config: pytest.Config) -> str:
@@ -44,8 +44,8 @@ def lines(record: Record) -> list[str]:
         )
     shown += [f"  {r.verdict}: {r.id}" for r in results if not r.ok]
     shown += [f"not run: {len(record.not_run)}"] if record.not_run else []
-    swept = _sweep(record.sweep) if record.sweep else []
-    return [*shown, *swept]
+    shown += _sweep(record.sweep) if record.sweep else []
+    return shown
 
 
 def table(records: list[Record]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Times the fixed forms once the parallel work is over: pytest-benchmark is off under xdist."""
+"""Times the workloads once the parallel work is over: pytest-benchmark is off under xdist."""
 
 import json
 import os
@@ -36,7 +36,13 @@ def measure_throughput(
     )
     environment.pop("PYTEST_ADDOPTS", None)
     command = [
-        *(sys.executable, "-m", "pytest", str(Path(__file__).with_name("timing.py")), "-q"),
+        *(
+            sys.executable,
+            "-m",
+            "pytest",
+            str(Path(__file__).with_name("throughput_benchmark.py")),
+            "-q",
+        ),
         *("-c", os.devnull, "--rootdir", str(scratch), "--noconftest", "-p", "no:cacheprovider"),
         *("--import-mode=importlib", f"--timeout={_TIME_LIMIT_S}", "--timeout-method=thread"),
     ]
@@ -55,7 +61,7 @@ def measure_throughput(
 
 
 def read_log(log: Path) -> dict[tuple[str, str], dict[str, Any]]:
-    """The last word on each workload and precision."""
+    """The last entry for each workload and precision."""
     entries = map(json.loads, log.read_text(encoding="utf-8").splitlines())
     return {(entry["workload"], entry["precision"]): entry for entry in entries}
 

@@ -1,4 +1,12 @@
-"""From what was observed and what was expected, to a verdict."""
+"""From what was observed and what was expected, to a verdict. Every verdict is decided here.
+
+| Expected | The broken function fails as expected | It fails otherwise | It trains |
+| --- | --- | --- | --- |
+| A failure | `reproduced` | `changed` | `vanished` |
+| `CORRECT` | | `regressed` | `absent` |
+
+Whatever it does, the verdict is `fix-broken` if the fixed function does not train.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +21,7 @@ from ampsuite.results.records.schema import Verdict
 
 @dataclass(frozen=True)
 class Shortfall:
-    """How a form fell short: by an exception, or by a symptom that is free of measurements."""
+    """How a function fell short: by an exception, or by a symptom that is free of measurements."""
 
     message: str
     symptom: str = ""
@@ -33,26 +41,30 @@ def raised(failure: Failure) -> Shortfall:
 
 
 @dataclass(frozen=True)
-class Standard:
-    """What a form has to reach to count as training."""
+class TrainingCriterion:
+    """What a function has to reach to count as training."""
 
-    twin: Trace
+    reference: Trace
     tolerance: float
-    exact: bool = False  # it has to repeat its twin: the same skips, scales, notes and weights
+    exact: bool = False  # it has to repeat its reference: the same skips, scales, notes and weights
     equal_bits: bool = True  # a GPU's atomics sum in no fixed order, so it cannot promise these
 
     @property
     def learns(self) -> bool:
-        return not self.twin.failure and self.twin.final_loss < 0.95 * self.twin.first_loss
+        return (
+            not self.reference.failure
+            and self.reference.final_loss < 0.95 * self.reference.first_loss
+        )
 
     def share_used(self, trace: Trace) -> float:
         """The gap between the two final losses, as a share of the gap that is allowed."""
-        progress = self.twin.first_loss - self.twin.final_loss
-        gap, allowed = abs(trace.final_loss - self.twin.final_loss), self.tolerance * progress
+        progress = self.reference.first_loss - self.reference.final_loss
+        gap, allowed = abs(trace.final_loss - self.reference.final_loss), self.tolerance * progress
         return gap / allowed if allowed > 0 else 0.0 if gap == 0 else math.inf
 
     def shortfall(self, trace: Trace) -> Shortfall | None:
-        twin, both = self.twin, f"{trace}; its twin: {self.twin}"
+        """The first reason why this run does not count as training, or None if it does."""
+        reference, both = self.reference, f"{trace}; its twin: {self.reference}"
         if trace.failure:
             return raised(trace.failure)
         if not trace.finite:
@@ -61,11 +73,11 @@ class Standard:
             return Shortfall(str(trace), "most of its steps move no weight")
         if not self.learns:
             symptom = "its twin does not learn"
-            return Shortfall(f"{symptom} ({twin})", symptom, twin.failure)
+            return Shortfall(f"{symptom} ({reference})", symptom, reference.failure)
         if not self.share_used(trace) <= 1:
             return Shortfall(both, "its loss ends away from its twin's")
         if self.exact and not self._same_weights(trace):
-            symptom, gap = "its weights differ from its twin's", trace.weights - twin.weights
+            symptom, gap = "its weights differ from its twin's", trace.weights - reference.weights
             return Shortfall(f"{symptom} by up to {gap.abs().max():.3g}", symptom)
         if self.exact and not self._same_state(trace):
             symptom = "its scaler's state differs from its twin's"
@@ -77,42 +89,48 @@ class Standard:
 
     def _same_weights(self, trace: Trace) -> bool:
         if self.equal_bits:
-            return torch.equal(trace.weights, self.twin.weights)
-        return trace.weights.dist(self.twin.weights).item() <= self.tolerance * self.twin.travelled
-
-    def _same_state(self, trace: Trace) -> bool:
-        twin = self.twin
+            return torch.equal(trace.weights, self.reference.weights)
         return (
-            (trace.scales, trace.moved) == (twin.scales, twin.moved)
-            and trace.notes.keys() == twin.notes.keys()
-            and all(self._same_note(trace.notes[name], twin.notes[name]) for name in twin.notes)
+            trace.weights.dist(self.reference.weights).item()
+            <= self.tolerance * self.reference.travelled
         )
 
-    def _same_note(self, ours: Any, twins: Any) -> bool:
-        if self.equal_bits or not (isinstance(ours, float) and isinstance(twins, float)):
-            return bool(ours == twins)
-        return math.isclose(ours, twins, rel_tol=self.tolerance)
+    def _same_state(self, trace: Trace) -> bool:
+        reference = self.reference
+        return (
+            (trace.scales, trace.moved) == (reference.scales, reference.moved)
+            and trace.notes.keys() == reference.notes.keys()
+            and all(
+                self._same_note(trace.notes[name], reference.notes[name])
+                for name in reference.notes
+            )
+        )
+
+    def _same_note(self, ours: Any, theirs: Any) -> bool:
+        if self.equal_bits or not (isinstance(ours, float) and isinstance(theirs, float)):
+            return bool(ours == theirs)
+        return math.isclose(ours, theirs, rel_tol=self.tolerance)
 
 
-def judge_tuning(standard: Standard, perturbed: Trace | None) -> Judgement | None:
+def judge_tuning(criterion: TrainingCriterion, perturbed: Trace | None) -> Judgement | None:
     """An error if a team's case could not tell a fault of torch's from its own settings."""
-    twin = standard.twin
-    reference = "its reference run" if standard.exact else "its fp32 reference"
-    if twin.failure:
-        advice = f"{reference} fails too, so fix that first: {twin.failure}"
-        return Judgement("error", advice, grounds=raised(twin.failure))
-    if not standard.learns:
-        rises = not twin.final_loss <= twin.first_loss
+    reference = criterion.reference
+    name = "its reference run" if criterion.exact else "its fp32 reference"
+    if reference.failure:
+        advice = f"{name} fails too, so fix that first: {reference.failure}"
+        return Judgement("error", advice, grounds=raised(reference.failure))
+    if not criterion.learns:
+        rises = not reference.final_loss <= reference.first_loss
         change = "Lower the learning rate" if rises else "Raise the learning rate or `steps`"
         change += ", until the loss falls by 5%"
-        if not twin.applied:
+        if not reference.applied:
             change = "No weight moves: check the learning rate, and what the optimizer holds"
-        advice = f"{reference} does not learn ({twin}). {change}."
+        advice = f"{name} does not learn ({reference}). {change}."
         return Judgement("error", advice, grounds=Shortfall(advice, "its twin does not learn"))
-    if perturbed and not standard.share_used(perturbed) <= 1:
+    if perturbed and not criterion.share_used(perturbed) <= 1:
         advice = (
             f"two fp32 runs whose first weights differ by a rounding error end further apart than "
-            f"`tolerance` allows (loss {twin.final_loss:.3g} and {perturbed.final_loss:.3g}). "
+            f"`tolerance` allows (loss {reference.final_loss:.3g} and {perturbed.final_loss:.3g}). "
             "Lower the learning rate or `steps`, or raise `tolerance`."
         )
         return Judgement("error", advice)
@@ -127,23 +145,27 @@ def judge_invariant(trace: Trace) -> Judgement:
     return Judgement("absent", str(trace), False)
 
 
-def judge_control(trace: Trace, standard: Standard) -> Judgement:
-    if shortfall := standard.shortfall(trace):
+def judge_control(trace: Trace, criterion: TrainingCriterion) -> Judgement:
+    if shortfall := criterion.shortfall(trace):
         return Judgement("regressed", shortfall.message, True, shortfall)
     return Judgement("absent", f"trains: {trace}", False)
 
 
 def judge_scenario(
-    expected: Outcome, known: list[Symptom], broken: Trace, fixed: Trace, standard: Standard
+    expected: Outcome,
+    known: list[Symptom],
+    broken: Trace,
+    fixed: Trace,
+    criterion: TrainingCriterion,
 ) -> Judgement:
     """`known` are the symptoms of all releases, which a corrected release must not show."""
-    if shortfall := standard.shortfall(fixed):
+    if shortfall := criterion.shortfall(fixed):
         message = f"the fixed form does not train: {shortfall.message}"
         return Judgement("fix-broken", message, grounds=shortfall)
     shown = [] if broken.failure else [each for each in known if each.shows(broken, fixed)]
     seen = str(broken) if broken.failure else f"{broken}; fixed: {fixed}"
     seen = f"{shown[0]}: {seen}" if shown else seen
-    grounds = Shortfall(seen, shown[0].text) if shown else standard.shortfall(broken)
+    grounds = Shortfall(seen, shown[0].text) if shown else criterion.shortfall(broken)
 
     if not isinstance(expected, Raises | Symptom):
         if grounds:

@@ -1,4 +1,4 @@
-"""The fixed forms as things to time: warmed up, and stepped in a steady stream."""
+"""A case's workloads, made ready to time: warmed up, and stepped in a steady stream."""
 
 import contextlib
 import sys
@@ -15,9 +15,8 @@ from ampsuite.case.run import DTYPES, NOTHING_TRACKED, SetupError
 from ampsuite.common.paths import case_files, case_id
 from ampsuite.compat.memory import peak_bytes, release_memory
 from ampsuite.compat.shim import needs_shim
-from ampsuite.runner.faults import is_out_of_memory
 from ampsuite.runner.loading import in_its_project, load
-from ampsuite.runner.observe import prepared
+from ampsuite.runner.observe import is_out_of_memory, prepared
 
 _SETTLED_AFTER = 3  # applied steps in a row
 _MAX_WARM_UP = 60
@@ -29,7 +28,7 @@ class Unmeasurable(Exception):
 
 
 class Trainer:
-    """Steps a form without reading anything back from the device until it is asked to."""
+    """Steps a workload without reading anything back from the device until it is asked to."""
 
     def __init__(self, run: Run, steps: Steps, size: str) -> None:
         self._run, self._steps, self.size = run, steps, size
@@ -71,6 +70,7 @@ class Trainer:
         return [t.as_strided([min(t.numel(), _WATCHED_ELEMENTS)], [1]) for t in self._trained()]
 
     def warm_up(self) -> None:
+        """Steps until the loss scale has settled, since a skipped step is cheaper."""
         # From the first step, so that the model and the optimizer's state count too.
         self.peak_memory_bytes = peak_bytes(self._run.device, lambda: self.advance(2))
         in_a_row = 1 - self.skipped()
@@ -86,6 +86,8 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Timeable:
+    """A workload, with the case file that declares it."""
+
     path: Path
     spec: case.Workload
 
@@ -95,6 +97,7 @@ class Timeable:
 
     @contextlib.contextmanager
     def start(self, device: str, precision: str) -> Iterator[Trainer]:
+        """A warmed-up trainer, at the largest halving of the batch that fits in memory."""
         size, batch = self.spec.full if device == "cuda" else self.spec.tiny
         while batch:
             run = Run(device, DTYPES[precision], precision == "fp16", self.spec.variant)

@@ -9,7 +9,7 @@ import torch
 import ampsuite
 from ampsuite.case import CORRECT, Control, Run, Scenario
 from ampsuite.diagnose.doctor import launch, process
-from ampsuite.runner.execute import new_run, observe_form, why_unsupported
+from ampsuite.runner.execute import new_run, observe_role, why_unsupported
 from ampsuite.runner.loading import all_trials
 
 # The cases whose cause the doctor must name. A new case need not be one of them.
@@ -58,7 +58,7 @@ def without_the_runners_own_look_at_the_weights(monkeypatch):
 
 def diagnose(trial, form):
     with ampsuite.watch(quiet=True) as diagnosis:
-        observe_form(trial, form, "cpu")
+        observe_role(trial, form, "cpu")
     return diagnosis
 
 
@@ -66,7 +66,7 @@ def as_rank(trial, form, folder, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     reporter = process.Reporter(folder, None)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
-    observe_form(trial, form, "cpu")
+    observe_role(trial, form, "cpu")
     reporter.finish()
 
 

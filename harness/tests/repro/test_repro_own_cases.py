@@ -8,7 +8,7 @@ import types
 import pytest
 
 from ampsuite.compat.state import isolated
-from ampsuite.runner.execute import observe_form
+from ampsuite.runner.execute import observe_role
 from ampsuite.runner.loading import trials
 from ampsuite.runner.scripts.build import scripts
 
@@ -71,7 +71,7 @@ def printed_by(capsys, monkeypatch):
 def test_its_script_has_the_forms_losses(name, tmp_path, printed_by):
     top, body = FACTORS[name]
     trial = only_trial(tmp_path, WITH_A_FACTOR.format(top=top, body=textwrap.indent(body, "    ")))
-    text, trace = scripts(trial).fixed, observe_form(trial, "fixed", "cpu")
+    text, trace = scripts(trial).fixed, observe_role(trial, "fixed", "cpu")
     assert "# Expected: it trains." in text
     assert len(trace.losses) == 4
     assert re.findall(r"loss ([^\s,]+)", printed_by(text)) == [f"{x:.4g}" for x in trace.losses]

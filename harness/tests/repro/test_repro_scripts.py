@@ -20,7 +20,7 @@ from packaging.version import Version
 
 from ampsuite.case import CORRECT, Invariant, Raises, Scenario, symptoms
 from ampsuite.compat.state import forget_compiled_code, isolated
-from ampsuite.runner.execute import new_run, observe_form, why_unsupported
+from ampsuite.runner.execute import new_run, observe_role, why_unsupported
 from ampsuite.runner.loading import all_trials
 from ampsuite.runner.scripts.build import scripts
 from ampsuite.runner.scripts.header import spans
@@ -126,7 +126,7 @@ def test_a_script_fails_as_recorded_and_its_fix_trains(trial, run_script):
             else:
                 assert first[-1] != second[-1]
         elif form == "broken" and expected is not CORRECT:
-            assert_it_shows(observe_form(trial, form, "cpu", profile), expected, output)
+            assert_it_shows(observe_role(trial, form, "cpu", profile), expected, output)
         else:
             assert_it_trains(output)
 

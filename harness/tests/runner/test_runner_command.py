@@ -30,7 +30,7 @@ def test_whatever_a_form_does_it_costs_that_scenario_alone(project):
         def garbles(run): run.facts[1] = 2; raise ValueError(chr(0xD800))
         def takes_more(run, extra): holds(run)
         CASE = case(
-            Invariant("card", loses_its_gpu), Invariant("after", after),
+            Invariant("gpu", loses_its_gpu), Invariant("after", after),
             Invariant("before", holds), Invariant("segfault", segfaults), Invariant("hang", hangs),
             Invariant("exit", lambda run: sys.exit(0)), Invariant("interrupt", interrupts),
             Invariant("skip", lambda run: pytest.skip("not today")), Invariant("garbled", garbles),
@@ -42,12 +42,12 @@ def test_whatever_a_form_does_it_costs_that_scenario_alone(project):
     assert status == 1
     assert project.verdicts() == {
         **{f"rough[{name}]": "absent" for name in ("before", "after", "partial")},
-        **{f"rough[{name}]": "error" for name in ("segfault", "hang", "card", "exit", "interrupt")},
+        **{f"rough[{name}]": "error" for name in ("segfault", "hang", "gpu", "exit", "interrupt")},
         "rough[skip]": "unsupported",
         "rough[garbled]": "regressed",
     }
     assert "--case 'rough[segfault]'" in output
-    assert "device-side assert" in project.results()["rough[card]"]["message"]
+    assert "device-side assert" in project.results()["rough[gpu]"]["message"]
     assert len(set((project.folder / "pids").read_text().split())) == 2
 
 
@@ -199,7 +199,7 @@ def test_a_workload_that_ends_the_timing_process_costs_only_itself(project):
     )
     project.add("untimed", "CASE = case(Invariant('s', holds))")
     status, output = project.run("cases", "-n0", "--no-report", "--device=cpu")
-    assert (status, "for want of a Workload: untimed" in output) == (1, True)
+    assert (status, "as it has no Workload: untimed" in output) == (1, True)
     assert project.verdicts()["timed[throughput-fp16]"] == "error"
     assert [each["precision"] for each in project.records()[0]["throughput"]] == ["fp32", "bf16"]
 
@@ -222,7 +222,7 @@ def test_an_unknown_case_is_named_with_its_neighbour(project):
 @pytest.mark.parametrize(
     ("arguments", "told"),
     [
-        (["--device=cuda"], "finds no CUDA card"),
+        (["--device=cuda"], "finds no CUDA GPU"),
         (["--gpu=k81"], "unknown GPU profile"),
         (["--gpu=k80", "--device=cuda"], "does not go with"),
         (["--sweep=eagre"], "no mode 'eagre'"),
@@ -276,8 +276,8 @@ FAKE_GPUS = """
     import os, sys, types
     if "ampsuite" in " ".join(sys.orig_argv) or "pytest" in " ".join(sys.orig_argv):
         import torch
-        CARDS = {"4": ("Old A", 2, 0), "6": ("Old B", 2, 1)}
-        def visible(): return [CARDS[n] for n in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+        GPUS = {"4": ("Old A", 2, 0), "6": ("Old B", 2, 1)}
+        def visible(): return [GPUS[n] for n in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
         def properties(index):
             name, major, minor = visible()[index]
             return types.SimpleNamespace(name=name, major=major, minor=minor, total_memory=2**33)
@@ -291,7 +291,7 @@ FAKE_GPUS = """
 """
 
 
-def test_each_type_of_card_gets_a_record_and_missing_kernels_one_error(project):
+def test_each_type_of_gpu_gets_a_record_and_missing_kernels_one_error(project):
     project.install("sitecustomize.py", FAKE_GPUS)
     project.variables["CUDA_VISIBLE_DEVICES"] = "4,6"
     project.add("any", "CASE = case(Invariant('s', holds))")

@@ -10,12 +10,12 @@ import pytest
 from ampsuite.common.gpus import PROFILES, cpu_precisions, holds_kernels, native_precisions
 from ampsuite.errors import UserError
 from ampsuite.runner import gpu_probe, machine, plugin
-from ampsuite.runner.launch import run_cases
+from ampsuite.runner.entry import run_cases
 from ampsuite.runner.machine import FoundGpu, GpuSurvey, Placement
 from ampsuite.runner.workers import Workers
 
 
-def cards(count, free_mb):
+def gpus(count, free_mb):
     return [FoundGpu(f"GPU-{index}", "A100", free_mb) for index in range(count)]
 
 
@@ -26,19 +26,19 @@ def cards(count, free_mb):
         ([], 64, 256_000, 8),
         ([], 16, 5_000, 2),
         ([], 4, 100, 1),
-        (cards(1, 80_000), 64, 256_000, 4),
-        (cards(1, 5_000), 64, 256_000, 2),
-        (cards(2, 1_000), 64, 256_000, 2),
-        (cards(16, 80_000), 64, 256_000, 16),
-        (cards(8, 80_000), 4, 256_000, 4),
+        (gpus(1, 80_000), 64, 256_000, 4),
+        (gpus(1, 5_000), 64, 256_000, 2),
+        (gpus(2, 1_000), 64, 256_000, 2),
+        (gpus(16, 80_000), 64, 256_000, 16),
+        (gpus(8, 80_000), 4, 256_000, 4),
     ],
 )
-def test_workers_fit_the_cores_the_cards_and_the_memory(found, cores, host_mb, workers):
+def test_workers_fit_the_cores_the_gpus_and_the_memory(found, cores, host_mb, workers):
     assert Placement("cuda" if found else "cpu", found).workers(cores, host_mb) == workers
 
 
-def test_each_worker_is_pinned_to_one_card_in_turn():
-    placement = Placement("cuda", cards(2, 80_000))
+def test_each_worker_is_pinned_to_one_gpu_in_turn():
+    placement = Placement("cuda", gpus(2, 80_000))
     pinned = [placement.variables(worker)["CUDA_VISIBLE_DEVICES"] for worker in range(4)]
     assert pinned == ["GPU-0", "GPU-1", "GPU-0", "GPU-1"]
     assert placement.variables(3)[machine.ALL_GPUS] == "GPU-0,GPU-1"
@@ -55,7 +55,7 @@ def host(monkeypatch):
     return host
 
 
-def test_cuda_is_used_where_there_is_a_card_and_types_are_kept_apart(host):
+def test_cuda_is_used_where_there_is_a_gpu_and_types_are_kept_apart(host):
     found = [FoundGpu("0", "T4", 1), FoundGpu("1", "L4", 1), FoundGpu("2", "T4", 1)]
     host(GpuSurvey(True, found), compute_mode=["Default"] * 3)
     assert machine.place("auto") == Placement("cuda", found[::2], [[found[1]]])
@@ -74,7 +74,7 @@ BUSY = FoundGpu("1", "A100", 1, "CUDA-capable device(s) is/are busy or unavailab
         (GpuSurvey(True, [FoundGpu("0", "T4", 1), BUSY]), "busy"),
     ],
 )
-def test_a_card_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, reason):
+def test_a_gpu_that_torch_cannot_use_is_refused_with_the_way_out(host, survey, reason):
     host(survey, name=["A100"])
     with pytest.raises(UserError, match=f"A100.*{reason}.*--device cpu"):
         machine.place("auto")
@@ -98,25 +98,25 @@ def test_only_an_old_driver_is_recorded_as_unsupported(
         assert (record["environment"]["runner"], "535.54" in result["message"]) == ("old", True)
 
 
-def test_a_busy_card_among_its_like_is_left_out_by_name(host):
-    host(GpuSurvey(True, [*cards(1, 1), BUSY]))
+def test_a_busy_gpu_among_its_like_is_left_out_by_name(host):
+    host(GpuSurvey(True, [*gpus(1, 1), BUSY]))
     placement = machine.place("auto")
-    assert (placement.cards, "card 1 was left out" in placement.remarks[0]) == (cards(1, 1), True)
+    assert (placement.gpus, "GPU 1 was left out" in placement.remarks[0]) == (gpus(1, 1), True)
 
 
 def test_the_cpu_is_used_with_a_reason(host, monkeypatch):
     host(GpuSurvey(False, [], "torch is a build without CUDA"), name=["A100"])
     assert machine.place("auto").remarks == ["on the CPU, since torch is a build without CUDA"]
-    host(GpuSurvey(True, [], "it sees no card"), name=["A100"])
+    host(GpuSurvey(True, [], "it sees no GPU"), name=["A100"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     placement = machine.place("auto")
-    assert (placement.device, "hides the cards" in placement.remarks[0]) == ("cpu", True)
+    assert (placement.device, "hides the GPUs" in placement.remarks[0]) == ("cpu", True)
 
 
 @pytest.fixture
 def amd_host(monkeypatch, tmp_path):
     def amd_host(gpus):
-        answer = {"cuda_build": True, "cards": gpus, "complaint": "No HIP GPUs", "rocm": True}
+        answer = {"cuda_build": True, "gpus": gpus, "complaint": "No HIP GPUs", "rocm": True}
         probe = Mock(status=0, output=json.dumps(answer))
         monkeypatch.setattr(os, "environ", {"PATH": ""})
         monkeypatch.setattr(machine, "_AMD_DRIVER", tmp_path)
@@ -156,8 +156,8 @@ def test_the_probe_gives_torchs_own_reason(monkeypatch):
     assert "too old" in gpu_probe.survey()["complaint"]
 
 
-def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
-    host(GpuSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+def test_a_gpu_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
+    host(GpuSurvey(True, gpus(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     placement = machine.place("auto")
     assert placement.workers(64, 256_000) == 2
 
@@ -173,7 +173,7 @@ def test_a_card_in_exclusive_mode_never_gets_two_workers(host, tmp_path):
 
 @pytest.mark.parametrize(("given", "started"), [(None, 1), (0, 1), (8, 2)])
 def test_nor_can_the_command_line_crowd_it(host, given, started):
-    host(GpuSurvey(True, cards(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
+    host(GpuSurvey(True, gpus(2, 80_000)), compute_mode=["Exclusive_Process"] * 2)
     config = pytest.Config.fromdictargs({}, ["--noconftest", "-p", plugin.__name__])
     config.option.numprocesses = given
     next(plugin.pytest_cmdline_main(config))
@@ -201,11 +201,11 @@ def test_a_processor_that_only_converts_fp16_does_not_have_it():
         ("compute_120 gfx90a", "h100", False),
     ],
 )
-def test_which_binaries_a_card_runs(flags, profile, runs):
+def test_which_binaries_a_gpu_runs(flags, profile, runs):
     assert holds_kernels(flags.split(), PROFILES[profile].capability) == runs
 
 
 def test_native_precisions():
-    native = {name: native_precisions(card.capability) for name, card in PROFILES.items()}
+    native = {name: native_precisions(gpu.capability) for name, gpu in PROFILES.items()}
     assert [name for name in native if "fp16" not in native[name]] == ["k80"]
     assert [name for name in native if "bf16" in native[name]] == ["a100", "l4", "h100", "b200"]

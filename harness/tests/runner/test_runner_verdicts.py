@@ -139,11 +139,11 @@ def test_a_newer_release_inherits_the_newest_expectation(judge):
     assert judge(f"scenario(stale, trains, {expect})").verdict == "reproduced"
 
 
-def test_an_expectation_that_needs_a_card_is_unverified(judge):
+def test_an_expectation_that_needs_a_gpu_is_unverified(judge):
     assert judge("scenario(stale, trains, RAISES, needs=[needs.cuda])").unverified
 
 
-def test_so_is_one_that_differs_on_a_card(judge):
+def test_so_is_one_that_differs_on_a_gpu(judge):
     assert judge("scenario(stale, trains, RAISES, on_cuda=CORRECT)").unverified
 
 

@@ -44,7 +44,7 @@ def test_each_skipped_step_is_counted_once(project):
         assert (trainer.skipped(), trainer.skipped()) == (2, 0)
 
 
-def test_a_stream_of_steps_reads_nothing_back_and_waits_for_the_card_once(monkeypatch):
+def test_a_stream_of_steps_reads_nothing_back_and_waits_for_the_gpu_once(monkeypatch):
     weight = torch.ones(1000, device="meta")  # reading one back raises
     monkeypatch.setattr("torch.cuda.synchronize", waited := Mock())
     Trainer(Run("cuda", tracked=[weight]), iter([weight] * 20), "").advance(20)
@@ -67,7 +67,7 @@ def test_no_workload_escapes_the_next_test():
 
 
 @pytest.mark.parametrize("name", FULL_SIZES)
-def test_at_full_size_a_workload_is_what_it_is_called_and_loads_a_card(name, monkeypatch):
+def test_at_full_size_a_workload_is_what_it_is_called_and_loads_a_gpu(name, monkeypatch):
     spec, shapes = workloads()[name].spec, set()
     run = Run("meta", torch.float32, False, spec.variant, full_size=True, batch_size=spec.full[1])
     monkeypatch.setattr(Run, "weights", lambda run: None)
@@ -95,7 +95,7 @@ def test_at_full_size_a_workload_is_what_it_is_called_and_loads_a_card(name, mon
 
 
 @pytest.mark.parametrize(("capability", "tf32"), [((7, 5), False), ((8, 0), True)])
-def test_tf32_is_recorded_where_the_card_has_it(monkeypatch, capability, tf32):
+def test_tf32_is_recorded_where_the_gpu_has_it(monkeypatch, capability, tf32):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: capability)
     default = kernel_switches()
     assert (default["tf32_convolution"], default["tf32_matmul"]) == (tf32, False)

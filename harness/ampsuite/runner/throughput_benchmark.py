@@ -1,29 +1,70 @@
-"""The pytest-benchmark module that `throughput` runs in a process of its own."""
+"""The pytest-benchmark module that `throughput.py` runs in a process of its own."""
 
+import itertools
 import json
 import math
 import os
 import statistics
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 
 from ampsuite.case.run import DTYPES
+from ampsuite.common.paired_timing import seconds_queued
 from ampsuite.compat.cuda import kernel_switches
-from ampsuite.runner.faults import describe_failure, lost_the_gpu
+from ampsuite.runner.observe import describe_failure, lost_the_gpu
 from ampsuite.runner.throughput import FINISHED, REQUEST, read_log
 from ampsuite.runner.workloads import Trainer, Unmeasurable, workloads
-from ampsuite.runner.yardstick import Yardstick
 
+_VALUES = np.linspace(0, 1, 30_000, dtype=np.float32)
 _SECONDS_EACH = {"cpu": 0.25, "cuda": 4.0}
 _ROUNDS = range(5, 41)
 # A GPU idles at the start of each round, which a round of this length makes negligible.
 _ROUND_SECONDS = {"cpu": 0.0, "cuda": 0.5}
-
 _request = json.loads(os.environ[REQUEST])
 _workloads = workloads(map(Path, _request["files"]))
+
+
+class CpuCalibration:
+    """The speed of the processor itself while a workload was timed, which is not torch's doing.
+
+    On a shared machine a step waits for a core, and runs slower while a neighbour uses the same
+    one. The scheduler accounts for the first. A fixed sum, timed between rounds, shows the second.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._waits: list[float] = []
+        self._paces: list[float] = []
+
+    def before_round(self) -> None:
+        np.exp(_VALUES)  # into the cache
+        start = time.thread_time()
+        for _ in range(20):
+            np.exp(_VALUES)
+        self._paces.append(time.thread_time() - start)
+
+    def round(self) -> None:
+        before = seconds_queued()
+        self._work()
+        self._waits.append(seconds_queued() - before)
+
+    def seconds(self, rounds: Sequence[float]) -> float:
+        """What the fixed sum would have taken in the median round; 0 where no clock can tell."""
+        self.before_round()
+        if not all(self._paces):
+            return 0.0
+        paces = map(statistics.fmean, itertools.pairwise(self._paces))
+        sums = [
+            (took - wait) / pace
+            for took, wait, pace in zip(rounds, self._waits, paces, strict=True)
+        ]
+        return float(f"{statistics.median(rounds) / statistics.median(sums):.4g}")
 
 
 def _log(**entry: Any) -> None:
@@ -36,8 +77,8 @@ def _time(benchmark: Any, trainer: Trainer, device: str) -> dict[str, Any]:
     steps = max(1, math.ceil(_ROUND_SECONDS[device] / trainer.step_seconds))
     affordable = int(_SECONDS_EACH[device] / (steps * trainer.step_seconds))
     rounds = min(max(affordable, _ROUNDS[0]), _ROUNDS[-1])
-    yardstick = Yardstick(lambda: trainer.advance(steps))
-    benchmark.pedantic(yardstick.round, setup=yardstick.before_round, rounds=rounds)
+    calibration = CpuCalibration(lambda: trainer.advance(steps))
+    benchmark.pedantic(calibration.round, setup=calibration.before_round, rounds=rounds)
     if skipped := trainer.skipped():
         raise Unmeasurable(f"{skipped} of {rounds * steps} steps were skipped")
     if not trainer.is_finite():
@@ -54,7 +95,7 @@ def _time(benchmark: Any, trainer: Trainer, device: str) -> dict[str, Any]:
         "peak_memory_bytes": trainer.peak_memory_bytes,
         "steps_applied": rounds * steps,
         "switches": kernel_switches() if device == "cuda" else {},
-        "yardstick": yardstick.seconds(benchmark.stats.stats.data) if device == "cpu" else 0.0,
+        "yardstick": calibration.seconds(benchmark.stats.stats.data) if device == "cpu" else 0.0,
     }
 
 

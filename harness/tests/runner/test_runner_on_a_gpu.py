@@ -30,10 +30,10 @@ def as_if_on_a_gpu(trial, used_it=True):
     ("lost", "told"),
     [("torch.amp.GradScaler", "scaler's state differs"), ("torch.optim.SGD", "weights differ")],
 )
-def test_a_resume_that_loses_state_is_red_on_a_card_too(monkeypatch, lost, told):
+def test_a_resume_that_loses_state_is_red_on_a_gpu_too(monkeypatch, lost, told):
     monkeypatch.setattr(f"{lost}.load_state_dict", lambda *_: None)
     made = as_if_on_a_gpu(TRIALS["resume-from-checkpoint[correct-resume-sgd]"])
-    made.traces["fixed"].losses = made.traces["twin"].losses  # which would give it away sooner
+    made.traces["fixed"].losses = made.traces["reference"].losses  # which would give it away sooner
     result = made.result()
     assert (result.verdict, told in result.message) == ("regressed", True), result.message
 
@@ -54,7 +54,7 @@ def test_what_concerns_the_cpu_runs_there():
     assert (result.verdict, result.evidence) == ("absent", "cpu")
 
 
-def test_so_do_ranks_where_a_card_admits_one_process(monkeypatch):
+def test_so_do_ranks_where_a_gpu_admits_one_process(monkeypatch):
     trial = TRIALS["ddp-ranks-agree[two-ranks]"]
     assert execute.device_for(trial, "cuda") == "cuda"
     placement = machine.Placement("cuda", [machine.FoundGpu("0", "T4", 1)], exclusive=True)
@@ -71,7 +71,7 @@ def test_so_do_ranks_where_a_card_admits_one_process(monkeypatch):
         ("symptoms.NO_WEIGHT_MOVES", True, "gpu", True),
     ],
 )
-def test_only_a_card_that_was_used_and_agreed_verifies(
+def test_only_a_gpu_that_was_used_and_agreed_verifies(
     project, expected, used_it, evidence, unverified
 ):
     scenario = f"Scenario('s', trains, trains, cause='c', expect=CORRECT, on_cuda={expected})"
@@ -128,7 +128,7 @@ def sends_bf16_to_the_scaler(trial, monkeypatch):
         dtypes.update(gradient.dtype for gradient in gradients)
         return kernel(gradients, *others)
 
-    form, run = execute.form_of(trial, "fixed", "cpu")
+    form, run = execute.function_and_run(trial, "fixed", "cpu")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "_amp_foreach_non_finite_check_and_unscale_", watched)
         patch.setattr("torch.cuda.get_device_capability", lambda: PROFILES["h100"].capability)
@@ -136,7 +136,7 @@ def sends_bf16_to_the_scaler(trial, monkeypatch):
     return torch.bfloat16 in dtypes
 
 
-def test_no_sound_form_sends_bf16_gradients_through_the_scaler_on_a_card(monkeypatch):
+def test_no_sound_form_sends_bf16_gradients_through_the_scaler_on_a_gpu(monkeypatch):
     """CUDA's kernel refuses them, and the CPU's does not."""
     suspects = [
         trial
