@@ -47,7 +47,7 @@ def without_a_gpu(run: Run) -> None:
 
 
 def no_gpu(run: Run) -> str | None:
-    return "concerns a machine without a card" if torch.cuda.is_available() else None
+    return "concerns a machine without a GPU" if torch.cuda.is_available() else None
 
 
 CASE = Case(

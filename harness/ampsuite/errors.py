@@ -10,4 +10,4 @@ class UserError(Exception):
 
 class NotEmulatedError(RuntimeError):
     def __str__(self) -> str:
-        return f"{self.args[0]} cannot be emulated: it needs a real card"
+        return f"{self.args[0]} cannot be emulated: it needs a real GPU"

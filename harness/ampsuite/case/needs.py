@@ -16,7 +16,7 @@ from ampsuite.compat.shim import needs_shim
 
 
 def cuda(run: Run) -> str | None:
-    return None if run.device == "cuda" else "needs a CUDA card"
+    return None if run.device == "cuda" else "needs a CUDA GPU"
 
 
 def cpu(run: Run) -> str | None:
@@ -80,12 +80,12 @@ def cuda_policy(run: Run) -> str | None:
     """A GPU, or fake CUDA tensors."""
     if run.device == "cuda" or (at_least("2.4") and torch.version.cuda):
         return None
-    return "needs a card, or the fake CUDA tensors of a CUDA build of torch 2.4 or later"
+    return "needs a GPU, or the fake CUDA tensors of a CUDA build of torch 2.4 or later"
 
 
 def compiler(run: Run) -> str | None:
     if _is_older_than((7, 0), run):
-        return "inductor needs a card of capability 7.0"
+        return "inductor needs a GPU of capability 7.0"
     found = any(map(shutil.which, ("g++", "clang++", "cl")))
     return None if found else "inductor needs a C++ compiler"
 

@@ -18,7 +18,7 @@ Steps = Iterator[torch.Tensor]
 Tracked = TypeVar("Tracked")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FIRST_SCALE = 1024.0
-NOTHING_TRACKED = "the form trains nothing that it passed to run.track()"
+NOTHING_TRACKED = "the case function trains nothing that it passed to run.track()"
 
 
 class SetupError(Exception):

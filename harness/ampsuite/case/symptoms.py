@@ -75,7 +75,7 @@ def mixed_dtypes(function: str) -> Raises:
 
 def loss_worse_by(factor: float) -> Symptom:
     return Symptom(
-        f"nothing raises, and the loss ends over {factor:g} times the fixed form's",
+        f"nothing raises, and the loss ends over {factor:g} times the fixed version's",
         lambda broken, fixed: broken.finite and broken.final_loss > factor * fixed.final_loss,
     )
 

@@ -7,12 +7,12 @@ from ampsuite.common.gpus import holds_kernels, native_precisions
 from ampsuite.compat.cuda import arch_flags, has_native_bf16, startup_complaint
 
 NOT_NATIVE = symptoms.noted(
-    "the chosen precision is not native on this card",
-    "native_on_this_card",
+    "the chosen precision is not native on this GPU",
+    "native_on_this_gpu",
     lambda native: not native,
 )
 NO_KERNELS = symptoms.noted(
-    "torch's own start-up check refuses the card",
+    "torch's own start-up check refuses the GPU",
     "warning_at_start_up",
     lambda text: text != "none",
 )
@@ -24,7 +24,7 @@ def note_precision(run: Run, precision: str) -> None:
         native = has_native_bf16()
     else:
         native = precision in native_precisions(torch.cuda.get_device_capability())
-    run.note(precision=precision, native_on_this_card=native)
+    run.note(precision=precision, native_on_this_gpu=native)
     if precision == "fp32":
         run.drop_amp()
 

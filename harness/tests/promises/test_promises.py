@@ -7,6 +7,7 @@ import pytest
 from public_surface import surface
 
 from ampsuite.results.records.read import read_record
+from ampsuite.results.records.upgrade import REWORDED
 from ampsuite.results.records.write import write_record
 from ampsuite.results.site.build import build_report
 from ampsuite.runner.execute import execute
@@ -67,8 +68,14 @@ def test_a_case_file_written_from_a_releases_manual_still_runs():
 
 @pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
 def test_a_released_record_opens_whole(path, tmp_path):
-    stored = json.loads(path.read_bytes())
+    text = path.read_text(encoding="utf-8")
+    for then, now in REWORDED.items():
+        text = text.replace(then, now)
+    stored = json.loads(text)
     again = json.loads(write_record(read_record(path), tmp_path).read_bytes())
+    for result, original in zip(again["results"], stored["results"], strict=True):
+        for filled_in in {"raised", "symptom"} - original.keys():
+            result.pop(filled_in, None)
     assert again == stored | {"ampsuite": again["ampsuite"]}
 
 

@@ -177,3 +177,15 @@ def test_source_that_is_asked_for_is_packed_without_credentials(tmp_path, monkey
 def test_a_built_in_case_is_written_as_it_is(tmp_path):
     case = dataclasses.replace(CASE, folder="")
     assert written(tmp_path, case=case).cases["mine"] == case
+
+
+def test_published_code_keeps_its_paths_and_its_variables(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text("[tool.ampsuite]\npublish-source = true")
+    monkeypatch.setenv("AMPSUITE_PROJECT", str(tmp_path))
+    monkeypatch.setenv("HOME", "/home/ann")
+    monkeypatch.setattr("getpass.getuser", lambda: "ann")
+    kept = 'ann = torch.load("/data/v2/model.pt") / 2\nopen(f"{folder}/store/x")\n'
+    source = kept + 'open("/home/ann/w/x.pt")  # ask ann\n'
+    case = dataclasses.replace(CASE, scripts=pack_scripts({"mine[a]": ScriptPair(None, source)}))
+    published = scripts_of(written(tmp_path, case=case).cases["mine"])["mine[a]"].fixed
+    assert published == kept + 'open("<home>/w/x.pt")  # ask <user>\n'

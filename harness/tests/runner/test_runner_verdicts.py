@@ -81,7 +81,7 @@ def judge(project):
         ("scenario(trains, trains, CORRECT)", "absent", "32 of 32"),
         ("Control('s', trains)", "absent", "trains"),
         ("Invariant('s', holds)", "absent", "1 checks held"),
-        ("Control('s', trains, needs=[needs.cuda])", "unsupported", "CUDA card"),
+        ("Control('s', trains, needs=[needs.cuda])", "unsupported", "CUDA GPU"),
         ("Control('s', trains, needs=[needs.Library('nowhere')])", "unsupported", "not installed"),
         ("Control('s', trains, card=ANY_CARD)", "unsupported", "--gpu"),
         ("scenario(trains, trains, RAISES)", "vanished", "the broken form trains"),

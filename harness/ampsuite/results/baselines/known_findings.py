@@ -18,7 +18,7 @@ from ampsuite.common.releases import release_order
 from ampsuite.common.settings import load_settings, project_folder
 from ampsuite.errors import UserError
 from ampsuite.results.records.decode import decode
-from ampsuite.results.records.schema import Sweep, SweepFinding
+from ampsuite.results.records.schema import Sweep, SweepFinding, refuses
 
 FOLDER = Path(__file__).parent / "known"
 _TRIAGE = "triage.json"
@@ -284,7 +284,7 @@ class ExpectedFindings:
             for release in nearest
             for baseline in _having(self._all, mode, release)
             for subject, fact in baseline.facts_on(release).items()
-            if "fp32 gives refused" in fact
+            if refuses(fact, "fp32")
         }
 
     def _due(self, mode: str, release: str) -> set[str]:

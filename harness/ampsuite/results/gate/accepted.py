@@ -15,6 +15,7 @@ from ampsuite.results.history.timeline import hardware_of
 from ampsuite.results.records.decode import ShapeError, decode
 from ampsuite.results.records.read import read_json
 from ampsuite.results.records.schema import Environment
+from ampsuite.results.records.upgrade import upgrade_text
 
 VERSION = 1
 _SAME_SLOWDOWN = 1.2  # timing the same pair again can move a ratio by this much
@@ -39,8 +40,14 @@ class Accepted:
         )
 
     def covers(self, change: Change, environment: Environment | None) -> bool:
-        same = (self.id, self.kind, self.failure) == (change.id, _kind(change), change.failure)
-        return same and self.applies_to(environment) and not self._is_outgrown(change)
+        """Whether this entry accepts the change, which was seen in that environment."""
+        return (
+            (self.id, self.kind) == (change.id, _kind(change))
+            # The entry was reworded as it was read. A team's result from this very run was not.
+            and self.failure in (change.failure, upgrade_text(change.failure))
+            and self.applies_to(environment)
+            and not self._is_outgrown(change)
+        )
 
     def _is_outgrown(self, change: Change) -> bool:
         if not (self.size and change.size):
@@ -151,4 +158,4 @@ def _entry(given: object) -> Accepted:
         raise ShapeError(f"{entry.id} has no reason")
     if not entry.id:
         raise ShapeError("it names no result; a column that did not report cannot be accepted")
-    return entry
+    return replace(entry, failure=upgrade_text(entry.failure))

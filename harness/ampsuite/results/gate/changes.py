@@ -23,6 +23,7 @@ from ampsuite.results.history.timeline import StoredRun
 from ampsuite.results.records.schema import (
     ENVIRONMENT,
     OK_VERDICTS,
+    REFERENCE_DOES_NOT_LEARN,
     Environment,
     Record,
     Result,
@@ -277,8 +278,9 @@ def _change(old: Result | None, new: Result, run: Record) -> Change:
 
 
 def _was_never_judged(result: Result) -> bool:
-    """It crashed, or had nothing to be held to, so it says nothing about mixed precision."""
-    return result.verdict in ("error", "fix-broken") or "does not learn" in failure_of(result)
+    """It crashed, or had nothing to be compared with, so it says nothing about mixed precision."""
+    lacks_reference = result.symptom == REFERENCE_DOES_NOT_LEARN and not result.raised
+    return result.verdict in ("error", "fix-broken") or lacks_reference
 
 
 def _kind(old: Verdict | None, new: Verdict) -> Kind:

@@ -13,7 +13,6 @@ from ampsuite.results.gate.decision import Gate, Group
 from ampsuite.results.gate.speed import SpeedFlag
 from ampsuite.results.history.problems import is_profile, started
 from ampsuite.results.history.timeline import StoredRun, hardware_of
-from ampsuite.results.records.credentials import without_credentials
 
 # GitHub drops a job summary that is over 1 MB.
 _MARKDOWN_ROWS = 40
@@ -159,8 +158,6 @@ def as_json(gate: Gate) -> str:
         {
             "column": column.name,
             **dataclasses.asdict(change),
-            "detail": without_credentials(change.detail),  # an older record may hold one
-            "failure": without_credentials(change.failure),
             "finding": change.finding,
             "group": gate.group(change),
             "fails": gate.fails(change),

@@ -29,15 +29,11 @@ def stable_wording(text: str) -> str:
 
 
 def failure_of(result: Result) -> str:
-    """How a result fails, in words that stay the same from run to run.
-
-    Older records have neither `raised` nor `symptom`. Their message gives the same words.
-    """
+    """The signature of a result: its exception, its symptom, or else its message."""
     if raised := result.raised:
         text = " ".join(raised.text.split())[:400] or "(no text)"
         return stable_wording(f"{raised.type}: {text} [in {raised.function}()]")
-    as_expected = result.expected and result.message.startswith(result.expected)
-    return stable_wording(result.symptom or (result.expected if as_expected else result.message))
+    return stable_wording(result.symptom or result.message)
 
 
 def size_of(result: Result) -> tuple[float, ...]:

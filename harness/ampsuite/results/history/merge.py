@@ -1,6 +1,5 @@
 """The one place where records are merged. `compare`, the nightly and the report all read it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -23,8 +22,6 @@ from ampsuite.results.records.read import open_records
 from ampsuite.results.records.schema import Record
 
 SHIPPED_FOLDER = "recorded"
-# The nightly's name for a GPU job's artifact. It labels records that hold no label themselves.
-_JOB_FOLDER = re.compile(r"records-.+?-gpu-(.+)")
 # Shorter than a day, and longer than the hours between the starts of one night's jobs.
 _NIGHT = timedelta(hours=12)
 
@@ -52,11 +49,7 @@ class History:
     def read(self, path: Path, night: int = 0) -> None:
         """Adds a record, or a folder of them. A later night wins, whatever the records' dates."""
         for file, record, digest in open_records(path, self.complain):
-            folders = file.relative_to(path.parent).parts[:-1]
-            job = next(filter(None, map(_JOB_FOLDER.fullmatch, folders)), None)
-            if job and not record.environment.runner:
-                record = replace(record, environment=replace(record.environment, runner=job[1]))
-            shipped = SHIPPED_FOLDER in folders
+            shipped = SHIPPED_FOLDER in file.relative_to(path.parent).parts[:-1]
             identity = digest, record.environment.runner, shipped
             if identity not in self._seen:
                 self._seen.add(identity)

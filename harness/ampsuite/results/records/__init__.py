@@ -1,1 +1,6 @@
-"""The run record: the only thing that passes between running cases and reading results."""
+"""The record: the JSON file that one run in one environment writes.
+
+It is all that passes from running cases to reading results. `schema` defines it. `write` removes
+credentials, machine names and a team's source before it reaches the disk. `read` validates a file
+and passes it through `upgrade`, so the rest of ampsuite only ever sees today's records.
+"""

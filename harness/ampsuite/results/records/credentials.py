@@ -1,4 +1,9 @@
-"""Finds credentials in text, by their place in a URL, their format, their name or their value."""
+"""Finds and masks credentials in text.
+
+One is recognised by its place in a URL, by a well-known format, by the secret-like name that it is
+given to, or because its value is known. Machine learning uses "token" and "key" for other things,
+so many of the patterns here exist to leave torch's own messages alone.
+"""
 
 import functools
 import os
@@ -68,7 +73,7 @@ _OF_ANY_INDEX = re.compile(r"|simple|whl|nightly|cpu|cu\d+|torch(vision|audio)?|
 
 
 def without_credentials(text: str, secrets: Iterable[str] = (), *, is_code: bool = False) -> str:
-    """`secrets` are values to remove wherever they stand. Code stays valid code."""
+    """Masks credentials, and each of `secrets` wherever it occurs. Code stays valid code."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK).replace(quote(secret, safe=""), MASK)
         if len(secret) > _KNOWN_BY_ITS_START and ":" not in secret[:_KNOWN_BY_ITS_START]:
@@ -76,8 +81,13 @@ def without_credentials(text: str, secrets: Iterable[str] = (), *, is_code: bool
     text = _URL.sub(_without_random_segments, _USER.sub("", text))
     text = _QUOTED.sub(_without_value, _FORMATS.sub(MASK, _QUERY.sub(_without_parameters, text)))
     if is_code:  # where a value without quotes is a variable
-        return _STRING_OR_COMMENT.sub(lambda part: _UNQUOTED.sub(_without_value, part[0]), text)
+        return in_strings_and_comments(text, functools.partial(_UNQUOTED.sub, _without_value))
     return _UNQUOTED.sub(_without_value, text)
+
+
+def in_strings_and_comments(code: str, change: Callable[[str], str]) -> str:
+    """Applies `change` to each string literal and comment of Python code."""
+    return _STRING_OR_COMMENT.sub(lambda part: change(part[0]), code)
 
 
 def without_index_paths(text: str) -> str:
@@ -87,19 +97,21 @@ def without_index_paths(text: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def is_secret(name: str, value: str) -> bool:
-    return bool(re.search(f"{_NAME}$", name) and _telling([value]))
+    """Whether a variable or a note of this name and value looks like a credential."""
+    return bool(re.search(f"{_NAME}$", name) and _searchable([value]))
 
 
 def secrets_in_environment() -> frozenset[str]:
-    return _telling(value for name, value in os.environ.items() if is_secret(name, value))
+    return _searchable(value for name, value in os.environ.items() if is_secret(name, value))
 
 
 def secrets_in_code(source: str) -> frozenset[str]:
-    """The strings that it assigns to secret-like names."""
-    return _telling(each["value"] for each in _QUOTED.finditer(source))
+    """The strings that Python source assigns to secret-like names."""
+    return _searchable(each["value"] for each in _QUOTED.finditer(source))
 
 
-def _telling(values: Iterable[str]) -> frozenset[str]:
+def _searchable(values: Iterable[str]) -> frozenset[str]:
+    """The values that are distinctive enough to be masked wherever they occur."""
     long = (each.strip() for each in values if len(each.strip()) >= _SHORTEST_VALUE)
     return frozenset(each for each in long if each not in MASK and not _NO_SECRET.fullmatch(each))
 
@@ -132,4 +144,5 @@ def _without_random_segments(url: re.Match[str]) -> str:
 
 
 def _keeping(url: re.Match[str], is_plain: Callable[[str], object]) -> str:
+    """The URL with each segment of its path masked, unless `is_plain` accepts it."""
     return _with_value(url, "/".join(s if is_plain(s) else MASK for s in url["value"].split("/")))

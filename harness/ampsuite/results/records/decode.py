@@ -1,4 +1,8 @@
-"""Checks parsed JSON against a dataclass's annotations, and builds the dataclass."""
+"""Checks parsed JSON against a dataclass's annotations, and builds the dataclass.
+
+Records are also read in environments under test, where a validation library would be one more
+package to install beside each torch.
+"""
 
 import dataclasses
 import functools
@@ -57,6 +61,7 @@ def _choice(choices: tuple[str, ...], value: Any) -> Any:
 
 @functools.cache
 def _decoder(kind: Any) -> Decoder:
+    """Builds the function for one annotation, once, since a history has thousands of results."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Literal:
         return functools.partial(_choice, arguments)

@@ -1,4 +1,4 @@
-"""Finds and opens records, and names the cause when a file is not one."""
+"""Finds, validates and upgrades records. A file that is not one gives an error that says why."""
 
 import hashlib
 import json
@@ -10,15 +10,16 @@ from typing import Any
 from ampsuite.errors import UserError
 from ampsuite.results.records.decode import ShapeError, decode
 from ampsuite.results.records.schema import SCHEMA, Record
+from ampsuite.results.records.upgrade import upgrade, with_runner_label
 
 MAX_BYTES = 32 * 2**20
 
 
 def find_records(path: Path) -> list[Path]:
-    """The file itself, or every JSON file below a folder, hidden ones aside.
+    """The file itself, or every JSON file below a folder, except hidden ones.
 
-    Links are followed. What might hide a record, as a dangling link does, is listed too, so that
-    reading it fails.
+    Links are followed. A dangling link or an unreadable folder might hide a failing run, so it is
+    listed too, and reading it then fails.
     """
     if not os.path.lexists(path):
         raise UserError(f"{path}: no such file or folder")
@@ -60,7 +61,7 @@ def read_records(paths: Iterable[Path], complain: Callable[[str], None]) -> Iter
 def open_records(
     path: Path, complain: Callable[[str], None]
 ) -> Iterator[tuple[Path, Record, bytes]]:
-    """Each file, its record, and a digest that is the same however the record was saved."""
+    """Each file, its record, and a digest that does not depend on encoding or key order."""
     try:
         files = find_records(path)
     except UserError as error:
@@ -69,18 +70,20 @@ def open_records(
     for file in files:
         try:
             data = read_json(file)
-            yield file, _build(file, data), _digest(data)
+            folders = file.relative_to(path.parent).parts[:-1]
+            yield file, with_runner_label(_build(file, data), folders), _digest(data)
         except UserError as error:
             complain(str(error))
 
 
 def _digest(data: dict[str, Any]) -> bytes:
-    """Curves are most of the cost, and two runs never differ in them alone."""
+    """Leaves out the curves: they are most of the cost, and two runs never differ in them alone."""
     results = [result | {"curves": None} for result in data["results"]]
     return hashlib.sha256(json.dumps(data | {"results": results}, sort_keys=True).encode()).digest()
 
 
 def read_json(path: Path) -> Any:
+    """Parses UTF-8 or UTF-16, with or without a BOM. Any failure is a `UserError`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -109,6 +112,6 @@ def _build(path: Path, data: Any) -> Record:
             f"{path}: schema {schema} is newer than this ampsuite reads ({SCHEMA}); upgrade it"
         )
     try:
-        return decode(Record, data)
+        return upgrade(decode(Record, data))
     except ShapeError as error:
         raise UserError(f"{path}: not a valid ampsuite record ({error})") from None

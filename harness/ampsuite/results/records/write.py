@@ -1,6 +1,7 @@
-"""Writes a record that is fit to publish.
+"""Writes a record that is safe to publish.
 
-Every record passes through here, and loses credentials, names of this machine and a team's source.
+Every record passes through `write_record`, which removes credentials, this machine's host name,
+user name and folders, and a team's source code.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from ampsuite.common.settings import load_settings, project_folder
 from ampsuite.errors import UserError
 from ampsuite.results.records.credentials import (
     MASK,
+    in_strings_and_comments,
     is_secret,
     secrets_in_code,
     secrets_in_environment,
@@ -43,7 +45,7 @@ _FOLDERS = re.compile(
 )
 _FRAME = re.compile(r'File "(?P<file>[^"\0]{1,500}\.py)", line (?P<line>\d{1,9})(, in \S+)?')
 _QUOTED_LINES = 3  # on each side of the one that failed
-_START_OF_A_LINE = 12  # characters
+_START_OF_A_LINE = 12  # characters by which a quoted line is recognised
 _FREE_TEXT = {"message", "text", "notes", "facts", "expected", "symptom", "selection", "problems"}
 _CODE = {"script", "broken", "fixed", "scripts"}  # ampsuite's own, or left by `publishable_case`
 _SHORTEST_SECRET_IN_A_NAME = 12  # a password such as "scaler" must not change an id
@@ -59,7 +61,7 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
     for entry in (*data["results"], *data.get("comparison", {}).get("ratios", [])):
         entry.setdefault("message", "")
     built_in = {name: data["cases"][name] for name, text in cases.items() if not text.folder}
-    data = _Anonymiser.here().entries(data)
+    data = _Redactor.here().entries(data)
     data.get("cases", {}).update(built_in)
     path = replacing or out / "runs" / _file_name(record)
     try:
@@ -71,15 +73,16 @@ def write_record(record: Record, out: Path, replacing: Path | None = None) -> Pa
 
 def redact(text: str) -> str:
     """The text without colour codes, folders, credentials, or this host's and this user's names."""
-    return _Anonymiser.here().text(text)
+    return _Redactor.here().text(text)
 
 
 def publishable_result(result: Result, case_file: Path) -> Result:
-    """For pytest's own reports, which are made before any record. Folders stay, for debugging.
+    """A result for pytest's own reports, which are made before any record.
 
-    Only here is a case's file known if it was named by its path.
+    It loses credentials and quoted source, and keeps its folders for debugging. `case_file` is
+    searched for secrets too, since a case that was named by its path is in no known folder.
     """
-    secrets = _Anonymiser.here().secrets | _secrets_in(case_file)
+    secrets = _Redactor.here().secrets | _secrets_in(case_file)
 
     def clean(text: str) -> str:
         return without_credentials(_without_quoted_source(text), secrets)
@@ -93,65 +96,77 @@ def publishable_result(result: Result, case_file: Path) -> Result:
 
 
 def publishes_source() -> bool:
+    """Whether the project's settings have `publish-source = true`."""
     with contextlib.suppress(UserError):  # settings that cannot be read ask for nothing
         return load_settings(project_folder()).publish_source
     return False
 
 
 def publishable_case(case: CaseText) -> CaseText:
-    """A team's case loses its code, unless the settings ask for it: then only its credentials."""
+    """Removes the code of a team's case, or with `publish-source` only its credentials."""
     if not case.folder:
         return case
-    wanted, anonymiser = publishes_source(), _Anonymiser.here()
+    wanted, redactor = publishes_source(), _Redactor.here()
 
     def code(source: str) -> str:
-        return anonymiser.text(source, is_code=True) if wanted else ""
+        return redactor.code(source) if wanted else ""
 
     scenarios = {
         name: dataclasses.replace(
             each,
-            doc=anonymiser.text(each.doc),
-            fix=anonymiser.text(each.fix),
+            doc=redactor.text(each.doc),
+            fix=redactor.text(each.fix),
             broken=each.broken and code(each.broken),
             fixed=code(each.fixed),
         )
         for name, each in case.scenarios.items()
     }
     scripts = {
-        anonymiser.name(result_id): ScriptPair(pair.broken and code(pair.broken), code(pair.fixed))
+        redactor.name(result_id): ScriptPair(pair.broken and code(pair.broken), code(pair.fixed))
         for result_id, pair in scripts_of(case).items()
     }
     return dataclasses.replace(
         case,
-        title=anonymiser.text(case.title),
-        doc=anonymiser.text(case.doc),
-        sources=[anonymiser.text(each) for each in case.sources],
+        title=redactor.text(case.title),
+        doc=redactor.text(case.doc),
+        sources=[redactor.text(each) for each in case.sources],
         scenarios=scenarios,
         scripts=pack_scripts(scripts) if wanted and scripts else "",
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Anonymiser:
+class _Redactor:
+    """Removes what identifies this machine and its user, and their secrets."""
+
     host: str
     user: str
     home: str
     secrets: frozenset[str]
 
     @staticmethod
-    def here() -> "_Anonymiser":
+    def here() -> "_Redactor":
         secrets = secrets_in_environment().union(*map(_secrets_in, own_folders()))
         home = os.path.expanduser("~")  # noqa: PTH111
-        return _Anonymiser(socket.gethostname(), _user(), home, secrets)
+        return _Redactor(socket.gethostname(), _user(), home, secrets)
 
     @functools.lru_cache(maxsize=8192)  # noqa: B019 - a run writes its record after each result
-    def text(self, text: str, is_code: bool = False) -> str:
-        text = without_credentials(
-            _without_quoted_source(strip_colour(text)), self.secrets, is_code=is_code
-        )
-        if len(self.home) > 1:
-            text = re.sub(rf"(?<![\w/]){re.escape(self.home)}(?![\w-])", "/home", text)
-        text = _FOLDERS.sub("", text)
+    def text(self, text: str) -> str:
+        """Free text, such as an error message. Of each path only the file's name is left."""
+        text = without_credentials(_without_quoted_source(strip_colour(text)), self.secrets)
+        return self._without_names(_FOLDERS.sub("", self._replace_home(text, "/home")))
+
+    @functools.lru_cache(maxsize=8192)  # noqa: B019
+    def code(self, source: str) -> str:
+        """Source code. Its paths stay, since a shortened one would name another file."""
+        source = without_credentials(source, self.secrets, is_code=True)
+        return in_strings_and_comments(self._replace_home(source, "<home>"), self._without_names)
+
+    def _replace_home(self, text: str, mask: str) -> str:
+        pattern = rf"(?:(?<![\w/])|(?<=file://)){re.escape(self.home)}(?![\w-])"
+        return re.sub(pattern, mask, text) if len(self.home) > 1 else text
+
+    def _without_names(self, text: str) -> str:
         host, user = self.host, self.user
         for name, mask in ((host, "<host>"), (host.partition(".")[0], "<host>"), (user, "<user>")):
             word = rf"(?<![\w-]){re.escape(name)}(?![\w-])"
@@ -167,7 +182,10 @@ class _Anonymiser:
         return without_credentials(name, long)
 
     def entries(self, data: Any, free: bool = False) -> Any:
-        """A record's JSON with every string filtered, so that a new field is safe by default."""
+        """Filters every string of a record's JSON, so that a new field is safe by default.
+
+        `free` is set inside the fields that hold free text.
+        """
         if isinstance(data, str):
             return self.text(data) if free else self.name(data)
         if isinstance(data, list):
@@ -189,7 +207,7 @@ class _Anonymiser:
 
 @functools.cache
 def _secrets_in(place: Path) -> frozenset[str]:
-    """Of a case file, or a folder of them. A case may quote its own token in an error."""
+    """The secrets in a team's case file or folder. A case may quote its own token in an error."""
     found: set[str] = set()
     for file in [] if is_built_in(place) else [place, *place.rglob("*.py")]:
         with contextlib.suppress(OSError):
@@ -198,7 +216,7 @@ def _secrets_in(place: Path) -> frozenset[str]:
 
 
 def _without_quoted_source(text: str) -> str:
-    """TorchScript's and dynamo's errors quote the lines around a place in the team's code."""
+    """Removes the lines of a team's code that TorchScript and dynamo quote in their errors."""
     for frame in reversed(list(_FRAME.finditer(text))):
         file, number = Path(frame["file"]), int(frame["line"])
         is_a_librarys = {"site-packages", "dist-packages"} & set(file.parts)
@@ -230,6 +248,7 @@ def _file_name(record: Record) -> str:
 
 
 def _without_defaults(value: Any) -> Any:
+    """A dataclass as JSON data, without the fields that have their default."""
     if isinstance(value, list):
         return [_without_defaults(each) for each in value]
     if isinstance(value, dict):

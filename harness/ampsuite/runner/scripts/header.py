@@ -120,7 +120,7 @@ def _short(release: str, found: list[Span]) -> str:
 
 def _in_words(outcome: Outcome) -> str:
     if isinstance(outcome, Symptom):
-        return outcome.text.replace("fixed form", "fixed script")
+        return outcome.text.replace("fixed version", "fixed script")
     if not isinstance(outcome, Raises):
         return ""
     kind = "an error" if outcome.type is Exception else outcome.type.__name__
