@@ -68,10 +68,11 @@ def test_a_case_file_written_from_a_releases_manual_still_runs():
 
 @pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
 def test_a_released_record_opens_whole(path, tmp_path):
-    text = path.read_text(encoding="utf-8")
+    stored = json.loads(path.read_bytes())
+    results = json.dumps(stored["results"])
     for then, now in REWORDED.items():
-        text = text.replace(then, now)
-    stored = json.loads(text)
+        results = results.replace(then, now)
+    stored["results"] = json.loads(results)
     again = json.loads(write_record(read_record(path), tmp_path).read_bytes())
     for result, original in zip(again["results"], stored["results"], strict=True):
         for filled_in in {"raised", "symptom"} - original.keys():
