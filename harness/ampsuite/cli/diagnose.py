@@ -176,8 +176,8 @@ def inspect(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find what in a checkpoint will break a resumed run. Its pickled code is never run."""
-    from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
-    from ampsuite.diagnose.checkpoints.output import as_json, as_text, printable
+    from ampsuite.common.text import printable
+    from ampsuite.diagnose.checkpoints.inspection import as_json, as_text, inspect_checkpoint
 
     try:
         inspection = inspect_checkpoint(checkpoint, precision.value if precision else None, fused)

@@ -127,8 +127,11 @@ def test_a_disabled_scaler_suits_bf16(trained, causes):
     assert causes(trained | {"scaler": {}, "config": {"dtype": torch.bfloat16}}) == []
 
 
-def test_a_missing_scaler_is_a_finding_only_in_an_fp16_run(trained, saved, causes):
+def test_a_missing_scaler_is_a_finding_only_if_fp16_gradients_will_overflow(trained, saved, causes):
     del trained["scaler"]
+    small = inspect_checkpoint(saved(trained), precision="fp16")
+    assert not small.findings and any("did not save its scaler" in note for note in small.notes)
+    trained["optimizer"]["state"][0]["exp_avg_sq"][0, 0] = 4.0
     unknown = inspect_checkpoint(saved(trained))
     assert not unknown.findings and any("missing" in note for note in unknown.notes)
     assert causes(trained, precision="fp16") == ["scaler-state-lost"]
@@ -170,6 +173,7 @@ def test_a_hugging_face_folder_is_judged_as_a_whole(trained, saved, saved_safely
         return [(each.cause, each.where[0]) for each in inspect_checkpoint(tmp_path).findings]
 
     saved_safely(trained["model"])
+    trained["optimizer"]["state"][0]["exp_avg_sq"][0, 0] = 4.0
     saved(trained["optimizer"], "optimizer.pt")
     saved(argparse.Namespace(fp16=True), "training_args.bin")
     assert found() == [("scaler-state-lost", "training_args.bin/fp16 is True")]
@@ -195,3 +199,20 @@ def test_the_command(trained, saved, tmp_path):
     assert "model/[red]\\x1b[2J: 1 NaN of 1" in text.output
     data = json.loads(run("--json", saved(trained)).output, parse_constant=pytest.fail)
     assert [each["case"] for each in data["findings"]] == ["nonfinite-weights", "scale-collapse"]
+
+
+def test_16_bit_weights_are_judged_only_under_an_optimizer_that_is_known(saved, causes):
+    model = torch.nn.LayerNorm(8).bfloat16()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    contents = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    (finding,) = inspect_checkpoint(saved(contents)).findings
+    assert finding.where == ["model/weight: updates of at most 0.0001"]
+    assert causes(contents["model"]) == []
+
+    for state in contents["optimizer"]["state"].values():
+        state["compensation"] = torch.zeros(8, dtype=torch.bfloat16)
+    compensated = inspect_checkpoint(saved(contents))
+    assert not compensated.findings and "The weights are 16-bit" in compensated.notes[0]

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from ampsuite.common.paths import child_environment
 from ampsuite.diagnose.checkpoints import tensors
+from ampsuite.diagnose.checkpoints.formats import opened
 from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint
-from ampsuite.diagnose.checkpoints.reading import opened
 from ampsuite.errors import UserError
 
 both_formats = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
@@ -71,7 +71,8 @@ def test_pickled_code_never_runs(saved, tmp_path, legacy, protocol):
 def test_nothing_is_imported_not_even_torch(saved):
     path = saved({"w": torch.ones(1), "unknown": Calls(Subclass), "dtype": torch.float16})
     code = (
-        "import sys, pathlib; from ampsuite.diagnose.checkpoints import inspect_checkpoint;"
+        "import sys, pathlib; "
+        "from ampsuite.diagnose.checkpoints.inspection import inspect_checkpoint;"
         "assert inspect_checkpoint(pathlib.Path(sys.argv[1])).tensors == 1;"
         "assert 'torch' not in sys.modules"
     )
@@ -108,10 +109,10 @@ def test_each_dtype_is_counted_as_torch_counts_it(saved, saved_safely, name, saf
     values = [0, limits.max, limits.min, nan, -nan, inf, -inf, -inf]
     tensor = torch.tensor(values, dtype=torch.float64).to(dtype)
     with opened((saved_safely if safely else saved)({"w": tensor}), pytest.fail) as read:
-        census = read["w"].census()
+        stats = read["w"].stats()
     exact = tensor.double()
     expected = [exact.isnan().sum(), exact.isposinf().sum(), exact.isneginf().sum()]
-    assert [census.nan, census.plus_inf, census.minus_inf] == expected
+    assert [stats.nan, stats.plus_inf, stats.minus_inf] == expected
 
 
 @settings(
@@ -134,9 +135,9 @@ def test_a_view_is_judged_by_what_it_shows(saved, monkeypatch, cuts, order, chun
     torch.manual_seed(0)
     view = torch.randn(5, 6, 7).log().to(dtype)[cuts].permute(order)
     with opened(saved(view, legacy=legacy), pytest.fail) as read:
-        census = read.census()
+        stats = read.stats()
     reals = torch.view_as_real(view) if view.is_complex() else view
-    assert (census.values, census.nan) == (reals.numel(), reals.isnan().sum())
+    assert (stats.values, stats.nan) == (reals.numel(), reals.isnan().sum())
 
 
 def test_tensors_saved_on_a_card_need_none(saved):

@@ -1,27 +1,29 @@
-"""Reads a checkpoint's files one at a time, and then judges them as a whole."""
+"""Reads a checkpoint's files one at a time, judges them as a whole, and prints the result."""
 
+import dataclasses
+import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampsuite.diagnose.checkpoints.distributed_files import METADATA
-from ampsuite.diagnose.checkpoints.folders import list_folder
-from ampsuite.diagnose.checkpoints.gaps import lacking
-from ampsuite.diagnose.checkpoints.model import Inspection, Unreadable
-from ampsuite.diagnose.checkpoints.numbers import check_numbers
-from ampsuite.diagnose.checkpoints.optimizers import check_fused, is_optimizer
-from ampsuite.diagnose.checkpoints.reading import opened
-from ampsuite.diagnose.checkpoints.scalers import SavedScaler, as_scaler, check_scalers
-from ampsuite.diagnose.checkpoints.settings import asks_for_fused, stated_precision
-from ampsuite.diagnose.checkpoints.tensors import Census, Tensor
-from ampsuite.diagnose.checkpoints.tree import Entry, Node, walk
+from ampsuite.common.text import counted
+from ampsuite.diagnose.checkpoints import checks
+from ampsuite.diagnose.checkpoints.checks import Inspection
+from ampsuite.diagnose.checkpoints.folders import lacking, list_folder
+from ampsuite.diagnose.checkpoints.formats import METADATA, opened
+from ampsuite.diagnose.checkpoints.tensors import Stats, Tensor, Unreadable
+from ampsuite.diagnose.checkpoints.unpickling import Entry, Node, is_optimizer, walk
+from ampsuite.diagnose.formatting import as_terminal_text, finding_lines, wrap
 from ampsuite.errors import UserError
+
+_SHOWN = 5  # entries for each finding; JSON has them all
 
 
 @dataclass
 class _Contents:
     by_file: dict[str, list[Entry]] = field(default_factory=dict)
-    nonfinite: list[tuple[Entry, Census]] = field(default_factory=list)
-    scalers: list[SavedScaler] = field(default_factory=list)
+    tensors: list[tuple[Entry, Stats]] = field(default_factory=list)
+    scalers: list[checks.SavedScaler] = field(default_factory=list)
 
 
 def inspect_checkpoint(path: Path, precision: str | None = None, fused: bool = False) -> Inspection:
@@ -41,10 +43,16 @@ def inspect_checkpoint(path: Path, precision: str | None = None, fused: bool = F
     optimizers = [entry for entry in entries if is_optimizer(entry.value)]
     inspection.optimizers = len(optimizers)
     inspection.layout = _layout(entries, inspection.files)
-    stated = (precision, f"--precision is {precision}") if precision else stated_precision(entries)
-    check_numbers(contents.nonfinite, inspection)
-    check_fused(optimizers, fused or (len(optimizers) == 1 and asks_for_fused(entries)), inspection)
-    check_scalers(contents.scalers, stated, inspection)
+    stated = checks.stated_precision(entries)
+    stated = (precision, f"--precision is {precision}") if precision else stated
+    fused = fused or (len(optimizers) == 1 and checks.asks_for_fused(entries))
+    checks.check_numbers(contents.tensors, inspection)
+    checks.check_fused(optimizers, fused, inspection)
+    checks.check_updates(optimizers, contents.tensors, inspection)
+    checks.check_scalers(contents.scalers, stated, inspection)
+    # A file of weights alone is not meant for resuming, and an unread file may hold the scaler.
+    if optimizers and not (contents.scalers or inspection.unreadable):
+        checks.check_missing_scaler(optimizers, contents.tensors, stated, inspection)
     _note_unchecked(entries, inspection)
     if not (inspection.values or optimizers or contents.scalers or inspection.unreadable):
         raise UserError(
@@ -63,7 +71,7 @@ def _read_folder(folder: Path, contents: _Contents, inspection: Inspection) -> N
         _read(file, name, name.removesuffix(METADATA).rstrip("/"), contents, inspection)
     if not inspection.unreadable:  # or what is lacking may be in the file that was not read
         inspection.unreadable += [f"{folder}: {gap}" for gap in lacking(contents.by_file)]
-    inspection.unreadable += listing.passed_over
+    inspection.unreadable += listing.skipped
     if listing.other_formats:
         example = listing.other_formats[0].name
         inspection.notes.append(f"Not checked: files in other formats, such as {example}.")
@@ -73,10 +81,10 @@ def _read(file: Path, name: str, label: str, contents: _Contents, inspection: In
     try:
         with opened(file, inspection.unreadable.append) as root:
             entries = walk(Node({label: root}))[1:]
-            counted = [
-                (each, each.value.census()) for each in entries if isinstance(each.value, Tensor)
+            tensors = [
+                (each, each.value.stats()) for each in entries if isinstance(each.value, Tensor)
             ]
-            scalers = [scaler for entry in entries if (scaler := as_scaler(entry))]
+            scalers = [scaler for entry in entries if (scaler := checks.as_scaler(entry))]
     except Unreadable as error:
         inspection.unreadable.append(f"{file}: {error}")
         return
@@ -84,10 +92,10 @@ def _read(file: Path, name: str, label: str, contents: _Contents, inspection: In
     # Each rank saves its own copy of a scaler.
     earlier = {scaler.scale for scaler in contents.scalers}
     contents.scalers += [scaler for scaler in scalers if scaler.scale not in earlier]
-    contents.nonfinite += [(entry, census) for entry, census in counted if census.nonfinite]
+    contents.tensors += tensors
     inspection.files.append(name)
-    inspection.tensors += len(counted)
-    inspection.values += sum(census.values for _, census in counted)
+    inspection.tensors += len(tensors)
+    inspection.values += sum(stats.values for _, stats in tensors)
 
 
 def _layout(entries: list[Entry], files: list[str]) -> str:
@@ -114,3 +122,38 @@ def _note_unchecked(entries: list[Entry], inspection: Inspection) -> None:
     ]
     if arrays:
         inspection.notes.append(f"Not checked: NumPy arrays, such as {arrays[0].path}.")
+
+
+def as_json(inspection: Inspection) -> str:
+    data = dataclasses.asdict(inspection)
+    data["scales"] = [scale if math.isfinite(scale) else None for scale in inspection.scales]
+    for finding in data["findings"]:
+        finding["case"] = finding["scenario"].partition(":")[0]
+    return json.dumps(data, indent=2)
+
+
+def as_text(inspection: Inspection) -> str:
+    seen = [
+        counted(len(inspection.files), "file"),
+        counted(inspection.tensors, "tensor"),
+        counted(inspection.values, "floating-point value"),
+        counted(inspection.optimizers, "optimizer"),
+        *(f"loss scale {scale:g}" for scale in inspection.scales),
+    ]
+    lines = [f"Read {', '.join(seen)} ({inspection.layout} layout)."]
+    for finding in inspection.findings:
+        more = len(finding.where) - _SHOWN
+        lines.append("")
+        lines += finding_lines(
+            f"{finding.cause}: {finding.message}",
+            quoted=finding.where[:_SHOWN] + [f"and {more:,} more"] * (more > 0),
+            fix=finding.fix,
+            scenario=finding.scenario,
+        )
+    if not inspection.findings:
+        lines.append(
+            "No finding in what could be read." if inspection.unreadable else "No finding."
+        )
+    if inspection.notes:
+        lines += ["", *(line for note in inspection.notes for line in wrap(f"Note: {note}"))]
+    return as_terminal_text(lines)

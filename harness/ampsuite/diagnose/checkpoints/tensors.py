@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ampsuite.diagnose.checkpoints.model import Unreadable
-
 CHUNK = 2**20  # values
+_SAMPLE = 4096  # values of each 16-bit tensor whose rounding is looked at
+
+
+class Unreadable(Exception):
+    """A file cannot be read as a checkpoint. The message names the cause."""
 
 
 @dataclass(frozen=True)
@@ -19,20 +22,30 @@ class _Format:
 
     width: int
     largest: int
+    fraction: int  # bits
     has_inf: bool = True
     parts: int = 1  # 2 for a complex number
 
+    def spacing(self, exponent: int) -> float:
+        """The distance between neighbouring values that have these exponent bits."""
+        bias = 2 ** (8 * self.width - self.fraction - 2) - 1
+        return 2.0 ** (max(exponent, 1) - bias - self.fraction)
+
+    def value(self, magnitude: int) -> float:
+        exponent, fraction = divmod(magnitude, 2**self.fraction)
+        return (fraction + bool(exponent) * 2**self.fraction) * self.spacing(exponent)
+
 
 _FORMATS = {
-    "float64": _Format(8, 0x7FEF_FFFF_FFFF_FFFF),
-    "float32": _Format(4, 0x7F7F_FFFF),
-    "float16": _Format(2, 0x7BFF),
-    "bfloat16": _Format(2, 0x7F7F),
-    "float8_e5m2": _Format(1, 0x7B),
-    "float8_e4m3fn": _Format(1, 0x7E, has_inf=False),
-    "complex128": _Format(8, 0x7FEF_FFFF_FFFF_FFFF, parts=2),
-    "complex64": _Format(4, 0x7F7F_FFFF, parts=2),
-    "complex32": _Format(2, 0x7BFF, parts=2),
+    "float64": _Format(8, 0x7FEF_FFFF_FFFF_FFFF, 52),
+    "float32": _Format(4, 0x7F7F_FFFF, 23),
+    "float16": _Format(2, 0x7BFF, 10),
+    "bfloat16": _Format(2, 0x7F7F, 7),
+    "float8_e5m2": _Format(1, 0x7B, 2),
+    "float8_e4m3fn": _Format(1, 0x7E, 3, has_inf=False),
+    "complex128": _Format(8, 0x7FEF_FFFF_FFFF_FFFF, 52, parts=2),
+    "complex64": _Format(4, 0x7F7F_FFFF, 23, parts=2),
+    "complex32": _Format(2, 0x7BFF, 10, parts=2),
 }
 
 
@@ -60,12 +73,16 @@ class Storage:
 
 
 @dataclass
-class Census:
+class Stats:
+    """What one pass over a tensor's values found."""
+
     values: int = 0
     nan: int = 0
     plus_inf: int = 0
     minus_inf: int = 0
-    any_ordinary: bool = False  # a finite value other than zero
+    largest: float = 0.0  # the greatest finite magnitude
+    # For a sample of a 16-bit tensor: the smallest change that survives rounding, with a count.
+    smallest_steps: dict[float, int] = field(default_factory=dict)
 
     @property
     def nonfinite(self) -> int:
@@ -94,15 +111,17 @@ class Tensor:
 
     @property
     def unsupported(self) -> bool:
-        """Whether it is of a kind that may hold NaN, in a format that `census` does not know."""
+        """Whether it is of a kind that may hold NaN, in a format that `stats` does not know."""
         return self.dtype not in _FORMATS and not any(k in self.dtype for k in ("int", "bool"))
 
-    def census(self) -> Census:
-        census = Census()
+    def stats(self) -> Stats:
+        stats = Stats()
         if layout := _FORMATS.get(self.dtype):
             for bits in self._chunks(layout):
-                _count(bits, layout, census)
-        return census
+                if not stats.values and self.dtype in ("float16", "bfloat16"):
+                    stats.smallest_steps = _smallest_steps(bits.flat[:_SAMPLE], layout)
+                _count(bits, layout, stats)
+        return stats
 
     def item(self) -> float | None:
         if math.prod(self.shape) != 1 or self.dtype not in ("float16", "float32", "float64"):
@@ -135,21 +154,28 @@ class Tensor:
                 pending.append((first + start * step, [*outer, *inner]))
 
 
-def _count(bits: Any, layout: _Format, census: Census) -> None:
+def _smallest_steps(bits: Any, layout: _Format) -> dict[float, int]:
+    """Half the distance to the next value towards zero, which is never the farther neighbour."""
+    magnitudes = bits.astype(np.int32) & 0x7FFF
+    counts = np.bincount(np.maximum(magnitudes - 1, 0) >> layout.fraction)
+    return {layout.spacing(int(each)) / 2: int(counts[each]) for each in counts.nonzero()[0]}
+
+
+def _count(bits: Any, layout: _Format, stats: Stats) -> None:
     unsigned = bits.dtype.type
     sign = 1 << (8 * layout.width - 1)
     magnitudes = bits & unsigned(sign - 1)
-    census.values += bits.size
+    stats.values += bits.size
     top = int(magnitudes.max())
     if top <= layout.largest:
-        census.any_ordinary |= top > 0
+        stats.largest = max(stats.largest, layout.value(top))
         return
     finite = magnitudes <= unsigned(layout.largest)
-    census.any_ordinary |= bool(magnitudes[finite].any())
+    stats.largest = max(stats.largest, layout.value(int(magnitudes[finite].max(initial=0))))
     plus, minus = (
         int(np.count_nonzero(bits == unsigned(inf))) if layout.has_inf else 0
         for inf in (layout.largest + 1, sign + layout.largest + 1)
     )
-    census.plus_inf += plus
-    census.minus_inf += minus
-    census.nan += bits.size - int(np.count_nonzero(finite)) - plus - minus
+    stats.plus_inf += plus
+    stats.minus_inf += minus
+    stats.nan += bits.size - int(np.count_nonzero(finite)) - plus - minus
