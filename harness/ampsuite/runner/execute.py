@@ -20,7 +20,7 @@ from ampsuite.causes.recorded import known_bug
 from ampsuite.common.gpus import CUDA_RULES, PROFILES, GpuType
 from ampsuite.common.paths import is_built_in
 from ampsuite.compat.cuda import nvidia_capability
-from ampsuite.compat.emulation.whole import emulated_cuda
+from ampsuite.compat.emulation import emulated_cuda
 from ampsuite.errors import NotEmulatedError, UserError
 from ampsuite.results.records.schema import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks

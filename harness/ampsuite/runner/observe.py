@@ -17,7 +17,7 @@ import torch
 
 from ampsuite.case.run import Run, SetupError, Steps
 from ampsuite.case.trace import Failure, Trace
-from ampsuite.compat import emulation
+from ampsuite.compat import emulation, patching
 from ampsuite.compat.cuda import allocations_on_the_gpu
 from ampsuite.compat.shim import needs_shim, scaler_shim
 from ampsuite.compat.state import isolated
@@ -155,7 +155,8 @@ def _innermost(error: BaseException) -> TracebackType | None:
     """The emulation's frames stand for torch's C++, which has none."""
     last = entry = error.__traceback__
     while entry is not None:
-        if entry.tb_frame.f_globals.get("__package__") != emulation.__name__:
+        module = str(entry.tb_frame.f_globals.get("__name__"))
+        if not module.startswith((emulation.__name__, patching.__name__)):
             last = entry
         entry = entry.tb_next
     return last

@@ -215,4 +215,4 @@ def test_16_bit_weights_are_judged_only_under_an_optimizer_that_is_known(saved, 
     for state in contents["optimizer"]["state"].values():
         state["compensation"] = torch.zeros(8, dtype=torch.bfloat16)
     compensated = inspect_checkpoint(saved(contents))
-    assert not compensated.findings and "The weights are 16-bit" in compensated.notes[0]
+    assert not compensated.findings and "The weights are 16-bit" in " ".join(compensated.notes)

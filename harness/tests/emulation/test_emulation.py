@@ -1,4 +1,5 @@
 import io
+import os
 import textwrap
 import threading
 
@@ -11,9 +12,8 @@ from ampsuite.common.gpus import CUDA_RULES, parse_profiles
 from ampsuite.common.paths import cases_root
 from ampsuite.compat.api import at_least
 from ampsuite.compat.cuda import on_fake_cuda
-from ampsuite.compat.emulation import policy
+from ampsuite.compat.emulation import emulated_cuda, policy
 from ampsuite.compat.emulation.policy import cuda_policy
-from ampsuite.compat.emulation.whole import emulated_cuda
 from ampsuite.compat.state import isolated
 from ampsuite.diagnose.doctor import launch
 from ampsuite.errors import NotEmulatedError, UserError
@@ -21,13 +21,13 @@ from ampsuite.runner.execute import execute
 from ampsuite.runner.loading import trials
 
 pytestmark = pytest.mark.skipif(
-    not at_least("2.4") or torch.cuda.is_available(), reason="needs torch 2.4, and no card"
+    not at_least("2.4") or torch.cuda.is_available(), reason="needs torch 2.4, and no GPU"
 )
 HALF, FLOAT = torch.float16, torch.float32
 
 
 @pytest.fixture
-def card():
+def gpu():
     with isolated(), emulated_cuda():
         yield
 
@@ -67,7 +67,7 @@ def test_a_sum_overflows_by_the_cpus_rules_only_and_those_come_back():
         assert large.sum().isinf()
 
 
-def test_cudas_refusals(card):
+def test_cudas_refusals(gpu):
     probabilities = torch.rand(4).cuda()
     with pytest.raises(RuntimeError, match="unsafe to autocast"), torch.autocast("cuda"):
         F.binary_cross_entropy(probabilities, probabilities)
@@ -78,7 +78,7 @@ def test_cudas_refusals(card):
         scaler.unscale_(torch.optim.SGD(model.parameters(), 0.1))
 
 
-def test_autocast_has_cudas_default_on_every_thread_and_casts_recurrent_layers(card):
+def test_autocast_has_cudas_default_on_every_thread_and_casts_recurrent_layers(gpu):
     seen = []
 
     def work():
@@ -93,7 +93,7 @@ def test_autocast_has_cudas_default_on_every_thread_and_casts_recurrent_layers(c
     assert seen == [HALF, True] * 2
 
 
-def test_optimizers_default_to_foreach(card, monkeypatch):
+def test_optimizers_default_to_foreach(gpu, monkeypatch):
     calls, weight = [], torch.ones(2, device="cuda", requires_grad=True)
     monkeypatch.setattr(torch, "_foreach_add_", lambda *args, **kwargs: calls.append(args))
     weight.grad = torch.ones_like(weight)
@@ -101,7 +101,7 @@ def test_optimizers_default_to_foreach(card, monkeypatch):
     assert len(calls) == 1
 
 
-def test_a_move_is_a_copy_and_is_made_once(card):
+def test_a_move_is_a_copy_and_is_made_once(gpu):
     weight = nn.Parameter(torch.ones(2))
     assert not weight.is_cuda and not weight.cuda().is_leaf
     model = nn.Linear(2, 2).to("cuda:0")
@@ -110,7 +110,7 @@ def test_a_move_is_a_copy_and_is_made_once(card):
     assert not model.weight.cpu().is_cuda
 
 
-def test_the_usual_calls_work(card):
+def test_the_usual_calls_work(gpu):
     saved = io.BytesIO()
     torch.save(torch.ones(2), saved)
     saved.seek(0)
@@ -131,7 +131,7 @@ def test_the_usual_calls_work(card):
 @pytest.mark.parametrize(
     ("call", "name"), [("CUDAGraph", "A CUDA graph"), ("current_blas_handle", "blas_handle")]
 )
-def test_the_rest_is_refused_by_name(card, call, name):
+def test_the_rest_is_refused_by_name(gpu, call, name):
     with pytest.raises(NotEmulatedError, match=f"{name} cannot be emulated"):
         getattr(torch.cuda, call)()
 
@@ -163,12 +163,12 @@ def test_an_old_torch_is_refused(monkeypatch):
         ("torch_bugs/cuda_graphs_refuse_cache.py", "unsupported"),
     ],
 )
-def test_a_rehearsal_is_never_gpu_evidence(file, verdict):
+def test_a_cuda_rules_result_is_never_gpu_evidence(file, verdict):
     result = execute(next(iter(trials(cases_root() / file))), "cpu", CUDA_RULES)
     assert (result.verdict, result.evidence) == (verdict, "emulated")
 
 
-def test_the_rehearsal_is_not_one_of_all_the_cards():
+def test_cuda_rules_is_not_one_of_all_the_gpus():
     assert parse_profiles(f"all,{CUDA_RULES}") == [*parse_profiles("all"), CUDA_RULES]
 
 
@@ -188,7 +188,7 @@ def test_the_doctor_runs_a_posted_script_and_says_that_it_is_emulated(tmp_path):
     assert diagnosis.to_json()["emulated"] and diagnosis.notes[-1].startswith("Emulated")
 
 
-def test_a_script_that_wants_a_card_is_told_of_the_flag(tmp_path, monkeypatch):
+def test_a_script_that_wants_a_gpu_is_told_of_the_flag(tmp_path, monkeypatch):
     with pytest.raises((RuntimeError, AssertionError)) as no_gpu:
         torch.ones(1).cuda()
     for crash, is_told in ((str(no_gpu.value), True), ("KeyError: 'cuda'", False)):
@@ -196,3 +196,10 @@ def test_a_script_that_wants_a_card_is_told_of_the_flag(tmp_path, monkeypatch):
             launch.ranks, "merge", lambda *_, c=crash, **__: launch.Diagnosis(crash=c)
         )
         assert ("--emulate-cuda" in " ".join(launch.collect(tmp_path, 1).notes)) == is_told
+
+
+def test_libraries_are_told_not_to_fetch_gpu_kernels_only_meanwhile(monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    with emulated_cuda():
+        assert os.environ["USE_HUB_KERNELS"] == "NO"
+    assert os.environ["USE_HUB_KERNELS"] == "YES"

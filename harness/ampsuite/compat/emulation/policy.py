@@ -11,6 +11,7 @@ import torch
 from ampsuite.common.gpus import FIRST_EMULATED_RELEASE
 from ampsuite.compat import autocast_rules as rules
 from ampsuite.compat.api import at_least, autocast_state
+from ampsuite.compat.tensors import map_tensors
 from ampsuite.compat.watchpoints import never_compile
 from ampsuite.errors import UserError
 
@@ -59,6 +60,7 @@ def _kernels() -> dict[str, Any]:
 
 
 def _agree(name: str) -> bool:
+    """Whether the CPU's and CUDA's autocast cast this op's operands alike."""
     op = rules.aten_op(name)
 
     def answer(device: str, pattern: list[torch.dtype]) -> rules.PassedOn | str:
@@ -70,6 +72,7 @@ def _agree(name: str) -> bool:
 
 
 def _as_on_cuda(op: Any) -> Callable[..., Any]:
+    """A CPU autocast kernel that casts as CUDA's does, which is asked once per set of dtypes."""
     answers: dict[Any, rules.PassedOn | str] = {}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +85,7 @@ def _as_on_cuda(op: Any) -> Callable[..., Any]:
             raise RuntimeError(answer)
         with rules.below_cpu_autocast():
             wanted = iter(answer.operands)
-            args, kwargs = rules.map_tensors(lambda each: each.to(next(wanted)), (args, kwargs))
+            args, kwargs = map_tensors(lambda each: each.to(next(wanted)), (args, kwargs))
             if answer.result_dtype is None or asked:
                 return op(*args, **kwargs)
             whole = args if answer.op is op else rules.with_defaults(op, args)
@@ -100,7 +103,7 @@ def _as_in_cudnn(op: Any) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
         # oneDNN's recurrent kernels need 16-bit instructions, which many processors lack.
         with rules.below_cpu_autocast(), rules.without_onednn():
-            return op(*rules.map_tensors(cast, args))
+            return op(*map_tensors(cast, args))
 
     never_compile(kernel.__code__)
     return kernel

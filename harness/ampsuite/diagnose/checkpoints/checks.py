@@ -230,8 +230,8 @@ def check_updates(optimizers: Sequence[Entry], tensors: Tensors, inspection: Ins
         inspection.findings.append(_rounded_updates(shown, share, updates))
     elif weights and optimizers and not trained and not _has_fp32_state(tensors):
         inspection.notes.append(
-            "The weights are 16-bit. Unless the optimizer keeps an fp32 copy, compensates or rounds "
-            "stochastically, small updates round away. `ampsuite doctor` measures that."
+            "The weights are 16-bit. Unless the optimizer keeps an fp32 copy, compensates or "
+            "rounds stochastically, small updates round away. `ampsuite doctor` measures that."
         )
 
 

@@ -25,7 +25,7 @@ _until_exit = contextlib.ExitStack()
 
 def emulate_cuda(folder: Path) -> None:
     """Ends the process if it cannot, since the script would only fail for want of a GPU."""
-    from ampsuite.compat.emulation.whole import emulated_cuda
+    from ampsuite.compat.emulation import emulated_cuda
 
     try:
         _until_exit.enter_context(emulated_cuda())
