@@ -1,5 +1,5 @@
-# Shows that the cases still catch each fault that is planted in torch.
-name: Planted faults
+# Checks that are too slow for every push, or that a new release of a library can break.
+name: Weekly
 
 on:
   schedule:
@@ -10,6 +10,18 @@ permissions:
   contents: read
 
 jobs:
+  # The newest Lightning, Accelerate and transformers, under the doctor and the CUDA emulation.
+  frameworks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/controller
+      - run: uvx --with tox-uv tox run -e frameworks
+
+  # The cases still catch each fault that is planted in torch.
   faults:
     runs-on: ubuntu-latest
     timeout-minutes: 180
