@@ -27,10 +27,9 @@ import torch
 from doctor_scripts import GROUPS, NEED_AN_ENVIRONMENT, SHARDED, Script, scripts
 
 from ampsuite.compat.api import at_least, set_autocast_state
-from ampsuite.diagnose.doctor import process, ranks
-from ampsuite.diagnose.doctor.findings import Diagnosis
-from ampsuite.diagnose.doctor.observe import trail
-from ampsuite.diagnose.doctor.render import render
+from ampsuite.diagnose.doctor import launch, session
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis, render
+from ampsuite.diagnose.doctor.observe import op_log
 
 _SECONDS_A_SCRIPT = 120
 
@@ -46,7 +45,7 @@ def run(script: Script, device: str, watched: bool = True) -> tuple[Diagnosis, s
             os._exit(_run_here(folder, device, watched))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         output = (folder / "output").read_text(encoding="utf-8").replace(name, "")
-        diagnosis = ranks.merge(folder / "reports", failed=status != 0)
+        diagnosis = launch.merge_reports(folder / "reports", failed=status != 0)
         if status and not diagnosis.crash:
             diagnosis.crash = f"wait status {status}"
         return diagnosis, output
@@ -72,7 +71,7 @@ def _run_here(folder: Path, device: str, watched: bool) -> int:
     if device == "cuda":
         torch.set_default_device(device)
         set_autocast_state(device, False, torch.bfloat16)  # the CPU's default dtype
-    reporter = process.Reporter(folder / "reports", None) if watched else None
+    reporter = session.Reporter(folder / "reports", None) if watched else None
     status = 0
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -173,7 +172,7 @@ def main() -> int:
     options = parser.parse_args()
     chosen = choose(parser, options)
     if options.large:
-        trail.MOST_BYTES = 0
+        op_log.MOST_BYTES = 0
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler once, for every fork
     result = score(chosen, options)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampsuite.diagnose.doctor.findings import Diagnosis
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis
 
 CORPUS = Path(__file__).with_name("doctor_corpus")
 NEED_AN_ENVIRONMENT = ("frameworks", "ranks")

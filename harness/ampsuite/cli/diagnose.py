@@ -106,8 +106,7 @@ def doctor(
 ) -> None:
     """Run a training script unchanged, and name the root cause of its mixed-precision fault."""
     from ampsuite.diagnose.doctor import launch
-    from ampsuite.diagnose.doctor.findings import check_ids
-    from ampsuite.diagnose.doctor.render import render
+    from ampsuite.diagnose.doctor.diagnosis import check_ids, render
 
     json_file = claim_output("--json", json_file, JSON)
     ignored = check_ids(part.strip() for each in ignore or () for part in each.split(","))

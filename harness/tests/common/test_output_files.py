@@ -9,7 +9,7 @@ import pytest
 
 from ampsuite.cli import main
 from ampsuite.cli.output_files import HTML, JSON, JUNIT, claim_output, claim_outputs, write_output
-from ampsuite.diagnose.doctor.findings import Diagnosis
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis
 from ampsuite.errors import UserError
 
 DIAGNOSIS = json.dumps(Diagnosis().to_json(), indent=2)

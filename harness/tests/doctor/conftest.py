@@ -15,8 +15,8 @@ import ampsuite
 from ampsuite.common.paths import child_environment
 from ampsuite.compat.api import at_least
 from ampsuite.compat.state import isolated
-from ampsuite.diagnose.doctor import launch, process
-from ampsuite.diagnose.doctor.observe import readback, scalers
+from ampsuite.diagnose.doctor import launch, session
+from ampsuite.diagnose.doctor.observe import overhead, steps
 
 
 def pytest_collection_modifyitems(items):
@@ -117,10 +117,10 @@ class FakeEvent:
 def card(monkeypatch):
     """CPU tensors stand in for a GPU's."""
     card = FakeGpu()
-    for module in (readback, scalers):
+    for module in (overhead, steps):
         monkeypatch.setattr(module, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(readback, "capturing", lambda tensor: False)
-    monkeypatch.setattr(readback, "start_copy", card.start_copy)
+    monkeypatch.setattr(overhead, "capturing", lambda tensor: False)
+    monkeypatch.setattr(overhead, "start_copy", card.start_copy)
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
         monkeypatch.setattr(torch.Tensor, name, card.reader(name))
     return card
@@ -162,7 +162,7 @@ def in_a_fork(tmp_path):
 
     def run_here():
         os.chdir(tmp_path)
-        reporter = process.Reporter(tmp_path, None)
+        reporter = session.Reporter(tmp_path, None)
         try:
             runpy.run_path(str(tmp_path / "train.py"))
         except SystemExit as leaving:

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import ampsuite
-from ampsuite.diagnose.doctor.findings import Diagnosis, Seen
-from ampsuite.diagnose.doctor.render import render
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis, Seen, render
 
 
 def diagnose(work):

@@ -8,7 +8,7 @@ import torch
 
 import ampsuite
 from ampsuite.case import CORRECT, Control, Run, Scenario
-from ampsuite.diagnose.doctor import launch, process
+from ampsuite.diagnose.doctor import launch, session
 from ampsuite.runner.execute import new_run, observe_role, why_unsupported
 from ampsuite.runner.loading import all_trials
 
@@ -64,7 +64,7 @@ def diagnose(trial, form):
 
 def as_rank(trial, form, folder, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    reporter = process.Reporter(folder, None)
+    reporter = session.Reporter(folder, None)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     observe_role(trial, form, "cpu")
     reporter.finish()

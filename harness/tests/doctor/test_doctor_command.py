@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from ampsuite.common.paths import child_environment
-from ampsuite.diagnose.doctor.findings import Diagnosis, Finding
-from ampsuite.diagnose.doctor.render import render
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis, Finding, render
 
 DOCS = Path(__file__).parents[3] / "docs"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.diagnose.doctor.observe import trail
+from ampsuite.diagnose.doctor.observe import op_log
 from ampsuite.diagnose.doctor.session import Session
 
 READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
@@ -64,7 +64,7 @@ def is_traced_through_ops(script):
 @pytest.mark.filterwarnings("ignore")
 @each_of(filter(is_traced_through_ops, SCRIPTS))
 def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
-    monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     test_script(script, folder)
 
 
@@ -75,7 +75,7 @@ def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
     if s.name in ("arc-face", "attention-bias", "gan-detached", "gradient-penalty")
 )
 def test_script_that_is_hard_on_a_card(script, folder, card, monkeypatch):
-    monkeypatch.setattr(trail, "MOST_BYTES", 2000)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 2000)
     test_script(script, folder)
 
 

@@ -11,8 +11,8 @@ import torch
 
 import ampsuite
 from ampsuite.compat.cuda import answering_as
-from ampsuite.diagnose.doctor.checks import refusals
-from ampsuite.diagnose.doctor.observe import budget, readback
+from ampsuite.diagnose.doctor.checks import autocast
+from ampsuite.diagnose.doctor.observe import overhead
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -76,7 +76,7 @@ def test_clipping_is_judged_from_values_that_arrive_late(card, new_loop):
     ],
 )
 def test_the_card_is_asked_about(monkeypatch, capability, built_for, dtype, wanted):
-    monkeypatch.setattr(refusals, "is_on_nvidia", lambda tensor: True)
+    monkeypatch.setattr(autocast, "is_on_nvidia", lambda tensor: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
     model, inputs = torch.nn.Linear(1, 1), torch.ones(1)
     with (
@@ -103,7 +103,7 @@ def test_a_forked_worker_frees_no_event_and_no_pinned_tensor(card, new_loop, mon
             weakref.finalize(each, touch)
         return event, host
 
-    monkeypatch.setattr(readback, "start_copy", start_copy)
+    monkeypatch.setattr(overhead, "start_copy", start_copy)
     with ampsuite.watch(quiet=True):
         new_loop().train(2)
         pinned_batch = torch.ones(2)
@@ -175,8 +175,8 @@ def test_the_doctor_adds_no_op_to_a_graph_under_capture(new_loop, monkeypatch):
 @pytest.mark.parametrize(("seconds", "traced"), [(0.04, True), (0.1, False), (1.0, True)])
 def test_the_budget_holds_a_long_step_to_its_share(monkeypatch, seconds, traced):
     clock = itertools.count(step=seconds)
-    monkeypatch.setattr(budget, "time", types.SimpleNamespace(thread_time=clock.__next__))
-    spent = budget.Budget()
+    monkeypatch.setattr(overhead, "time", types.SimpleNamespace(thread_time=clock.__next__))
+    spent = overhead.Budget()
     for step in range(5):
         spent.op_calls = 200
         spent.next_step(step, host_bytes=0)
@@ -189,8 +189,8 @@ def test_the_budget_counts_a_backward_pass_on_another_thread(monkeypatch):
     def on_the_cards_thread(grad):
         clock.update({name: now + 1.0 for name, now in clock.items()})
 
-    monkeypatch.setattr(budget.Clocks, "now", lambda: budget.Clocks(**clock, thread=0.0))
-    monkeypatch.setattr(budget, "_OP_COST", 0.002)  # too much for a step of the caller's time alone
+    monkeypatch.setattr(overhead.Clocks, "now", lambda: overhead.Clocks(**clock, thread=0.0))
+    monkeypatch.setattr(overhead, "_OP_COST", 0.002)  # too much for the calling thread alone
     weight = torch.ones(1, requires_grad=True)
     weight.register_hook(on_the_cards_thread)
     optimizer = torch.optim.SGD([weight], 0.1)

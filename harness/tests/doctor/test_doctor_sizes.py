@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ampsuite
-from ampsuite.diagnose.doctor.observe import budget, trail
+from ampsuite.diagnose.doctor.observe import op_log, overhead
 
 
 class Deep(nn.Module):
@@ -69,10 +69,10 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("most_bytes", [0, 2000, trail.MOST_BYTES])
+@pytest.mark.parametrize("most_bytes", [0, 2000, op_log.MOST_BYTES])
 @pytest.mark.parametrize("cause", PLACES)
 def test_one_bad_step_gets_the_same_answer_at_any_size(monkeypatch, cause, most_bytes):
-    monkeypatch.setattr(trail, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(op_log, "MOST_BYTES", most_bytes)
     assert first_finding(cause, [6]) == (cause, PLACES[cause])
 
 
@@ -88,8 +88,8 @@ def test_with_more_ops_than_the_trail_holds():
 @pytest.mark.parametrize("cause", ["nonfinite-input", "nonfinite-weights", "forward-overflow"])
 @pytest.mark.parametrize("op_cost", [0.0, 1.0], ids=["ops", "modules"])
 def test_on_a_card_one_bad_step_gets_its_cause(card, monkeypatch, cause, op_cost):
-    monkeypatch.setattr(trail, "MOST_BYTES", 0)
-    monkeypatch.setattr(budget, "_OP_COST", op_cost)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 0)
+    monkeypatch.setattr(overhead, "_OP_COST", op_cost)
     assert first_finding(cause, [6]) == (cause, "the call")
 
 
@@ -100,12 +100,12 @@ def test_on_a_card_one_bad_step_gets_its_cause(card, monkeypatch, cause, op_cost
 def test_on_a_card_a_fault_that_is_early_or_recurs_gets_its_line(
     card, monkeypatch, cause, bad_steps
 ):
-    monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     assert first_finding(cause, bad_steps) == (cause, PLACES[cause])
 
 
 def test_after_the_first_few_a_large_healthy_step_never_waits(card, new_loop, monkeypatch):
-    monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.train(4)
@@ -116,7 +116,7 @@ def test_after_the_first_few_a_large_healthy_step_never_waits(card, new_loop, mo
 
 
 def test_a_long_pass_is_not_kept_whole(monkeypatch):
-    monkeypatch.setattr(trail, "MOST_BYTES", 0)
+    monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     with ampsuite.watch(quiet=True):
         x, made = torch.full((8,), torch.nan), []
         for _ in range(200):

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import ampsuite
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.checks.call_order import CallOrder
-from ampsuite.diagnose.doctor.observe import budget
+from ampsuite.diagnose.doctor.checks.scaler_calls import CallOrder
+from ampsuite.diagnose.doctor.observe import overhead
+from ampsuite.diagnose.doctor.observe.run import Check
 from ampsuite.errors import UserError
 
 
@@ -144,7 +144,7 @@ def test_a_fault_of_its_own_does_not_stop_the_training(new_loop, monkeypatch):
 @pytest.mark.parametrize(
     "typo",
     [
-        lambda check, step: check.run.tell.on_step_beginz(step),
+        lambda check, step: check.run.events.on_step_beginz(step),
         lambda check, step: check.run.report("double-stepp", step.site, ""),
     ],
     ids=["event", "cause"],
@@ -202,7 +202,7 @@ def test_a_consequence_hangs_under_its_cause(new_loop):
 
 
 def test_a_run_too_costly_to_trace_still_names_the_module(new_loop, monkeypatch):
-    monkeypatch.setattr(budget, "_OP_COST", 1.0)
+    monkeypatch.setattr(overhead, "_OP_COST", 1.0)
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.train(10)

@@ -1,59 +1,80 @@
 """One watch over this process, from the first patch to the last."""
 
+import atexit
 import contextlib
 import gc
 import itertools
+import json
 import multiprocessing
+import multiprocessing.util
 import os
 import sys
+import time
+import uuid
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ampsuite.compat import watchpoints
 from ampsuite.compat.patching import erase_hidden_frames, with_subclasses
 from ampsuite.compat.watchpoints import GradScaler
-from ampsuite.diagnose.doctor.checks.autocast import Autocast
-from ampsuite.diagnose.doctor.checks.backward_range import BackwardRange
-from ampsuite.diagnose.doctor.checks.by_hand import ByHand
-from ampsuite.diagnose.doctor.checks.call_order import CallOrder
-from ampsuite.diagnose.doctor.checks.clipping import Clipping
-from ampsuite.diagnose.doctor.checks.coarse import Coarse
-from ampsuite.diagnose.doctor.checks.collapse import Collapse
-from ampsuite.diagnose.doctor.checks.dtypes import Dtypes
-from ampsuite.diagnose.doctor.checks.errors import Errors
-from ampsuite.diagnose.doctor.checks.inference import Inference
-from ampsuite.diagnose.doctor.checks.no_gradient import NoGradient
-from ampsuite.diagnose.doctor.checks.nonfinite import NonFinite
-from ampsuite.diagnose.doctor.checks.rank_log import RankLog
-from ampsuite.diagnose.doctor.checks.refusals import Refusals
-from ampsuite.diagnose.doctor.checks.regions import CompiledBackward, MissedModel
-from ampsuite.diagnose.doctor.checks.rounded_updates import RoundedUpdates
-from ampsuite.diagnose.doctor.checks.schedule import Schedule
-from ampsuite.diagnose.doctor.checks.starved import Starved
-from ampsuite.diagnose.doctor.checks.state import LostState
-from ampsuite.diagnose.doctor.checks.vanishing import Vanishing
-from ampsuite.diagnose.doctor.findings import Diagnosis, arrange, check_ids
-from ampsuite.diagnose.doctor.observe import tracer
-from ampsuite.diagnose.doctor.observe.engines import Engines
-from ampsuite.diagnose.doctor.observe.gradients import Gradients
-from ampsuite.diagnose.doctor.observe.modules import Modules
-from ampsuite.diagnose.doctor.observe.optimizers import Optimizers
-from ampsuite.diagnose.doctor.observe.run import WatchedRun, headline
-from ampsuite.diagnose.doctor.observe.scalers import Scalers
-from ampsuite.diagnose.doctor.observe.spying import Spies
-from ampsuite.diagnose.doctor.observe.steps import EnoughSteps, Steps
-from ampsuite.diagnose.doctor.render import render
-
-# Where two checks speak up at the same event, the earlier one's finding leads.
-_CHECKS = (
-    *(Refusals, LostState, Autocast, Errors, Dtypes, RoundedUpdates, Clipping, CallOrder),
-    *(NoGradient, ByHand, NonFinite, Inference, CompiledBackward, BackwardRange, Collapse),
-    *(Starved, Coarse, Vanishing, Schedule, MissedModel),
+from ampsuite.diagnose.doctor.checks.autocast import (
+    AutocastCache,
+    AutocastNotApplied,
+    CompiledBackward,
+    GpuSupport,
 )
+from ampsuite.diagnose.doctor.checks.clipping import Clipping
+from ampsuite.diagnose.doctor.checks.errors import Errors
+from ampsuite.diagnose.doctor.checks.no_gradient import NoGradient
+from ampsuite.diagnose.doctor.checks.nonfinite_gradients import NonFiniteGradients, ScaleCollapse
+from ampsuite.diagnose.doctor.checks.nonfinite_values import NonFiniteLoss, NonFiniteOutputs
+from ampsuite.diagnose.doctor.checks.precision_loss import PrecisionLoss
+from ampsuite.diagnose.doctor.checks.saved_state import SavedState
+from ampsuite.diagnose.doctor.checks.scaler_calls import CallOrder, ManualUpdates, Schedule
+from ampsuite.diagnose.doctor.checks.underflow import GradientUnderflow, RoundsToZero
+from ampsuite.diagnose.doctor.checks.weight_dtypes import RoundedUpdates, WeightDtypes
+from ampsuite.diagnose.doctor.diagnosis import Diagnosis, arrange, check_ids, render
+from ampsuite.diagnose.doctor.observe.backward import Gradients
+from ampsuite.diagnose.doctor.observe.events import Scale, StepAttempt, WatchedScaler
+from ampsuite.diagnose.doctor.observe.forward import Modules, forget_callers
+from ampsuite.diagnose.doctor.observe.run import Check, Listener, WatchedRun, headline
+from ampsuite.diagnose.doctor.observe.spying import Spies
+from ampsuite.diagnose.doctor.observe.steps import Engines, EnoughSteps, Optimizers, Scalers, Steps
+from ampsuite.errors import UserError
 
-
+# Where two checks report at the same event, the earlier one's finding leads.
+_CHECKS = (
+    GpuSupport,
+    SavedState,
+    AutocastCache,
+    Errors,
+    WeightDtypes,
+    RoundedUpdates,
+    Clipping,
+    CallOrder,
+    NoGradient,
+    ManualUpdates,
+    NonFiniteLoss,
+    NonFiniteOutputs,
+    CompiledBackward,
+    NonFiniteGradients,
+    ScaleCollapse,
+    GradientUnderflow,
+    PrecisionLoss,
+    RoundsToZero,
+    Schedule,
+    AutocastNotApplied,
+)
 _RUNNING: set["Session"] = set()
+
+_MOST_STEPS = 1000  # and as many again of the later ones at which something changed
+
+_SECONDS_BETWEEN_REPORTS = 2.0
+_PROMPT_REPORTS = 64
+_until_exit = contextlib.ExitStack()
 
 
 class Session:
@@ -67,13 +88,13 @@ class Session:
         self._optimizers = Optimizers(run, self._gradients, steps)
         self._engines = Engines(run, self._gradients, steps)
         self._checks = [*(kind(run) for kind in _CHECKS), self.log]
-        self._news_at_fork: tuple[int, int] | None = None
+        self._activity_at_fork: tuple[int, int] | None = None
 
     def start(self, midway: bool) -> None:
         """`midway`: the script has already imported names and made objects."""
         _RUNNING.add(self)
         for check in self._checks:
-            self.run.tell.subscribe(check)
+            self.run.events.subscribe(check)
         modules = Modules(self.run, self._gradients.tracer)
         observers = (self._gradients, self._scalers, self._optimizers, self._engines, modules)
         for part in (*observers, *self._checks):
@@ -103,24 +124,24 @@ class Session:
             run.crash, run.ended_badly = headline(crash), True
             run.guard.call(run.failed, crash)
         run.guard.call(run.readback.poll, True)
-        run.guard.call(run.tell.on_finish)
+        run.guard.call(run.events.on_finish)
         diagnosis = self.diagnosis()
         run.guard.active = False
-        run.trail.clear()
-        tracer.forget_callers()
+        run.op_log.clear()
+        forget_callers()
         return diagnosis
 
     def forked(self) -> None:
         """A loader's worker should not pay for tracing; a rank resumes it at its first forward."""
         self._gradients.tracer.pause()
         self.run.disown_tensors()
-        self._news_at_fork = self._news()
+        self._activity_at_fork = self._activity()
 
     def is_idle_fork(self) -> bool:
-        return self._news_at_fork == self._news() and _workers_error() is None
+        return self._activity_at_fork == self._activity() and _workers_error() is None
 
-    def _news(self) -> tuple[int, int]:
-        return self.run.seen.backward_passes, len(self.run.sightings)
+    def _activity(self) -> tuple[int, int]:
+        return self.run.seen.backward_passes, len(self.run.pending)
 
     def diagnosis_if_it_failed(self) -> Diagnosis:
         known, self.run.ended_badly = self.run.ended_badly, True
@@ -183,3 +204,117 @@ def watch(
         vars(result).update(vars(session.stop(crash).without(ignore)))
         if not quiet:
             print(render(result), file=sys.stderr)
+
+
+class RankLog(Check):
+    """Sends nothing to other ranks: a collective of the doctor's own could hang the run."""
+
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self.rank: int | None = None
+        self._clocks: dict[StepAttempt, int | None] = {}
+        self._rows: list[list[Any]] = []
+        self._scale: float | None = None
+        self._changed = False
+
+    def on_work_begins(self) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank = torch.distributed.get_rank()
+
+    def on_step_begins(self, step: StepAttempt) -> None:
+        if self.rank is not None and step.scaler is not None and len(self._clocks) < _MOST_STEPS:
+            self._clocks[step] = watchpoints.collectives_so_far()
+
+    def on_step_settled(self, step: StepAttempt) -> None:
+        if step not in self._clocks or step.scale is None:
+            return
+        clock = self._clocks.pop(step)
+        is_notable = step.skipped or self._changed
+        if len(self._rows) < _MOST_STEPS * (2 if is_notable else 1):
+            self._rows.append([step.number, clock, step.scale.value, step.skipped, *step.site[:2]])
+        if is_notable:
+            self.run.on_change()
+
+    def on_scale_updated(self, scaler: WatchedScaler, old: Scale, new: Scale) -> None:
+        self._scale, self._changed = new.value, new.value != old.value
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "rank": self.rank,
+            "steps": self._rows,
+            "scale": self._scale,
+            "done": self.run.steps_done,
+        }
+
+
+def emulate_cuda(folder: Path) -> None:
+    """Ends the process if it cannot, since the script would only fail for want of a GPU."""
+    from ampsuite.compat.emulation import emulated_cuda
+
+    try:
+        _until_exit.enter_context(emulated_cuda())
+    except UserError as error:
+        (folder / "refused.txt").write_text(str(error), encoding="utf-8")
+        os._exit(2)
+
+
+class Reporter(Listener):
+    """Keeps this process's report on disk, so that it survives a kill or a crash in C."""
+
+    def __init__(self, folder: Path, max_steps: int | None) -> None:
+        self._folder = folder
+        self._path = self._folder / f"{uuid.uuid4().hex}.json"
+        self._crash: BaseException | None = None
+        self._written, self._writes, self._has_changed, self._over = 0.0, 0, False, False
+        self._session = session = Session(max_steps)
+        session.start(midway=False)
+        session.run.on_change = self._changed
+        session.run.events.subscribe(self)
+        atexit.register(self.finish)
+        os.register_at_fork(after_in_child=self._forked)
+        multiprocessing.util.register_after_fork(self, Reporter._finish_with_worker)
+        self._print_exception, sys.excepthook = sys.excepthook, self._uncaught
+
+    def _forked(self) -> None:
+        """The child may be a rank, or only a loader's worker: it starts a report of its own."""
+        self._path = self._folder / f"{uuid.uuid4().hex}.json"
+
+    def _finish_with_worker(self) -> None:
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+
+    def _changed(self) -> None:
+        self._has_changed = True
+        if self._writes < _PROMPT_REPORTS:
+            self._write(self._session.diagnosis())
+
+    def on_step_ends(self, step: StepAttempt) -> None:
+        is_due = time.monotonic() - self._written > _SECONDS_BETWEEN_REPORTS
+        if is_due or (self._has_changed and self._writes < _PROMPT_REPORTS):
+            self._has_changed = False
+            self._write(self._session.diagnosis())
+
+    def _uncaught(self, kind: Any, error: BaseException, traceback: Any) -> None:
+        self._crash = error
+        erase_hidden_frames(error)
+        self._print_exception(kind, error, error.__traceback__)
+
+    def finish(self) -> None:
+        if self._over or self._session.is_idle_fork():
+            return
+        self._over = True
+        self._write(self._session.stop(self._crash or getattr(sys, "last_value", None)))
+
+    def _write(self, diagnosis: Diagnosis) -> None:
+        self._written, self._writes = time.monotonic(), self._writes + 1
+        report = {
+            "diagnosis": diagnosis.to_json(),
+            # A process cannot see its own exit status, and `sys.exit(1)` on a NaN loss matters.
+            "if_it_failed": self._session.diagnosis_if_it_failed().to_json(),
+            "log": self._session.log.to_json(),
+        }
+        try:
+            draft = self._path.with_suffix(".draft")
+            draft.write_text(json.dumps(report), encoding="utf-8")
+            draft.replace(self._path)
+        except OSError:  # the disk is full: that must not stop the training
+            return

@@ -24,7 +24,7 @@ def _start() -> None:
             # By location: what lies beside the package must not shadow the user's own packages.
             init = Path(__file__).resolve().parents[3] / "__init__.py"
             _load(importlib.util.spec_from_file_location("ampsuite", init))
-        from ampsuite.diagnose.doctor.process import Reporter, emulate_cuda
+        from ampsuite.diagnose.doctor.session import Reporter, emulate_cuda
 
         if os.environ.get("AMPSUITE_DOCTOR_EMULATES_CUDA"):
             emulate_cuda(folder)

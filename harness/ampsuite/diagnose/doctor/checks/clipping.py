@@ -10,11 +10,10 @@ import torch
 from ampsuite.compat import watchpoints
 from ampsuite.compat.tensors import measurable
 from ampsuite.diagnose import sites
-from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe import ledger
 from ampsuite.diagnose.doctor.observe.events import Optimizer, Scale
 from ampsuite.diagnose.doctor.observe.ledger import Edit, Slot
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 from ampsuite.diagnose.sites import Site
 
 _MEASUREMENTS_A_LINE = 6

@@ -9,12 +9,10 @@ from ampsuite.causes import CAUSES, recorded
 from ampsuite.compat.patching import with_subclasses
 from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype
 from ampsuite.diagnose import sites
-from ampsuite.diagnose.doctor.checks import operands
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.checks.failure import FailedCall, examine
+from ampsuite.diagnose.doctor.checks import dtype_errors
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
-from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.run import Ruling, WatchedRun, headline
+from ampsuite.diagnose.doctor.observe.op_log import Op
+from ampsuite.diagnose.doctor.observe.run import Check, Fault, WatchedRun, headline
 
 _DTYPE_WORDS = {
     "bf16": r"BFloat16|bfloat16|\bbf16",
@@ -57,13 +55,13 @@ class Errors(Check):
                 "Anomaly mode stops at the first overflow, which a scaler causes on purpose and "
                 "would have skipped. Turn it off while a scaler is enabled."
             ] = None
-        elif ruling := self._of_this_release(error, op) or self._of_dtypes(error, op):
-            self._report(ruling, error, op)
+        elif fault := self._of_this_release(error, op) or self._of_dtypes(error, op):
+            self._report(fault, error, op)
 
-    def _of_this_release(self, error: Exception, op: Op | None) -> Ruling | None:
+    def _of_this_release(self, error: Exception, op: Op | None) -> Fault | None:
         run, release, site = self.run, str(torch.__version__), sites.of_error(error)
         if api := recorded.missing_api(headline(error)):
-            return Ruling("torch-too-old", site, f"This is torch {release}. {api.advice}")
+            return Fault("torch-too-old", site, f"This is torch {release}. {api.advice}")
         # The same words, from an op or a model that runs outside autocast, are the script's doing.
         is_plain_forward = (op or run.thread.modules) and not run.in_backward
         uses_amp = run.seen.precisions or run.seen.has_scaler or run.seen.policy
@@ -74,21 +72,21 @@ class Errors(Check):
         text = "".join([*stack, f"{type(error).__name__}: {error}\n", " ".join(names)])
         if bug := recorded.known_bug(text, release):
             evidence = f"This is torch {release}, and the fault is torch's: {bug.title}."
-            return Ruling("torch-bug", site, evidence, remedy=bug.advice, scenario=bug.id)
+            return Fault("torch-bug", site, evidence, remedy=bug.advice, scenario=bug.id)
         return None
 
-    def _of_dtypes(self, error: Exception, op: Op | None) -> Ruling | None:
-        run, call = self.run, examine(self.run, error, op)
+    def _of_dtypes(self, error: Exception, op: Op | None) -> Fault | None:
+        run, call = self.run, dtype_errors.examine(self.run, error, op)
         lacks_kernel = _lacks_kernel(_message(error), call)
         if lacks_kernel is None:
             return None
         if lacks_kernel:
             known = recorded.missing_kernel(str(error), str(torch.__version__))
-            return operands.no_kernel(run, call, known.advice if known else "")
-        in_step = self._stepping and operands.in_optimizer(run, call, self._stepping)
-        return in_step or self._in_custom_function(error) or operands.mismatch(run, call)
+            return dtype_errors.no_kernel(run, call, known.advice if known else "")
+        in_step = self._stepping and dtype_errors.in_optimizer(run, call, self._stepping)
+        return in_step or self._in_custom_function(error) or dtype_errors.mismatch(run, call)
 
-    def _in_custom_function(self, error: Exception) -> Ruling | None:
+    def _in_custom_function(self, error: Exception) -> Fault | None:
         """A clash of dtypes inside an `autograd.Function` that autocast fed."""
         frames = [sites.of_frame(*each) for each in reversed(sites.frames_of(error))]
         own = [site for site in frames if site.function in ("forward", "backward")]
@@ -99,29 +97,29 @@ class Errors(Check):
             return None
         later = frames[frames.index(inside[-1]) :]
         site = next((each for each in later if sites.is_users(each.file)), sites.of_error(error))
-        return Ruling(
+        return Fault(
             "custom-function-dtype",
             site,
             f"A custom function's `{site.function}` gets 16-bit tensors from autocast, and mixes "
             "them with fp32 ones outside it.",
         )
 
-    def _report(self, ruling: Ruling, error: Exception, op: Op | None) -> None:
+    def _report(self, fault: Fault, error: Exception, op: Op | None) -> None:
         """A script that catches the error and goes another way has no fault."""
         run, said = self.run, headline(error)
         applied, by_user = run.seen.steps_applied, sites.called_by_user()
         attempt = _attempt(op) if op else ("", "", said)
         self._unretried.add(attempt)
-        run.tell.listen(self, attempt[0])
+        run.events.listen(self, attempt[0])
 
         def holds() -> bool:
             is_stuck = applied == run.seen.steps_applied and attempt in self._unretried
             return run.crash == said or (is_stuck and (by_user or run.ended_badly))
 
-        run.report(*ruling, holds=holds, explains=error)
+        run.report(*fault, holds=holds, explains=error)
 
 
-def _lacks_kernel(text: str, call: FailedCall) -> bool | None:
+def _lacks_kernel(text: str, call: dtype_errors.FailedCall) -> bool | None:
     """True for a missing kernel, false for operands that differ, None if dtypes are not at fault.
 
     A replay decides where it can, whatever the wording. The words decide the rest.

@@ -18,7 +18,7 @@ from ampsuite.compat.tensors import (
     tensors_in,
     widened,
 )
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
+from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
 
 CASTS = {"half", "bfloat16", "float", "double", "to", "type", "type_as"}
 VIEWS = {

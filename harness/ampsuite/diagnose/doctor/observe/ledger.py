@@ -27,7 +27,7 @@ class Edit:
 
 
 @dataclass(eq=False)
-class Pile:
+class Leftover:
     """A backward pass onto gradients that a step had used, and that may have been zeroed unseen."""
 
     backward: Backward
@@ -36,7 +36,7 @@ class Pile:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Provenance:
+class GradientHistory:
     fresh: bool = False  # holds something that no step has used
     last: Backward | None = None
     scale: Scale | None = None  # the first scale that went in
@@ -45,15 +45,15 @@ class Provenance:
     unscaled_at: Site | None = None
     unscaled_again_at: Site | None = None
     edit: Edit | None = None
-    pile: Pile | None = None
+    leftover: Leftover | None = None
     used_by: Optimizer | None = None
     used_in: int = 0
     discarded_at: Site | None = None  # where fresh gradients were cleared
     wasted_at: Site | None = None  # where the same line's previous gradients were
 
 
-EMPTY = Provenance()
-FOREIGN = Provenance(fresh=True)  # assigned by the script, or older than the watch
+EMPTY = GradientHistory()
+FOREIGN = GradientHistory(fresh=True)  # assigned by the script, or older than the watch
 
 
 class Slot:
@@ -71,7 +71,7 @@ class Ledger:
         self._identities: list[list[int]] = []
         self._by_address: dict[int, Slot] | None = None
 
-    def enrol(self, optimizers: Iterable[Optimizer]) -> None:
+    def track_parameters(self, optimizers: Iterable[Optimizer]) -> None:
         """Follows the optimizers' parameter lists, which scripts change at will."""
         held = {each: [p for group in each.groups for p in group["params"]] for each in optimizers}
         identities = [list(map(id, params)) for params in held.values()]
@@ -106,24 +106,26 @@ class Ledger:
         return slot if measurable(grad) and grad.data_ptr() == tensor.data_ptr() else None
 
 
-def rewrite(slots: Iterable[Slot], change: Callable[[Provenance], Provenance]) -> None:
+def rewrite(slots: Iterable[Slot], change: Callable[[GradientHistory], GradientHistory]) -> None:
     """Most parameters share one history, so each distinct one is worked out once."""
-    results: dict[Provenance, Provenance] = {}
+    results: dict[GradientHistory, GradientHistory] = {}
     for slot in slots:
         old = slot.history
         slot.history = results.get(old) or results.setdefault(old, change(old))
 
 
-def histories(slots: Iterable[Slot]) -> list[Provenance]:
+def histories(slots: Iterable[Slot]) -> list[GradientHistory]:
     return list(dict.fromkeys([slot.history for slot in slots]))
 
 
-def after_backward(old: Provenance, backward: Backward, pile: Pile | None = None) -> Provenance:
+def after_backward(
+    old: GradientHistory, backward: Backward, leftover: Leftover | None = None
+) -> GradientHistory:
     if not old.fresh:
         unused = old.last if old.last and not old.last.read_by_script else None
         repeated = unused is not None and unused.callers == backward.callers
         wasted_at = old.discarded_at if repeated and not old.unscaled_at else None
-        old = Provenance(pile=pile if old.used_by else None, wasted_at=wasted_at)
+        old = GradientHistory(leftover=leftover if old.used_by else None, wasted_at=wasted_at)
     return replace(
         old,
         fresh=True,
@@ -134,19 +136,19 @@ def after_backward(old: Provenance, backward: Backward, pile: Pile | None = None
     )
 
 
-def after_unscale(old: Provenance, site: Site) -> Provenance:
+def after_unscale(old: GradientHistory, site: Site) -> GradientHistory:
     if old.unscaled_at and not old.discarded_at:
         return replace(old, scaled=False, unscaled_again_at=site)
     return replace(old, scaled=False, unscaled_at=site) if old.fresh else old
 
 
-def after_step(old: Provenance, optimizer: Optimizer, number: int) -> Provenance:
+def after_step(old: GradientHistory, optimizer: Optimizer, number: int) -> GradientHistory:
     if not old.fresh:
         return old if old.used_by else EMPTY
-    return Provenance(unscaled_at=old.unscaled_at, used_by=optimizer, used_in=number)
+    return GradientHistory(unscaled_at=old.unscaled_at, used_by=optimizer, used_in=number)
 
 
-def after_clearing(old: Provenance, site: Site) -> Provenance:
+def after_clearing(old: GradientHistory, site: Site) -> GradientHistory:
     if old.fresh:
-        return Provenance(last=old.last, discarded_at=site, unscaled_at=old.unscaled_at)
+        return GradientHistory(last=old.last, discarded_at=site, unscaled_at=old.unscaled_at)
     return old if old.discarded_at else EMPTY

@@ -1,7 +1,8 @@
-"""What is known about the watched run, and where the checks leave their findings."""
+"""The events of a watched run. A name that is not declared here is refused."""
 
 import ctypes
 import dataclasses
+import functools
 import itertools
 import threading
 import weakref
@@ -13,28 +14,106 @@ from typing import Any, NamedTuple
 import torch
 
 from ampsuite.compat.tensors import SIXTEEN_BIT
-from ampsuite.diagnose.doctor.findings import Finding, Seen, check_ids
-from ampsuite.diagnose.doctor.observe.budget import Budget
+from ampsuite.diagnose.doctor.diagnosis import Finding, Seen, check_ids
 from ampsuite.diagnose.doctor.observe.events import (
     Backward,
     Call,
     Forward,
     Optimizer,
     Scale,
+    StepAttempt,
     WatchedScaler,
 )
-from ampsuite.diagnose.doctor.observe.ledger import Ledger
-from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.listener import Broadcast
-from ampsuite.diagnose.doctor.observe.readback import Readback
-from ampsuite.diagnose.doctor.observe.spying import Guard
-from ampsuite.diagnose.doctor.observe.trail import Trail
+from ampsuite.diagnose.doctor.observe.ledger import Ledger, Slot
+from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op, OpLog
+from ampsuite.diagnose.doctor.observe.overhead import Budget, Readback
+from ampsuite.diagnose.doctor.observe.spying import Guard, Spies
 from ampsuite.diagnose.sites import Site
 
 _MOST_SITES_A_CAUSE = 8
 
 
-class Ruling(NamedTuple):
+class Listener:
+    """Hears of an event by overriding its method."""
+
+    OPS: frozenset[str] = frozenset()  # the names of the ops that `on_op` hears of
+
+    def __init_subclass__(cls) -> None:
+        unknown = [name for name in vars(cls) if name.startswith("on_") and name not in EVENTS]
+        if unknown:
+            raise TypeError(f"{cls.__name__}.{unknown[0]} is no event of Listener")
+
+    # In the order of a healthy iteration.
+    def on_work_begins(self) -> None: ...
+    def on_iteration_begins(self) -> None: ...
+    def on_forward(self, forward: Forward, module: torch.nn.Module, inputs: Any) -> None: ...
+    def on_module(self, module: torch.nn.Module) -> None: ...
+    def on_op(self, op: Op) -> None: ...
+    def on_loss_scaled(self, loss: torch.Tensor, scaled: torch.Tensor) -> None: ...
+    def on_backward_begins(self, backward: Backward) -> None: ...
+    def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None: ...
+    def on_edit_begins(self, site: Site) -> None: ...
+    def on_gradient_to_be_assigned(self, param: torch.Tensor, value: Any) -> None: ...
+    def on_gradient_assigned(self, param: torch.Tensor, value: Any) -> None: ...
+    def on_edits_end(self) -> None: ...
+    def on_norm_clipped(self, slots: list[Slot], norm: Any, limit: float, site: Site) -> None: ...
+    def on_unscale_begins(self, optimizer: Optimizer) -> None: ...
+    def on_step_begins(self, step: StepAttempt) -> None: ...
+    def on_step_ends(self, step: StepAttempt) -> None: ...
+    def on_scheduler_stepped(self, scheduler: Any) -> None: ...
+
+    # From a GPU, these come late.
+    def on_step_settled(self, step: StepAttempt) -> None: ...
+    def on_scale_updated(self, scaler: WatchedScaler, old: Scale, new: Scale) -> None: ...
+
+    # From one check to another.
+    def on_zero_loss(self, loss: torch.Tensor, lineage: Lineage) -> None: ...
+    def on_weights_nonfinite(self, evidence: str) -> None: ...
+    def on_fp16_update_failed(self, step: StepAttempt, halves: list[torch.Tensor]) -> None: ...
+
+    # At any time.
+    def on_optimizer_made(self, optimizer: Optimizer) -> None: ...
+    def on_optimizer_loaded(self, optimizer: Optimizer, state: Any, fused: list[Any]) -> None: ...
+    def on_scaler_load_refused(self, state: Any, error: BaseException) -> None: ...
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None: ...
+    def on_update_refused(self, scaler: WatchedScaler, site: Site, error: Exception) -> None: ...
+    def on_scaled_for_engine(self, scale: Scale, site: Site) -> None: ...
+    def on_compile(self, site: Site) -> None: ...
+    def on_error(self, error: Exception, op: Op | None) -> None: ...
+    def on_finish(self) -> None: ...
+
+
+EVENTS = frozenset(name for name in vars(Listener) if name.startswith("on_"))
+
+
+class Broadcast(Listener):
+    """Passes each event on to those that have subscribed, in the order in which they did."""
+
+    def __init__(self, guarded: Callable[..., None]) -> None:
+        self._guarded = guarded
+        self._methods: dict[str, list[Callable[..., None]]] = {event: [] for event in EVENTS}
+        # The tracer calls these itself, since most ops have no listener and must stay cheap.
+        self.op_listeners: dict[str, list[Listener]] = {}
+        for event, methods in self._methods.items():
+            setattr(self, event, functools.partial(self._call_each, methods))
+
+    def subscribe(self, listener: Listener) -> None:
+        for event, methods in self._methods.items():
+            if getattr(type(listener), event) is not getattr(Listener, event):
+                methods.append(getattr(listener, event))
+        for name in listener.OPS:
+            self.listen(listener, name)
+
+    def listen(self, listener: Listener, op_name: str) -> None:
+        if listener not in self.op_listeners.setdefault(op_name, []):
+            self.op_listeners[op_name].append(listener)
+
+    def _call_each(self, methods: list[Callable[..., None]], *args: Any) -> None:
+        for method in methods:
+            self._guarded(method, *args)
+
+
+class Fault(NamedTuple):
     """The leading arguments of `WatchedRun.report`."""
 
     cause: str
@@ -53,7 +132,7 @@ class PendingFinding:
 
 
 @dataclass(slots=True)
-class Provenance:
+class ParameterOrigin:
     """Where a parameter was made, frozen and cast."""
 
     born: tuple[Site, ...]
@@ -73,8 +152,8 @@ class WatchedRun:
         self.budget = Budget()
         self.ledger = Ledger()
         self.readback = Readback(self.guarded)
-        self.trail = Trail(self.readback)
-        self.tell = Broadcast(self.guarded)
+        self.op_log = OpLog(self.readback)
+        self.events = Broadcast(self.guarded)
         self.thread = _Thread()
         self.tick = itertools.count(1).__next__
         self.seen = Seen()
@@ -87,7 +166,7 @@ class WatchedRun:
         self.backwards: deque[Backward] = deque(maxlen=16)
         # By id: a weak reference would stop torch from swapping a parameter, and an attribute
         # would be saved with it. A new parameter overwrites a dead one's entry.
-        self.provenance: dict[int, Provenance] = {}
+        self.origins: dict[int, ParameterOrigin] = {}
         self.weights_loaded: Call | None = None
 
         self.step = 1  # the one under way
@@ -99,8 +178,8 @@ class WatchedRun:
         self.compiled = False
         self.in_backward = self.in_clip = self.in_step = self.in_zero_grad = False
         self.cache_watch = False  # whether a check wants to hear of every module call
-        self.on_news: Callable[[], None] = lambda: None
-        self.sightings: dict[tuple[str, Site], PendingFinding] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self.pending: dict[tuple[str, Site], PendingFinding] = {}
         self._last_error = 0
         self.explained_errors: deque[str] = deque(maxlen=16)
 
@@ -127,29 +206,27 @@ class WatchedRun:
     ) -> PendingFinding | None:
         if explains is not None:
             self.explain(explains)
-        sighting = self.sightings.get((cause, site))
-        if sighting is not None:
+        pending = self.pending.get((cause, site))
+        if pending is not None:
             if latest:  # one ongoing fault, whose figures have moved on
-                sighting.finding = dataclasses.replace(
-                    sighting.finding, evidence=evidence, step=self.step
+                pending.finding = dataclasses.replace(
+                    pending.finding, evidence=evidence, step=self.step
                 )
-            elif explains is None:  # an error is the end of a sighting that was already counted
-                count = sighting.finding.count + 1
-                sighting.finding = dataclasses.replace(sighting.finding, count=count)
-            sighting.holds = sighting.holds if holds else _always
-            return sighting
-        if sum(known == cause for known, _ in self.sightings) >= _MOST_SITES_A_CAUSE:
+            elif explains is None:  # an error is the end of a pending that was already counted
+                count = pending.finding.count + 1
+                pending.finding = dataclasses.replace(pending.finding, count=count)
+            pending.holds = pending.holds if holds else _always
+            return pending
+        if sum(known == cause for known, _ in self.pending) >= _MOST_SITES_A_CAUSE:
             return None
         check_ids([cause])
         finding = Finding(cause, site.file, site.line, step or self.step, evidence)
         finding = dataclasses.replace(
             finding, situation=situation, remedy=remedy, scenario=scenario
         )
-        sighting = self.sightings[cause, site] = PendingFinding(
-            finding, self.tick(), holds or _always
-        )
-        self.on_news()
-        return sighting
+        pending = self.pending[cause, site] = PendingFinding(finding, self.tick(), holds or _always)
+        self.on_change()
+        return pending
 
     def saw_precision(self, dtype: torch.dtype | None) -> None:
         if dtype in SIXTEEN_BIT and SIXTEEN_BIT[dtype] not in self.seen.precisions:
@@ -164,10 +241,10 @@ class WatchedRun:
         self.explained_errors.append(headline(error))
 
     def has_found(self, *causes: str) -> bool:
-        return any(cause in causes and each.holds() for (cause, _), each in self.sightings.items())
+        return any(cause in causes and each.holds() for (cause, _), each in self.pending.items())
 
     def findings(self) -> list[Finding]:
-        ordered = sorted(self.sightings.values(), key=lambda each: each.order)
+        ordered = sorted(self.pending.values(), key=lambda each: each.order)
         return [each.finding for each in ordered if each.holds()]
 
     def failed(self, error: BaseException, op: Op | None = None) -> None:
@@ -176,7 +253,7 @@ class WatchedRun:
         if isinstance(error, Exception) and identity != self._last_error:
             self._last_error = identity
             if headline(error) not in self.explained_errors:
-                self.tell.on_error(error, op)
+                self.events.on_error(error, op)
 
     def suspect(self, reason: str, times: int = 16) -> None:
         self.budget.suspect(reason, times)
@@ -187,11 +264,11 @@ class WatchedRun:
         if key not in self.optimizers:
             ref = weakref.ref(optimizer, lambda _: self._forget(key))
             self.optimizers[key] = Optimizer(ref, type(optimizer).__name__, self.tick(), made_at)
-            self.enrol()
+            self.track_parameters()
         return self.optimizers[key]
 
-    def enrol(self) -> None:
-        self.ledger.enrol(list(self.optimizers.values()))
+    def track_parameters(self) -> None:
+        self.ledger.track_parameters(list(self.optimizers.values()))
 
     def _forget(self, key: int) -> None:
         """Lets a deleted model's memory go. The collector may call this at any moment."""
@@ -207,8 +284,8 @@ class WatchedRun:
 
     def release_iteration(self) -> None:
         """Lets go of the tensors and graphs that were kept for the step just made."""
-        self.trail.drop_finished_iteration()
-        self.trail.returned = {}
+        self.op_log.drop_finished_iteration()
+        self.op_log.returned = {}
         for backward in list(self.backwards):
             if backward.serial < self.last_step_at:
                 backward.roots = ()
@@ -216,9 +293,9 @@ class WatchedRun:
     def disown_tensors(self) -> None:
         """For a forked child, where freeing a CUDA event or pinned memory aborts the process."""
         roots = [backward.roots for backward in self.backwards]
-        held = [self.readback.take_pending(), self.trail.lineage(), roots]
+        held = [self.readback.take_pending(), self.op_log.lineage(), roots]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # never freed, not even at exit
-        self.trail.clear()
+        self.op_log.clear()
 
     def scaler(self, scaler: Any, made_at: Site | None = None) -> WatchedScaler:
         known = self.scalers.get(scaler)
@@ -234,7 +311,7 @@ class WatchedRun:
 
     def cast_at(self, params: list[torch.Tensor], optimizer: Optimizer) -> Site:
         """The line at which most of these parameters got their dtype."""
-        known = filter(None, (self.provenance.get(id(param)) for param in params))
+        known = filter(None, (self.origins.get(id(param)) for param in params))
         places = Counter(each.cast_at or next(iter(each.born), None) for each in known)
         site = places.most_common(1)[0][0] if places else None
         return site or optimizer.made_at or self.backwards[-1].site
@@ -261,3 +338,13 @@ def headline(error: BaseException) -> str:
 
 def _always() -> bool:
     return True
+
+
+class Check(Listener):
+    """Hears of events, and reports through `self.run`."""
+
+    def __init__(self, run: WatchedRun) -> None:
+        self.run = run
+
+    def install(self, spies: Spies) -> None:
+        """For a check that needs a watchpoint of its own."""

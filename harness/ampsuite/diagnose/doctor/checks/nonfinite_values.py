@@ -1,23 +1,31 @@
 """Losses that are not finite, and the weights and running statistics that they leave behind."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from ampsuite.compat import tensors
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.checks.origin import ROUTINE, Origin, Tracing
-from ampsuite.diagnose.doctor.observe.events import Backward, StepAttempt
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.run import PendingFinding, WatchedRun, headline
+from ampsuite.diagnose.doctor.checks.nonfinite_origin import SCALING_OVERFLOW, Origin, OriginSearch
+from ampsuite.diagnose.doctor.observe.events import Backward, Forward, StepAttempt
+from ampsuite.diagnose.doctor.observe.forward import EXITS
+from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op, final_outputs
+from ampsuite.diagnose.doctor.observe.run import Check, PendingFinding, WatchedRun, headline
 from ampsuite.diagnose.sites import Site
 
 _MOST_TRACINGS = 6
 
+_OF_SIXTEEN_BITS = ("forward-overflow", "underflow", "mask-overflow")
+_OPS_A_LOOK = 64
+_FULL_LOOKS = 4
+_MOST_ENDS = 16
+_LOOKS_A_DIVISION = 2
 
-class NonFinite(Check):
+
+class NonFiniteLoss(Check):
     OPS = frozenset({"isfinite", "isnan", "isinf", "item", "float"})
 
     def __init__(self, run: WatchedRun) -> None:
@@ -48,7 +56,7 @@ class NonFinite(Check):
         losses = list(scaled.values()) if backward.scale and scaled else backward.roots
         for loss in losses:
             if tensors.measurable(loss) and loss.numel() == 1:
-                judge = functools.partial(self._judge, loss, run.trail.lineage(), backward)
+                judge = functools.partial(self._judge, loss, run.op_log.lineage(), backward)
                 run.readback.read(loss.detach().reshape(()), judge)
 
     def _judge(
@@ -60,11 +68,11 @@ class NonFinite(Check):
             self._passes, self._dropped_in_a_row = self._passes + 1, 0
             self._check_restored()
             if value == 0:
-                run.tell.on_zero_loss(loss, lineage)
+                run.events.on_zero_loss(loss, lineage)
             return
         # A scaler would have skipped this step; without one, it has reached the weights by now.
         origin = self._trace(loss, lineage, weights_moved=run.readback.late and not backward.scale)
-        if origin is ROUTINE:
+        if origin is SCALING_OVERFLOW:
             return
         self._bad, self._last_bad = self._bad + 1, backward
         if origin is not None:
@@ -86,10 +94,10 @@ class NonFinite(Check):
     ) -> Origin | None:
         run = self.run
         if self._tracings < _MOST_TRACINGS or self._bad % 256 == 0:
-            self._origin = Tracing(run, lineage, weights_moved).origin_of(loss)
+            self._origin = OriginSearch(run, lineage, weights_moved).origin_of(loss)
             if self._origin is None and not weights_moved:
                 self._origin = self._bad_weights()
-            self._tracings += self._origin is not ROUTINE
+            self._tracings += self._origin is not SCALING_OVERFLOW
             run.suspect("loss")
         return self._origin
 
@@ -107,7 +115,7 @@ class NonFinite(Check):
         if cause == "nonfinite-weights":
             loaded = run.weights_loaded
             if run.seen.steps_applied and not (loaded and loaded.step >= step):
-                run.tell.on_weights_ruined(evidence)
+                run.events.on_weights_nonfinite(evidence)
             if loaded and (loaded.step >= step or not run.seen.steps_applied):
                 site = loaded.site
                 evidence += " The weights came that way from this load."
@@ -137,7 +145,7 @@ class NonFinite(Check):
         is_known = isinstance(op.output, float)  # the script has waited for the GPU itself
         if went_backward or (is_known and math.isfinite(op.output)):
             return
-        judge = functools.partial(self._judge_tested, loss, run.trail.lineage(), moment, run.step)
+        judge = functools.partial(self._judge_tested, loss, run.op_log.lineage(), moment, run.step)
         if is_known:
             judge(op.output)
         else:
@@ -155,7 +163,7 @@ class NonFinite(Check):
         origin = self._trace(
             loss, lineage, weights_moved=run.readback.late and run.step > step and not run.scalers
         )
-        if origin is not None and origin is not ROUTINE:
+        if origin is not None and origin is not SCALING_OVERFLOW:
             self._report(origin, step, run.tracing)
 
     def on_error(self, error: Exception, op: Op | None) -> None:
@@ -163,12 +171,12 @@ class NonFinite(Check):
         run = self.run
         if headline(error) in run.explained_errors or "out of memory" in str(error):
             return
-        outputs = tensors.tensors_in([each.output for each in list(run.trail.ops)[:-33:-1]])
+        outputs = tensors.tensors_in([each.output for each in list(run.op_log.ops)[:-33:-1]])
         bad = next(
             (each for each in outputs if each.requires_grad and tensors.is_poison(each)), None
         )
-        origin = None if bad is None else self._trace(bad, run.trail.lineage())
-        if origin is not None and origin is not ROUTINE:
+        origin = None if bad is None else self._trace(bad, run.op_log.lineage())
+        if origin is not None and origin is not SCALING_OVERFLOW:
             run.explain(error)
             self._bad += 1
             self._report(origin, run.step, run.tracing)
@@ -212,7 +220,7 @@ class NonFinite(Check):
         self._restored = not any(True for _ in self._statistics())
         if not self._restored:
             # Ruined statistics matter more than the one bad batch, so they are told first.
-            first = min(each.order for each in self.run.sightings.values() if _is_range(each))
+            first = min(each.order for each in self.run.pending.values() if _is_range(each))
             self._poisoned.order = first - 0.5
 
     def on_step_settled(self, step: StepAttempt) -> None:
@@ -236,10 +244,140 @@ class NonFinite(Check):
                 f"The script dropped {self._dropped} batches with a non-finite loss. The last "
                 f"that was traced: {self._origin.cause} at {self._origin.site}."
             ] = None
-        if self._bad and not run.sightings:
+        if self._bad and not run.pending:
             run.seen.nonfinite_results += self._bad
 
 
-def _is_range(sighting: PendingFinding) -> bool:
+def _is_range(pending: PendingFinding) -> bool:
     causes = ("nonfinite-input", "forward-overflow", "norm-stats-poisoned", "mask-overflow")
-    return sighting.finding.cause in causes
+    return pending.finding.cause in causes
+
+
+class NonFiniteOutputs(Check):
+    """Looks at what is left over of each pass that no backward pass follows."""
+
+    OPS = frozenset({"rsqrt", "div", "rdiv", "reciprocal"})
+
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self._seen = 0  # how many of the op log's ops have been looked at, or passed over
+        self._forward: Forward | None = None
+        self._looks = self._bad = 0
+        self._divisions: dict[tuple[object, int], int] = {}
+
+    def _trains(self, forward: Forward | None) -> bool:
+        return forward is not None and forward.with_grad and bool(self.run.optimizers)
+
+    def on_forward(self, forward: Forward, module: torch.nn.Module, inputs: Any) -> None:
+        is_transform = torch.utils.data.get_worker_info() is not None
+        if self._forward is not None and not self._trains(self._forward) and not is_transform:
+            # A teacher's output goes on into a loss, which is judged there.
+            self._look(only_read=self._trains(forward))
+        self._forward, self._seen = forward, self.run.op_log.added
+
+    def on_backward_begins(self, backward: Backward) -> None:
+        self._forward = None
+
+    def on_error(self, error: Exception, op: Op | None) -> None:
+        is_open = headline(error) not in self.run.explained_errors
+        if is_open and "out of memory" not in str(error) and self._is_inferring():
+            self.run.readback.eager = True
+            self._look(error=error)
+
+    def on_finish(self) -> None:
+        self.run.readback.eager = True
+        if self._is_inferring():
+            self._look()
+
+    def _is_inferring(self) -> bool:
+        if self._forward is None:
+            return not self.run.seen.backward_passes
+        module = self._forward.module()
+        return not self._trains(self._forward) or (module is not None and not module.training)
+
+    def _unseen_ops(self, most: int | None) -> list[Op]:
+        op_log = self.run.op_log
+        count, self._seen = op_log.added - self._seen, op_log.added
+        latest = itertools.islice(reversed(op_log.ops), min(count, most or count))
+        # The code between modules is not recorded with them, and may mend an inner one's output.
+        return [
+            op
+            for op in latest
+            if op.function is not None or op.forward is None or op.module is op.forward.module()
+        ][::-1]
+
+    def _look(self, only_read: bool = False, error: Exception | None = None) -> None:
+        run = self.run
+        is_full = self._looks < _FULL_LOOKS or run.readback.eager
+        ops = self._unseen_ops(None if is_full else _OPS_A_LOOK)
+        ends = [each for op in ops if op.name in EXITS for each in op.operands]
+        ends += () if only_read else final_outputs(ops)
+        ends = list(filter(tensors.measurable, ends))[-_MOST_ENDS:]
+        if ends:
+            self._looks += 1
+            peaks = [each.detach().amax().to(ends[0].device, torch.float32) for each in ends]
+            judge = functools.partial(self._judge, ends, run.op_log.lineage(), error)
+            run.readback.read(torch.stack(peaks), judge)
+
+    def _judge(
+        self,
+        ends: list[torch.Tensor],
+        lineage: Lineage,
+        error: Exception | None,
+        peaks: list[float],
+    ) -> None:
+        bad = [end for end, peak in zip(ends, peaks, strict=True) if not math.isfinite(peak)]
+        self._bad += bool(bad)
+        if self._bad > _MOST_TRACINGS and error is None:
+            return
+        search = OriginSearch(self.run, lineage, weights_moved=False)
+        for end in reversed(bad):
+            origin = search.origin_of(end)
+            if origin is None or origin is SCALING_OVERFLOW:
+                self.run.seen.nonfinite_results += origin is None and bool(lineage.forward_of(end))
+                continue
+            # Code may use inf and NaN as placeholders, but a model does not return them.
+            from_model = any(op.forward for op in lineage.ancestors([end])) and end.isnan().any()
+            if origin.cause in (*_OF_SIXTEEN_BITS, "nonfinite-weights") or from_model:
+                self._report(origin, error)
+                return
+
+    def _report(self, origin: Origin, error: Exception | None) -> None:
+        run = self.run
+        if run.seen.backward_passes and run.has_found(*_OF_SIXTEEN_BITS, "norm-stats-poisoned"):
+            return  # training has shown it already
+
+        def holds() -> bool:
+            """A rare bad batch is the data's doing, and the script may leave it out."""
+            is_rare = 2 * self._bad <= self._looks and not run.ended_badly
+            return origin.cause != "nonfinite-input" or not is_rare
+
+        situation = "inference" * (origin.cause == "forward-overflow")
+        run.report(*origin[:3], situation, holds=holds, explains=error)
+
+    def on_op(self, op: Op) -> None:
+        """Dividing by an overflow gives 0, so a norm layer returns finite values that are wrong."""
+        key = (op.site, id(op.module))
+        divisor = op.args[1 if op.name == "div" and len(op.args) > 1 else 0]
+        looks = self._divisions.get(key, 0)
+        if looks >= _LOOKS_A_DIVISION or not tensors.measurable(divisor):
+            return
+        if len(self._divisions) < 4096 and (op.forward or not self.run.seen.backward_passes):
+            self._divisions[key] = looks + 1
+            judge = functools.partial(self._judge_division, op, divisor, self.run.op_log.lineage())
+            self.run.readback.read(divisor.detach().amax(), judge)
+
+    def _judge_division(self, op: Op, divisor: torch.Tensor, lineage: Lineage, peak: float) -> None:
+        if peak != math.inf or tensors.nonfinite(op.output):
+            return
+        search = OriginSearch(self.run, lineage, weights_moved=False)
+        origin = search.origin_of(divisor)
+        # In a sigmoid written by hand, `exp` overflows and 0 is the right answer.
+        by_exp = any(each.name == "exp" for each in lineage.ancestors([divisor]) if _is_inf(each))
+        if origin and origin.cause == "forward-overflow" and not by_exp:
+            hidden = f"{search.name_of(op)} at {op.site} divides by that, and gives 0 in silence."
+            self.run.report(origin.cause, origin.site, f"{origin.evidence} {hidden}")
+
+
+def _is_inf(op: Op) -> bool:
+    return any(map(tensors.is_poison, tensors.tensors_in(op.output)))

@@ -10,7 +10,7 @@ from ampsuite.causes.numbers import FP16_MAX, FP16_SMALLEST
 from ampsuite.compat import tensors
 from ampsuite.compat.tensors import SIXTEEN_BIT, is_poison, nonfinite
 from ampsuite.diagnose.doctor.checks import replay
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op, gap_of
+from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op, gap_of
 from ampsuite.diagnose.doctor.observe.run import WatchedRun
 from ampsuite.diagnose.sites import UNKNOWN, Site
 
@@ -22,14 +22,14 @@ class Origin(NamedTuple):
     cause: str
     site: Site
     evidence: str
-    is_placed: bool = True  # false where the op at fault is no longer in the trail
+    is_placed: bool = True  # false where the op at fault is no longer in the op log
 
 
 # Loss scaling's own overflow, in a gradient penalty or a loss scaled by hand: the step is skipped.
-ROUTINE = Origin("", UNKNOWN, "")
+SCALING_OVERFLOW = Origin("", UNKNOWN, "")
 
 
-class Tracing:
+class OriginSearch:
     def __init__(self, run: WatchedRun, lineage: Lineage, weights_moved: bool) -> None:
         self.run = run
         self.lineage = lineage
@@ -109,8 +109,8 @@ class Tracing:
         if output is None:  # a module whose own code lies between its children
             output = next(_outputs(op))
         if len(path) == 1 and _is_loss_scaling(op):
-            return ROUTINE
-        what = self.told(op)
+            return SCALING_OVERFLOW
+        what = self.name_of(op)
         gave = f"{what} gave {tensors.describe(output)}"
         is_deliberate = -math.inf in op.constants or op.name in ("tensor", "as_tensor")
         if is_deliberate and (masked := self._masked_out(output, path)):
@@ -214,15 +214,15 @@ class Tracing:
         if made_in is None:
             return None
         evidence = (
-            f"{self.told(made_in)} turned finite inputs into {tensors.describe(tensor)}. The pass "
-            "was too large to keep whole, so the op is named only if this happens again soon."
+            f"{self.name_of(made_in)} turned finite inputs into {tensors.describe(tensor)}. The "
+            "pass was too large to keep whole, so the op is named only if this happens again soon."
         )
         return Origin("forward-overflow", made_in.site, evidence, is_placed=False)
 
     def _returned(self, gradient: torch.Tensor) -> Origin:
         _, backward = self.lineage.returned[id(gradient)]
         if backward.scale is not None:
-            return ROUTINE
+            return SCALING_OVERFLOW
         evidence = (
             f"`autograd.grad` returned {tensors.describe(gradient)}, and they enter the loss."
         )
@@ -233,12 +233,12 @@ class Tracing:
         if masked := self._masked_out(tensor, path):
             return masked
         if not tensor.is_leaf:  # made between two modules, by code that was not traced
-            where = f"The input of {self.told(first)} already held {tensors.describe(tensor)}"
+            where = f"The input of {self.name_of(first)} already held {tensors.describe(tensor)}"
             return Origin("forward-overflow", first.site, f"{where}; the modules before gave none.")
         name = self.run.name_of(tensor)
         if name.startswith("`") or isinstance(tensor, torch.nn.Parameter):  # a model's own
             cause = "norm-stats-poisoned" if "running_" in name else "nonfinite-weights"
-            known = self.run.provenance.get(id(tensor)) if cause == "nonfinite-weights" else None
+            known = self.run.origins.get(id(tensor)) if cause == "nonfinite-weights" else None
             is_half = tensor.dtype is torch.float16 and not self.run.seen.steps_applied
             site = (known.cast_at if known and is_half else None) or (first.forward or first).site
             return Origin(
@@ -255,7 +255,7 @@ class Tracing:
             return None
         name = turned.name.lower()
         poison = next(filter(is_poison, _outputs(turned)))
-        gave = f"{self.told(turned)} gave {tensors.describe(poison)}"
+        gave = f"{self.name_of(turned)} gave {tensors.describe(poison)}"
         if "softmax" in name or "attention" in name or "transformer" in name:
             evidence = f"{gave}: a mask of -inf covers a whole row. A finite minimum would not."
             return Origin("mask-overflow", path[-1].site, evidence)
@@ -272,7 +272,7 @@ class Tracing:
             f"{tensors.describe(tensor)}.",
         )
 
-    def told(self, op: Op) -> str:
+    def name_of(self, op: Op) -> str:
         if op.function is None:
             return self.run.name_of(op.module)
         return f"`{op.name}`" + (

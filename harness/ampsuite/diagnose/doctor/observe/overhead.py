@@ -1,14 +1,87 @@
-"""Reads numbers from a device without making the host wait for it."""
+"""Decides, step by step, how closely the run can be watched without slowing it."""
 
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ampsuite.compat.watchpoints import is_capturing
 
+# What watching one call costs, in seconds, rounded up from benchmarks/doctor_overhead.py.
+_OP_COST = 6e-6
+_OP_COST_IN_A_LONG_STEP = 30e-6  # inferred: long kernels leave the processor's caches cold
+_MODULE_COST = 5e-6
+_BYTE_COST = 2.5e-4 / 2**20  # host memory that is kept is not reused, and must be paged in anew
+_SHARE = 0.02  # of a step's time
+_SHORT_STEP = 0.045  # seconds
+_ALLOWANCE = 0.005  # seconds that a short step may lose, in place of its share
+_STEPS_OF_SUSPICION = 4
+_MOST_SUSPICIONS = 16
+
 _MOST_PENDING = 512
+
+
+class Clocks(NamedTuple):
+    wall: float
+    process: float
+    thread: float
+
+    @classmethod
+    def now(cls) -> "Clocks":
+        return cls(time.perf_counter(), time.process_time(), time.thread_time())
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.traces_ops = True
+        self.traces_modules = True
+        self.op_calls = 0
+        self.module_calls = 0
+        self._overruns = 0
+        self._suspicious_for = 0
+        self._suspicions: dict[str, int] = {}
+        self._since = time.thread_time()
+        self._on_other_threads = 0.0
+
+    @property
+    def suspicious(self) -> bool:
+        return self._suspicious_for > 0
+
+    def suspect(self, reason: str, times: int = _MOST_SUSPICIONS) -> None:
+        """Watches everything for a few steps. Each reason can ask for this only so many times."""
+        count = self._suspicions.get(reason, 0)
+        if count < times and self._suspicious_for < _STEPS_OF_SUSPICION - 1:
+            self._suspicions[reason] = count + 1
+            self._suspicious_for = _STEPS_OF_SUSPICION
+            self.traces_ops = self.traces_modules = True
+
+    def forget_suspicions(self, reason: str) -> None:
+        self._suspicions.pop(reason, None)
+
+    def backward_ran(self, since: Clocks) -> None:
+        """CUDA's backward pass runs on a thread of autograd's, while the caller's sleeps."""
+        wall, process, own = (now - then for now, then in zip(Clocks.now(), since, strict=True))
+        # Threads that work side by side do not make a step longer.
+        self._on_other_threads += max(min(wall, process) - own, 0.0)
+
+    def next_step(self, number: int, host_bytes: int) -> None:
+        # CPU time, since by the wall clock a busy machine would make every step look long.
+        now = time.thread_time()
+        took = now - self._since + self._on_other_threads
+        self._since, self._on_other_threads = now, 0.0
+        self._suspicious_for = max(self._suspicious_for - 1, 0)
+        if number > 1 and not self.suspicious:
+            allowed = _ALLOWANCE if took < _SHORT_STEP else _SHARE * took
+            allowed -= host_bytes * _BYTE_COST
+            ops = self.op_calls * (_OP_COST if took < _SHORT_STEP else _OP_COST_IN_A_LONG_STEP)
+            # One costly stretch may be a validation; only a run of them is the training itself.
+            self._overruns = self._overruns + 1 if ops > allowed else 0
+            if self._overruns >= 2 or not self.traces_ops:
+                self.traces_ops = False
+                self.traces_modules &= self.module_calls * _MODULE_COST <= allowed
+        self.op_calls = self.module_calls = 0
 
 
 class Readback:

@@ -8,16 +8,15 @@ import torch
 
 from ampsuite.compat import watchpoints
 from ampsuite.diagnose import sites
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.checks.call_order import times
+from ampsuite.diagnose.doctor.checks.scaler_calls import shown
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt, WatchedScaler
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 from ampsuite.diagnose.sites import Site
 
 
 @dataclass
-class Past:
+class OptimizerHistory:
     scaler: WatchedScaler | None = None
     scalers: int = 0
     resumed_at: Site | None = None
@@ -25,10 +24,12 @@ class Past:
     unset_momentum: tuple[Any, int, StepAttempt] | None = None
 
 
-class LostState(Check):
+class SavedState(Check):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._pasts: weakref.WeakKeyDictionary[Optimizer, Past] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Optimizer, OptimizerHistory] = (
+            weakref.WeakKeyDictionary()
+        )
         self._last_scaler: WatchedScaler | None = None
         self._nothing_to_restore = False
         self._first_after_resume: tuple[StepAttempt, Site] | None = None
@@ -46,8 +47,8 @@ class LostState(Check):
                 s is None or (isinstance(s, dict) and not s) for s in states
             )
 
-    def _past(self, optimizer: Optimizer) -> Past:
-        return self._pasts.setdefault(optimizer, Past())
+    def _history(self, optimizer: Optimizer) -> OptimizerHistory:
+        return self._histories.setdefault(optimizer, OptimizerHistory())
 
     def on_scaler_load_refused(self, state: Any, error: BaseException) -> None:
         if isinstance(state, dict) and not state:
@@ -69,53 +70,57 @@ class LostState(Check):
             )
 
     def on_optimizer_loaded(self, optimizer: Optimizer, state: Any, fused: list[Any]) -> None:
-        past = self._past(optimizer)
+        history = self._history(optimizer)
         # Accelerate moves a new optimizer to its device by loading its own, empty state.
         if state.get("state") or sites.called_by_user():
-            past.resumed_at = sites.here()
+            history.resumed_at = sites.here()
         if any(fused) and not all(group.get("fused") for group in optimizer.groups):
-            past.unfused_at = sites.here()
+            history.unfused_at = sites.here()
 
     def on_step_begins(self, step: StepAttempt) -> None:
-        past, scaler = self._past(step.optimizer), step.scaler
+        history, scaler = self._history(step.optimizer), step.scaler
         if scaler is None:
             return
-        if scaler is not past.scaler and scaler.made_at and not scaler.restored:
-            self._check_fresh_scaler(step, scaler, past)
-        past.scaler = self._last_scaler = scaler
+        if scaler is not history.scaler and scaler.made_at and not scaler.restored:
+            self._check_fresh_scaler(step, scaler, history)
+        history.scaler = self._last_scaler = scaler
         if watchpoints.unscales_in_kernel(step.optimizer.ref()):
-            self._check_flags(step, past)
-            self._check_momentum(step, past)
+            self._check_flags(step, history)
+            self._check_momentum(step, history)
 
-    def _check_fresh_scaler(self, step: StepAttempt, scaler: WatchedScaler, past: Past) -> None:
+    def _check_fresh_scaler(
+        self, step: StepAttempt, scaler: WatchedScaler, history: OptimizerHistory
+    ) -> None:
         assert scaler.made_at is not None
         run = self.run
-        if past.scaler is not None and scaler.steps == 0:
-            past.scalers += 1
-            old = past.scaler.scale
-            if old.value != scaler.scale.value or (past.scalers >= 2 and not old.read_by_script):
+        if history.scaler is not None and scaler.steps == 0:
+            history.scalers += 1
+            old = history.scaler.scale
+            if old.value != scaler.scale.value or (history.scalers >= 2 and not old.read_by_script):
                 run.report(
                     "scaler-state-lost",
                     scaler.made_at,
                     f"{step.optimizer.name} goes on training with a new scaler, which starts at "
-                    f"{times(scaler.scale)} with no clean steps counted. The last one had reached "
-                    f"{times(old)} in {past.scaler.steps} steps.",
+                    f"{shown(scaler.scale)} with no clean steps counted. The last one had reached "
+                    f"{shown(old)} in {history.scaler.steps} steps.",
                 )
-        elif past.resumed_at is not None and scaler.steps == 0 and not self._nothing_to_restore:
+        elif history.resumed_at is not None and scaler.steps == 0 and not self._nothing_to_restore:
             earlier = self._last_scaler
             if earlier is not None and earlier.scale.value != scaler.scale.value:
                 self._report_resume(
-                    step, past.resumed_at, f"the run had left it at {times(earlier.scale)}"
+                    step,
+                    history.resumed_at,
+                    f"the run had left it at {shown(earlier.scale)}",
                 )
             elif earlier is None and not run.seen.steps_applied:
-                self._first_after_resume = (step, past.resumed_at)
+                self._first_after_resume = (step, history.resumed_at)
 
     def _report_resume(self, step: StepAttempt, site: Site, harm: str) -> None:
         self.run.report(
             "scaler-state-lost",
             site,
             f"{step.optimizer.name}'s state was restored, the scaler's not. The scale restarted "
-            f"at {times(step.scale)}, and {harm}.",
+            f"at {shown(step.scale)}, and {harm}.",
             step=step.number,
         )
 
@@ -127,20 +132,20 @@ class LostState(Check):
                 self._report_resume(first, site, f"step {step.number} overflowed and was skipped")
             if step.skipped or step.number > first.number + 2:
                 self._first_after_resume = None
-        past = self._past(step.optimizer)
-        if past.unset_momentum and past.unset_momentum[2] is step and not step.skipped:
-            past.unset_momentum = None
+        history = self._history(step.optimizer)
+        if history.unset_momentum and history.unset_momentum[2] is step and not step.skipped:
+            history.unset_momentum = None
 
-    def _check_flags(self, step: StepAttempt, past: Past) -> None:
+    def _check_flags(self, step: StepAttempt, history: OptimizerHistory) -> None:
         optimizer = step.optimizer
         groups = [group for group in optimizer.groups if "fused" in group]
         unfused = [group for group in groups if not group["fused"] or group.get("foreach")]
         kind: Any = type(optimizer.ref())
         if unfused and kind.step.__module__.startswith("torch."):
-            how = "The loaded state overwrote `fused`: " if past.unfused_at else ""
+            how = "The loaded state overwrote `fused`: " if history.unfused_at else ""
             self.run.report(
                 "fused-flag-mismatch",
-                past.unfused_at or optimizer.group_added_at or optimizer.made_at or step.site,
+                history.unfused_at or optimizer.group_added_at or optimizer.made_at or step.site,
                 f"{how}{optimizer.name} tells the scaler that it unscales for itself, but "
                 f"{len(unfused)} of its {len(groups)} groups run an unfused kernel, which cannot.",
             )
@@ -153,11 +158,11 @@ class LostState(Check):
         if self.run.has_found("fused-flag-mismatch"):
             self.run.explain(error)
 
-    def _check_momentum(self, step: StepAttempt, past: Past) -> None:
+    def _check_momentum(self, step: StepAttempt, history: OptimizerHistory) -> None:
         buffer = _momentum_buffer(step.optimizer)
-        if past.unset_momentum is not None:
-            left, version, skipped = past.unset_momentum
-            past.unset_momentum = None
+        if history.unset_momentum is not None:
+            left, version, skipped = history.unset_momentum
+            history.unset_momentum = None
             if buffer is left() and watchpoints.version(buffer) == version:
                 self.run.readback.then(lambda: self._report_momentum(skipped, buffer))
         uses_momentum = any(g.get("momentum") and g.get("fused") for g in step.optimizer.groups)
@@ -167,7 +172,7 @@ class LostState(Check):
         buffer = _momentum_buffer(step.optimizer) if step is self._first_momentum else None
         if buffer is not None:
             marks = (weakref.ref(buffer), watchpoints.version(buffer), step)
-            self._past(step.optimizer).unset_momentum = marks
+            self._history(step.optimizer).unset_momentum = marks
 
     def _report_momentum(self, step: StepAttempt, buffer: torch.Tensor) -> None:
         if step.skipped and (watchpoints.FUSED_MOMENTUM_IS_UNSET or bool(buffer.any())):
@@ -175,7 +180,7 @@ class LostState(Check):
                 "fused-momentum-uninitialised",
                 step.optimizer.made_at or step.site,
                 f"Fused {step.optimizer.name}'s first step overflowed at a scale of "
-                f"{times(step.scale)} and was skipped. Its momentum buffers were allocated but "
+                f"{shown(step.scale)} and was skipped. Its momentum buffers were allocated but "
                 "never written, and the next step takes whatever that memory held for momentum.",
                 step=step.number,
             )

@@ -13,9 +13,8 @@ from ampsuite.compat.tensors import (
     measurable,
 )
 from ampsuite.diagnose.doctor.checks import replay
-from ampsuite.diagnose.doctor.checks.base import Check
-from ampsuite.diagnose.doctor.observe.lineage import Lineage, Op
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
+from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 from ampsuite.diagnose.sites import Site
 
 _PRODUCTS = {"matmul", "einsum", "outer", "mm", "bmm", "linear", "mul"}
@@ -27,7 +26,7 @@ _LONG_SUM = 64
 _OPS_BEFORE_ANGLES = 10
 
 
-class Coarse(Check):
+class PrecisionLoss(Check):
     OPS = frozenset({*replay.CASTS, *_PRODUCTS, *_COUNTING, *_ANGLES, "long", "int", "add", "sub"})
 
     def __init__(self, run: WatchedRun) -> None:
@@ -111,7 +110,7 @@ class Coarse(Check):
 
     def _check_angles(self, op: Op) -> None:
         """Angles that are in 16 bits, or whose positions or frequencies have been."""
-        lineage, angles = self.run.trail.lineage(), op.operands[-1]
+        lineage, angles = self.run.op_log.lineage(), op.operands[-1]
         nearby = [op, *itertools.islice(lineage.ancestors([angles], op), _OPS_BEFORE_ANGLES)]
         used = ((user, tensor) for user in nearby for tensor in _values_of(user))
         user, rounded = next((each for each in used if each[1].dtype in SIXTEEN_BIT), (op, None))
@@ -124,7 +123,7 @@ class Coarse(Check):
     ) -> None:
         """The op needs its values to within 1, and they come from what `user` got in 16 bits."""
         exact = _WHOLE_NUMBERS_UP_TO[rounded.dtype]
-        lineage = self.run.trail.lineage()
+        lineage = self.run.op_log.lineage()
         maker = lineage.maker(rounded, user)
         while maker and maker.name in replay.VIEWS:
             maker = lineage.maker(maker.args[0], maker)
@@ -148,7 +147,7 @@ class Coarse(Check):
         size = op.operands[0].detach().float().abs().mean()
         if not output.detach().float().abs().mean() < 8 * torch.finfo(output.dtype).eps * size:
             return
-        lineage = self.run.trail.lineage()
+        lineage = self.run.op_log.lineage()
         if not any(map(_is_square, replay.chain(lineage, op, 3))):
             return
         wide = replay.in_fp32(lineage, op, depth=3)

@@ -9,14 +9,13 @@ from ampsuite.compat import watchpoints
 from ampsuite.compat.tensors import measurable, nodes_behind, tensors_in
 from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe import ledger
-from ampsuite.diagnose.doctor.observe.budget import Clocks
 from ampsuite.diagnose.doctor.observe.events import Backward, Call, Scale
-from ampsuite.diagnose.doctor.observe.ledger import Edit, Pile, Slot
-from ampsuite.diagnose.doctor.observe.lineage import Op
-from ampsuite.diagnose.doctor.observe.listener import Listener
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.forward import Tracer
+from ampsuite.diagnose.doctor.observe.ledger import Edit, Leftover, Slot
+from ampsuite.diagnose.doctor.observe.op_log import Op
+from ampsuite.diagnose.doctor.observe.overhead import Clocks
+from ampsuite.diagnose.doctor.observe.run import Listener, WatchedRun
 from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
-from ampsuite.diagnose.doctor.observe.tracer import Tracer
 
 SCALE_KEY = "ampsuite.scale"  # in the metadata of the node that multiplies a loss by the scale
 
@@ -25,7 +24,7 @@ class Gradients(Listener):
     def __init__(self, run: WatchedRun) -> None:
         self._run = run
         self.tracer = Tracer(run, self._before_write)
-        run.tell.subscribe(self)
+        run.events.subscribe(self)
 
     def install(self, spies: Spies) -> None:
         spies.spy(torch.Tensor, "backward", self.untraced)
@@ -49,7 +48,7 @@ class Gradients(Listener):
     def _rewrap(self, kind: type, *args: Any, **kwargs: Any) -> Spying:
         """`Variable(loss)` detaches, and no function mode hears of it."""
         result, _ = yield
-        self._run.trail.add(Op("Variable", kind, args, kwargs, result, sites.here()))
+        self._run.op_log.add(Op("Variable", kind, args, kwargs, result, sites.here()))
 
     def catch_up(self, slots: list[Slot] | None = None) -> None:
         """Accounts for changes that no wrapper saw."""
@@ -76,18 +75,18 @@ class Gradients(Listener):
     def _differentiate(self, outputs: Any, seeds: Any, returns: bool) -> Spying:
         run = self._run
         roots = tuple(tensors_in(outputs))
-        run.tell.on_work_begins()
-        run.enrol()
+        run.events.on_work_begins()
+        run.track_parameters()
         self.catch_up()
-        run.tell.on_edits_end()
+        run.events.on_edits_end()
         scale, unscaled = self._scaling(roots, list(tensors_in(seeds)))
         backward = Backward(sites.here(), run.tick(), run.step, roots, scale, unscaled, returns)
         backward.callers = sites.stack()
         backward.traced = self.tracer.allowed and run.budget.traces_ops
         run.backwards.append(backward)
         run.seen.backward_passes += 1
-        pile = None if returns else self._pile(backward)
-        run.tell.on_backward_begins(backward)
+        leftover = None if returns else self._sample_leftover(backward)
+        run.events.on_backward_begins(backward)
         self.tracer.pause()
         run.in_backward = True
         clocks = Clocks.now()
@@ -95,13 +94,13 @@ class Gradients(Listener):
         run.budget.backward_ran(since=clocks)
         run.in_backward = False
         reached = run.ledger.changed()
-        ledger.rewrite(reached, lambda old: ledger.after_backward(old, backward, pile))
+        ledger.rewrite(reached, lambda old: ledger.after_backward(old, backward, leftover))
         if returns and error is None:
-            if len(run.trail.returned) > 4096 or not run.scalers:
-                run.trail.returned = {}
+            if len(run.op_log.returned) > 4096 or not run.scalers:
+                run.op_log.returned = {}
             if run.scalers:
-                run.trail.returned.update({id(g): (g, backward) for g in tensors_in(result)})
-        run.tell.on_backward_ends(backward, error)
+                run.op_log.returned.update({id(g): (g, backward) for g in tensors_in(result)})
+        run.events.on_backward_ends(backward, error)
         if error is not None:
             backward.failed = True
             run.failed(error)
@@ -115,7 +114,7 @@ class Gradients(Listener):
             return
         yield
         run = self._run
-        run.tell.on_work_begins()
+        run.events.on_work_begins()
         self.catch_up()
         held = (slot for slot in run.ledger.slots.values() if slot.mark is not None)
         ledger.rewrite(held, lambda old: old if old.fresh else ledger.FOREIGN)
@@ -150,16 +149,16 @@ class Gradients(Listener):
                     return scale
         return None
 
-    def _pile(self, backward: Backward) -> Pile | None:
+    def _sample_leftover(self, backward: Backward) -> Leftover | None:
         """`grad.data.zero_()` leaves no mark, so used gradients are sampled before the pass."""
         used = [slot for slot in self._run.ledger.slots.values() if slot.history.used_by]
         grads = [slot.param.grad for slot in used if measurable(slot.param.grad)]
         if not grads:
             return None
-        pile = Pile(backward, used[0].history.used_in)
+        leftover = Leftover(backward, used[0].history.used_in)
         sample = sorted(grads, key=torch.numel)[:4]
-        self._run.readback.read(watchpoints.norms(sample), lambda norms: _weigh(pile, norms))
-        return pile
+        self._run.readback.read(watchpoints.norms(sample), lambda norms: _set_norm(leftover, norms))
+        return leftover
 
     def _zero_module(self, module: torch.nn.Module, *_: Any, **__: Any) -> Spying:
         yield from self._zero(None)
@@ -191,21 +190,21 @@ class Gradients(Listener):
             yield from self.untraced()
             return
         self.catch_up()
-        self._run.tell.on_edits_end()
+        self._run.events.on_edits_end()
         traced = self.tracer.pause()
         self._run.in_clip = True
         norm, error = yield
         self._run.in_clip = False
         scaled = [slot for slot in self._run.ledger.changed() if slot.history.scaled]
         if error is None and scaled:
-            self._run.tell.on_norm_clipped(scaled, norm, float(max_norm), sites.here())
+            self._run.events.on_norm_clipped(scaled, norm, float(max_norm), sites.here())
         if traced:
             self.tracer.resume()
 
     def _clip_by_any_means(self, *_: Any, **__: Any) -> Spying:
         """Judged by its effect, like a clip by hand."""
         if not self._run.in_clip:
-            self._run.tell.on_edit_begins(sites.here())
+            self._run.events.on_edit_begins(sites.here())
             yield from self.untraced()
 
     def _before_write(self, name: str, target: Any) -> None:
@@ -220,7 +219,7 @@ class Gradients(Listener):
                 slot.history = ledger.after_clearing(slot.history, sites.here())
                 slot.mark = (id(grad), watchpoints.version(grad) + (tensor is grad))
             elif slot.history.scaled:
-                run.tell.on_edit_begins(sites.here())
+                run.events.on_edit_begins(sites.here())
                 return
             elif not slot.history.fresh:
                 slot.history = ledger.FOREIGN
@@ -228,7 +227,7 @@ class Gradients(Listener):
     def on_gradient_to_be_assigned(self, param: torch.Tensor, value: Any) -> None:
         slot = self._run.ledger.slots.get(id(param))
         if slot and slot.history.scaled and value is not None:
-            self._run.tell.on_edit_begins(sites.here())
+            self._run.events.on_edit_begins(sites.here())
 
     def on_gradient_assigned(self, param: torch.Tensor, value: Any) -> None:
         run = self._run
@@ -239,8 +238,8 @@ class Gradients(Listener):
         run.ledger.changed([slot])
         if value is None:
             slot.history = ledger.after_clearing(slot.history, sites.here())
-        elif id(value) in run.trail.returned:
-            slot.history = ledger.after_backward(ledger.EMPTY, run.trail.returned[id(value)][1])
+        elif id(value) in run.op_log.returned:
+            slot.history = ledger.after_backward(ledger.EMPTY, run.op_log.returned[id(value)][1])
         elif not slot.history.scaled:
             slot.history = ledger.FOREIGN
 
@@ -248,5 +247,5 @@ class Gradients(Listener):
 _UNSEEN_EDIT = Edit(None)
 
 
-def _weigh(pile: Pile, norms: list[float]) -> None:
-    pile.norm = sum(norms)
+def _set_norm(leftover: Leftover, norms: list[float]) -> None:
+    leftover.norm = sum(norms)

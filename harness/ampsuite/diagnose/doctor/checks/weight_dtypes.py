@@ -1,14 +1,14 @@
-"""Weights in 16 bits that stay where they began, because their updates round away."""
+"""Trained parameters in 16 bits, which a scaler or an optimizer's epsilon cannot work with."""
 
 import weakref
 from dataclasses import dataclass, field
 
 import torch
 
+from ampsuite.causes.numbers import FP16_SMALLEST
 from ampsuite.compat import frameworks, tensors
-from ampsuite.diagnose.doctor.checks.base import Check
 from ampsuite.diagnose.doctor.observe.events import Optimizer, StepAttempt
-from ampsuite.diagnose.doctor.observe.run import WatchedRun
+from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 
 _SAMPLE = 4096
 _MOST_PARAMETERS = 64
@@ -18,8 +18,57 @@ _NEARLY_ALL = 0.97
 _NOISE = 0.05  # of a typical gradient
 
 
+class WeightDtypes(Check):
+    def on_unscale_begins(self, optimizer: Optimizer) -> None:
+        if optimizer.steps < 4 or optimizer.steps % 8 == 0:
+            self._check_dtypes(optimizer)
+
+    def _check_dtypes(self, optimizer: Optimizer) -> None:
+        trained = [slot.param for slot in optimizer.slots if slot.mark is not None]
+        dtypes = {param.dtype for param in trained}
+        for dtype, cause, why in (
+            (torch.float16, "fp16-params", "unscaled gradients would underflow in it"),
+            (torch.bfloat16, "bf16-with-scaler", "CUDA's unscale kernel refuses it"),
+        ):
+            if dtype in dtypes:
+                narrow = [param for param in trained if param.dtype is dtype]
+                self.run.report(
+                    cause,
+                    self.run.cast_at(narrow, optimizer),
+                    f"{len(narrow)} of {optimizer.name}'s {len(trained)} trained parameters, first "
+                    f"{self.run.name_of(narrow[0])}, are {tensors.dtype_name(dtype)}. A scaler "
+                    f"cannot work with that dtype: {why}.",
+                )
+
+    def on_scaler_refused(self, method: str, step: StepAttempt, error: Exception) -> None:
+        dtypes = {param.dtype for param in step.optimizer.params}
+        if dtypes & set(tensors.SIXTEEN_BIT) and ("FP16" in str(error) or "BFloat16" in str(error)):
+            if not self.run.has_found("fp16-params", "bf16-with-scaler"):
+                self._check_dtypes(step.optimizer)
+            self.run.explain(error)
+
+    def on_fp16_update_failed(self, step: StepAttempt, halves: list[torch.Tensor]) -> None:
+        optimizer = step.optimizer
+        epsilon = min((group.get("eps") or 1 for group in optimizer.groups), default=1)
+        self.run.report(
+            "fp16-params",
+            self.run.cast_at(halves, optimizer),
+            f"{len(halves)} trained parameters are fp16, and {optimizer.name}'s step made them "
+            "non-finite from a finite loss.",
+            step=step.number,
+        )
+        if epsilon < FP16_SMALLEST:
+            self.run.report(
+                "underflow",
+                optimizer.made_at or step.site,
+                f"{optimizer.name}'s epsilon of {epsilon:g} is 0 in fp16, the dtype of "
+                f"{len(halves)} parameters and their state, so the step divided by zero.",
+                step=step.number,
+            )
+
+
 @dataclass
-class Start:
+class InitialWeights:
     """A sample of an optimizer's 16-bit weights, before its first step."""
 
     params: list[torch.Tensor]
@@ -33,7 +82,9 @@ class Start:
 class RoundedUpdates(Check):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._starts: weakref.WeakKeyDictionary[Optimizer, Start] = weakref.WeakKeyDictionary()
+        self._starts: weakref.WeakKeyDictionary[Optimizer, InitialWeights] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def on_step_begins(self, step: StepAttempt) -> None:
         if step.optimizer in self._starts:
@@ -42,7 +93,9 @@ class RoundedUpdates(Check):
         narrow = [each for each in narrow if tensors.measurable(frameworks.local(each))]
         # An odd stride, so that weights and biases, which alternate, are both among them.
         params = narrow[:: len(narrow) // _MOST_PARAMETERS | 1]
-        self._starts[step.optimizer] = Start(params, [_head(each).clone() for each in params])
+        self._starts[step.optimizer] = InitialWeights(
+            params, [_head(each).clone() for each in params]
+        )
 
     def on_step_ends(self, step: StepAttempt) -> None:
         start = self._starts.get(step.optimizer)
@@ -57,7 +110,7 @@ class RoundedUpdates(Check):
         if start.steps in _LOOKS and not is_warming_up:
             self._look(step, start)
 
-    def _look(self, step: StepAttempt, start: Start) -> None:
+    def _look(self, step: StepAttempt, start: InitialWeights) -> None:
         kind = type(step.optimizer.ref())
         # Another library's optimizer may carry what was rounded off, until it amounts to a step.
         may_carry = not kind.__module__.startswith("torch.")
