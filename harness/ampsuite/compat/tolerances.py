@@ -1,7 +1,7 @@
-"""When a tensor agrees with its twin: the same work, done a second way.
+"""When a tensor agrees with its reference: the same work in fp32, or in eager mode.
 
 Needs only torch. No op has a tolerance of its own: it follows from the dtype, and from how far
-rounding to that dtype is seen to move the twin.
+rounding to that dtype is seen to move the reference.
 """
 
 import math
@@ -19,7 +19,7 @@ _LEAST = 2e-5  # fp32 sums that are taken in another order differ by this much
 @dataclass(frozen=True)
 class Mismatch:
     kind: Literal["shape", "nonfinite", "numbers"]
-    gap: float = math.inf  # the distance from the twin
+    gap: float = math.inf  # the distance from the reference
     allowed: float = 0.0
 
 
@@ -33,11 +33,11 @@ def size(tensor: torch.Tensor) -> float:
     return float(_wide(tensor).abs().nan_to_num(0, 0, 0).norm())
 
 
-def distance(actual: torch.Tensor, twin: torch.Tensor) -> float:
-    """Euclidean, over the elements that are finite in the twin. Infinite if one is not in both."""
-    if actual.shape != twin.shape:
+def distance(actual: torch.Tensor, reference: torch.Tensor) -> float:
+    """Euclidean, over the reference's finite elements. Infinite if `actual` is not finite there."""
+    if actual.shape != reference.shape:
         return math.inf
-    wide = _wide(twin)
+    wide = _wide(reference)
     apart = (_wide(actual) - wide).abs()
     gap = float(apart.norm())
     if not math.isfinite(gap):
@@ -52,21 +52,21 @@ def tolerance(precision: torch.dtype) -> float:
 
 def mismatch(
     actual: torch.Tensor,
-    twin: torch.Tensor,
+    reference: torch.Tensor,
     precision: torch.dtype,
     spreads: Iterable[float] = (),
 ) -> Mismatch | None:
     """`precision` is the coarsest dtype that the work was entitled to use.
 
-    Each of `spreads` is a distance by which honest rounding moved the twin. They are drawn only
-    until one explains the gap, so a generator may compute them on demand.
+    Each of `spreads` is a distance by which rounding alone moved the reference. They are drawn
+    only until one explains the gap, so a generator may compute them on demand.
     """
-    if actual.shape != twin.shape:
+    if actual.shape != reference.shape:
         return Mismatch("shape")
-    gap = distance(actual, twin)
+    gap = distance(actual, reference)
     if gap == 0:
         return None
-    allowed = rounding = tolerance(precision) * size(twin)
+    allowed = rounding = tolerance(precision) * size(reference)
     remaining = iter(spreads)
     while gap > allowed:
         spread = next(remaining, None)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.results.records.write import redact
-from ampsuite.sweep import facts, reduce, roots, scripts
+from ampsuite.sweep import facts, grouping, reduce, scripts
 from ampsuite.sweep.judge import BEFORE_AUTOCAST, MIXED, Difference, Judge, without_amp
 from ampsuite.sweep.observe import Footprint, footprint, observe
-from ampsuite.sweep.plans import Stage
 from ampsuite.sweep.pool import Announce, Death
+from ampsuite.sweep.stages import Stage
 from ampsuite.sweep.subjects import programs
 from ampsuite.sweep.subjects.model import Subject
 from ampsuite.sweep.trial import SweepTrial
 
-_DIES_ANYWAY = "the subject crashes or hangs in its twin, or without AMP"
+_DIES_ANYWAY = "the subject crashes or hangs in its reference, or without AMP"
 _DIED_ONCE = "its process died or hung once, and not on a second try"
 _DETAIL = 200  # characters of a message
 
@@ -24,20 +24,20 @@ _DETAIL = 200  # characters of a message
 @dataclass
 class Checked:
     mode: str
-    sights: list[roots.Sight] = field(default_factory=list)
+    observations: list[grouping.Observation] = field(default_factory=list)
     compared: int = 0
-    passed_over: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
     facts: dict[str, str] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)  # the dispatcher's ops
     problems: list[str] = field(default_factory=list)
     plan: str = ""
     subject: str = ""
-    ways: set[str] = field(default_factory=set)  # that compared something
+    transforms: set[str] = field(default_factory=set)  # that compared something
     idle: set[str] = field(default_factory=set)  # the subject, if `eager` could compare nothing
 
 
 def _symptom(difference: Difference) -> tuple[str, str]:
-    return difference.kind, roots.message_label(difference.message)
+    return difference.kind, grouping.message_label(difference.message)
 
 
 def _alike(one: Difference, other: Difference) -> bool:
@@ -57,42 +57,44 @@ class SubjectCheck:
     device: str
     known_facts: dict[str, str] = field(default_factory=dict)
     # What the programs of the batch have shown so far. It spares shrinking to the same end again.
-    shown: list[roots.Sight] = field(default_factory=list)
+    shown: list[grouping.Observation] = field(default_factory=list)
     has_died: bool = False  # in an earlier fork
 
     def __call__(self, announce: Announce) -> Checked:
         announce(None, scripts.HANG_SECONDS)
         checked = Checked(self.stage.mode, plan=self.stage.plan.__name__, subject=self.subject.name)
-        checked.passed_over.update([_DIED_ONCE] * self.has_died)
+        checked.skipped.update([_DIED_ONCE] * self.has_died)
         judge = self._judge(announce)
         results = facts.Results(self.subject, self.known_facts)
         seen: set[tuple[str, tuple[str, str]]] = set()
         for trial in self.stage.plan(self.subject, self.device):
-            if any(family in trial.way.composes for family, _ in seen):
-                checked.passed_over["a part of the composition has a finding"] += 1
+            if any(family in trial.transform.composes for family, _ in seen):
+                checked.skipped["a part of the composition has a finding"] += 1
                 continue
             judgement = judge.judge(trial, results.must_accept(trial))
-            announce(None, scripts.HANG_SECONDS * self.stage.patience)  # the trial has survived
-            if judgement.passed_over:
-                checked.passed_over[judgement.passed_over] += 1
+            announce(None, scripts.HANG_SECONDS * self.stage.time_factor)  # the trial has survived
+            if judgement.skipped:
+                checked.skipped[judgement.skipped] += 1
                 continue
             checked.compared += 1
-            checked.ways.add(roots.way_label(self.stage.mode, trial.way.family))
+            checked.transforms.add(
+                grouping.transform_label(self.stage.mode, trial.transform.family)
+            )
             changed = results.note(trial, judgement.result)
             found = judgement.difference or changed
-            if not found or (trial.way.family, _symptom(found)) in seen:
+            if not found or (trial.transform.family, _symptom(found)) in seen:
                 continue
-            seen.add((trial.way.family, _symptom(found)))
+            seen.add((trial.transform.family, _symptom(found)))
             if found is changed:
-                label = f"changed-{roots.subject_label(results.key(trial))}"
-                checked.sights.append(self._sight(trial, found, label, family=""))
-            elif sight := self._reduced(trial, found, announce):
+                label = f"changed-{grouping.subject_label(results.key(trial))}"
+                checked.observations.append(self._observation(trial, found, label, family=""))
+            elif observation := self._reduced(trial, found, announce):
                 forget_compiled_code()
-                if scripts.shows(sight.script, self.device):
-                    checked.sights.append(sight)
-                    self.shown.extend([sight] * bool(trial.sample.program))
+                if scripts.shows(observation.script, self.device):
+                    checked.observations.append(observation)
+                    self.shown.extend([observation] * bool(trial.sample.program))
                 else:
-                    checked.passed_over["its script does not show the difference"] += 1
+                    checked.skipped["its script does not show the difference"] += 1
         if self.stage.mode == "eager":
             checked.facts = results.facts()
             checked.idle = set() if checked.compared else {self.subject.name}
@@ -101,11 +103,11 @@ class SubjectCheck:
         return checked
 
     def _judge(self, announce: Announce) -> Judge:
-        return Judge(lambda *run: announce(run, scripts.HANG_SECONDS * self.stage.patience))
+        return Judge(lambda *run: announce(run, scripts.HANG_SECONDS * self.stage.time_factor))
 
     def _reduced(
         self, trial: SweepTrial, found: Difference, announce: Announce
-    ) -> roots.Sight | None:
+    ) -> grouping.Observation | None:
         """None for a program that only repeats what an earlier one showed."""
 
         def shown_by(other: SweepTrial) -> Difference | None:
@@ -116,35 +118,38 @@ class SubjectCheck:
         shared = self._judge(announce).shared_cause(trial, found) if transformed else ""
         cause = shared or reduce.cause(trial, found, shown_by)
         if trial.sample.program:
-            whole = self._sight(trial, found, cause, trial.way.family)
-            if any(each.id == whole.id or roots.explains(each, whole) for each in self.shown):
+            whole = self._observation(trial, found, cause, trial.transform.family)
+            if any(each.id == whole.id or grouping.explains(each, whole) for each in self.shown):
                 return None
         smallest, left = reduce.shrunk(trial, found, shown_by)
         # A program may have had two bugs, and have kept the other.
         if trial.sample.program and smallest != trial:
             cause = reduce.cause(smallest, left, shown_by)
-        return self._sight(smallest, left, cause, trial.way.family)
+        return self._observation(smallest, left, cause, trial.transform.family)
 
-    def _sight(self, trial: SweepTrial, found: Difference, cause: str, family: str) -> roots.Sight:
+    def _observation(
+        self, trial: SweepTrial, found: Difference, cause: str, family: str
+    ) -> grouping.Observation:
         # A wrong dtype is refused by one op and taken by the next, and one cause does both.
-        is_refused_dtype = found.kind == "raises" and roots.is_about_dtypes(found.message)
-        root_kind = (
+        is_refused_dtype = found.kind == "raises" and grouping.is_about_dtypes(found.message)
+        cause_kind = (
             "dtype"
-            if cause and (is_refused_dtype or cause in (BEFORE_AUTOCAST, MIXED, trial.way.cause))
+            if cause
+            and (is_refused_dtype or cause in (BEFORE_AUTOCAST, MIXED, trial.transform.cause))
             else ""
         )
         # A wrapper's error is of the wrapper, whichever layer is inside.
         is_general = found.kind == "warning" or self.stage.mode == "distributed"
         fatal = found.kind in ("crash", "hang")
-        if not (cause or fatal) and (is_general or roots.names_its_cause(found.message)):
-            cause = roots.message_label(found.message)
+        if not (cause or fatal) and (is_general or grouping.names_its_cause(found.message)):
+            cause = grouping.message_label(found.message)
         features = programs.features(trial.sample.program)
         if features and trial.earlier:
             features |= {"again"}
         # A crash is described by the server, which must not run the subject.
         ops = Footprint() if fatal else footprint(trial.sample, self.device, trial.training)
         message = redact(re.sub(r"0x[0-9a-f]+| \(Triggered internally.*", "", found.message))
-        return roots.Sight(
+        return grouping.Observation(
             self.subject.name,
             self.subject.origin,
             self.stage.mode,
@@ -152,12 +157,12 @@ class SubjectCheck:
             found.kind,
             f"{': '.join(filter(None, [found.text, message[:_DETAIL]]))} ({trial.setting})",
             scripts.script(trial, found),
-            cause or "-".join(sorted(features)) or roots.subject_label(self.subject.name),
-            rooted=bool(cause),
+            cause or "-".join(sorted(features)) or grouping.subject_label(self.subject.name),
+            has_cause=bool(cause),
             called=features or ops.called,
             reached=features | ops.reached,
-            emulated=trial.way.emulated,
-            root_kind=root_kind,
+            emulated=trial.transform.emulated,
+            cause_kind=cause_kind,
         )
 
     def after(self, death: Death) -> "Checked | SubjectCheck | CrashControl":
@@ -169,13 +174,15 @@ class SubjectCheck:
                 found = Difference("hang" if death.status is None else "crash", death.ending)
                 if death.kernel_failed:
                     found = Difference("crash", "a kernel fails", message=death.error)
-                sight = self._sight(trial, found, "", trial.way.family)
-                crashed = Checked(self.stage.mode, [sight], 1, subject=self.subject.name)
+                observation = self._observation(trial, found, "", trial.transform.family)
+                crashed = Checked(self.stage.mode, [observation], 1, subject=self.subject.name)
                 return (
-                    CrashControl(without_amp(trial), crashed) if trial.way.controlled else crashed
+                    CrashControl(without_amp(trial), crashed)
+                    if trial.transform.controlled
+                    else crashed
                 )
         if death.is_crash and (death.announced or death.kernel_failed):
-            return Checked(self.stage.mode, passed_over=Counter([_DIES_ANYWAY]))
+            return Checked(self.stage.mode, skipped=Counter([_DIES_ANYWAY]))
         problem = f"the {self.stage.mode} check of {self.subject.name} {death.ending}"
         return Checked(self.stage.mode, problems=[problem])
 
@@ -193,4 +200,4 @@ class CrashControl:
         return self.crashed
 
     def after(self, death: Death) -> Checked:
-        return Checked(self.crashed.mode, passed_over=Counter([_DIES_ANYWAY]))
+        return Checked(self.crashed.mode, skipped=Counter([_DIES_ANYWAY]))

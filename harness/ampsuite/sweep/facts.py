@@ -2,13 +2,13 @@
 
 import torch
 
+from ampsuite.compat.tensors import DTYPES
 from ampsuite.results.records.schema import fact_key
 from ampsuite.sweep.judge import Difference
 from ampsuite.sweep.subjects.model import Subject, SubjectKind
 from ampsuite.sweep.trial import EAGER, SHORT, SweepTrial
 
 _USUAL = "as given"  # 16-bit operands give their dtype, and any others fp32
-_LONG = {short: dtype for dtype, short in SHORT.items()}
 
 
 def _usual(operands: str) -> str:
@@ -33,7 +33,7 @@ class Results:
         A layer gets its input from a 16-bit matmul and keeps fp32 weights. An op that autocast
         runs in 16 bits has to take operands that already are.
         """
-        if trial.way.emulated or not set(trial.dtypes) <= {trial.amp, torch.float32}:
+        if trial.transform.emulated or not set(trial.dtypes) <= {trial.amp, torch.float32}:
             return False
         if self._results.get(self._subject.name, {}).get("fp32") in ("bf16", "fp16"):
             return True
@@ -43,13 +43,13 @@ class Results:
         return False
 
     def key(self, trial: SweepTrial) -> str:
-        return fact_key(self._subject.name, trial.way.emulated)
+        return fact_key(self._subject.name, trial.transform.emulated)
 
     def note(self, trial: SweepTrial, result: str) -> Difference | None:
         """The difference from the baseline, if the result had another dtype there."""
         first = trial.sample == self._subject.samples[0] and trial.training and not trial.earlier
         if (
-            not (first and result and (trial.way == EAGER or trial.way.emulated))
+            not (first and result and (trial.transform == EAGER or trial.transform.emulated))
             or trial.sample.program
         ):
             return None
@@ -62,10 +62,10 @@ class Results:
         if key not in self._known:
             return None
         before = _parsed(self._known[key]).get(operands, _usual(operands))
-        if before == result or not {before, result} <= _LONG.keys():
+        if before == result or not {before, result} <= DTYPES.keys():
             return None
         text = f"returns {result}, and {before} in the baseline"
-        return Difference("dtype", text, expected=str([_LONG[before]]))
+        return Difference("dtype", text, expected=str([DTYPES[before]]))
 
     def facts(self) -> dict[str, str]:
         return {

@@ -1,4 +1,4 @@
-"""Runs a trial and its twin, and says what differs that nothing excuses."""
+"""Runs a trial and its reference, and says what differs that nothing excuses."""
 
 import dataclasses
 import functools
@@ -24,22 +24,22 @@ class Difference:
     kind: str
     text: str  # free of measurements, so that it is the same in every run
     place: tuple[int, int] = (0, 0)  # outputs or gradients, and which of them
-    allowed: float = 0.0  # the distance from the twin that the dtypes explain
+    allowed: float = 0.0  # the distance from the reference that the dtypes explain
     expected: str = ""  # the dtypes that would do, as source text; or words of the error
     message: str = ""  # torch's own, or the parts of the state that leaked
     dtype: torch.dtype | None = None  # the one that is wrong
-    coarser: bool = False  # it is in 16 bits, or only as exact, where the twin is fp32
+    coarser: bool = False  # it is in 16 bits, or only as exact, where the reference is fp32
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Outcome:
     difference: Difference | None = None
-    passed_over: str = ""  # why nothing could be compared
+    skipped: str = ""  # why nothing could be compared
     result: str = ""  # the first floating output's dtype, or "refused"
 
 
-def twin_of(trial: SweepTrial) -> SweepTrial:
-    return without_amp(trial) if trial.way.against_fp32 else trial
+def reference_of(trial: SweepTrial) -> SweepTrial:
+    return without_amp(trial) if trial.transform.against_fp32 else trial
 
 
 def without_amp(trial: SweepTrial) -> SweepTrial:
@@ -50,11 +50,11 @@ def without_amp(trial: SweepTrial) -> SweepTrial:
 
 
 class Judge:
-    """Keeps the twins' outcomes, which the trials of a subject share."""
+    """Keeps the references' outcomes, which the trials of a subject share."""
 
     def __init__(self, announce: Callable[[SweepTrial, bool], None]) -> None:
         self._announce = announce  # is told of each run before it, in case it never ends
-        self._twin = functools.lru_cache(maxsize=8)(functools.partial(self._run, tried=False))
+        self._reference = functools.lru_cache(maxsize=8)(functools.partial(self._run, tried=False))
         self._noisy = functools.lru_cache(maxsize=2 * _NOISY_RUNS)(self._noisy_run)
 
     def _run(self, trial: SweepTrial, tried: bool, blamed: bool = False) -> Observed:
@@ -65,35 +65,40 @@ class Judge:
         with RoundingNoise(precision, seed):
             return self._run(trial, tried=False)
 
-    def judge(self, trial: SweepTrial, must_accept: bool = False) -> Ruling:
+    def judge(self, trial: SweepTrial, must_accept: bool = False) -> Outcome:
         """`must_accept`: models give the subject such operands, whatever it does without AMP."""
-        twin = self._twin(twin_of(trial))
-        if twin.refusal and not trial.sample.program:
-            return Ruling(passed_over="the twin raises")
+        reference = self._reference(reference_of(trial))
+        if reference.refusal and not trial.sample.program:
+            return Outcome(skipped="the reference raises")
         tried = self._run(trial, tried=True, blamed=True)
         if (
             tried.refusal
-            and not twin.refusal
+            and not reference.refusal
             and self._may_refuse(trial, tried.refusal, must_accept)
         ):
-            return Ruling(result="refused")
-        found = list(self._differences(trial, tried, twin))
-        if found and trial.way.controlled:
+            return Outcome(result="refused")
+        found = list(self._differences(trial, tried, reference))
+        if found and trial.transform.controlled:
             anyway = self._without_amp_too(trial)
-            if not twin.refusal and any(each.kind == "raises" for each in anyway):
-                return Ruling(passed_over="the mode cannot run it, even without AMP")
+            if not reference.refusal and any(each.kind == "raises" for each in anyway):
+                return Outcome(skipped="the mode cannot run it, even without AMP")
             found = _without(found, anyway)
         if found and trial.dtypes != trial.fp32:
             found = _without(found, self._of_operands_alone(trial, found, must_accept))
-        is_a_mode = trial.way.controlled and not trial.way.cause
-        if found and is_a_mode and self._is_the_twins_doing(trial, tried, found[0]):
-            return Ruling(passed_over="the twin depends on a shortcut of eager's")
-        if found and trial.way.controlled and _kind(found[0]) == "numbers" and not found[0].coarser:
+        is_a_mode = trial.transform.controlled and not trial.transform.cause
+        if found and is_a_mode and self._is_the_references_fault(trial, tried, found[0]):
+            return Outcome(skipped="the reference depends on a shortcut of eager's")
+        if (
+            found
+            and trial.transform.controlled
+            and _kind(found[0]) == "numbers"
+            and not found[0].coarser
+        ):
             found = _without(found, self._with_unset_memory_filled(without_amp(trial)))
-        return Ruling(found[0] if found else None, result=_result(tried))
+        return Outcome(found[0] if found else None, result=_result(tried))
 
     def _control(self, trial: SweepTrial) -> list[Difference]:
-        return list(self._differences(trial, self._run(trial, tried=True), self._twin(trial)))
+        return list(self._differences(trial, self._run(trial, tried=True), self._reference(trial)))
 
     def _without_amp_too(self, trial: SweepTrial) -> list[Difference]:
         """With either kernel of a recurrent layer, since the dtype decides which one runs."""
@@ -108,7 +113,7 @@ class Judge:
         with restoring(trial.device):
             torch.use_deterministic_algorithms(True, warn_only=True)
             filled = self._run(trial, tried=True)
-        return list(self._differences(trial, filled, self._twin(trial)))
+        return list(self._differences(trial, filled, self._reference(trial)))
 
     def _of_operands_alone(
         self, trial: SweepTrial, found: list[Difference], must_accept: bool
@@ -120,14 +125,16 @@ class Judge:
         if must_accept and len(set(trial.dtypes)) > 1:
             return []
         alone = dataclasses.replace(trial, amp=None)
-        if not trial.way.controlled:
-            return [each for each in found if each.message in self._twin(alone).warnings]
+        if not trial.transform.controlled:
+            return [each for each in found if each.message in self._reference(alone).warnings]
         excusable = ("raises", "warning", "dtype")
         if not any(each.kind in excusable for each in found):
             return []
         return [each for each in self._control(alone) if each.kind in excusable]
 
-    def _is_the_twins_doing(self, trial: SweepTrial, tried: Observed, found: Difference) -> bool:
+    def _is_the_references_fault(
+        self, trial: SweepTrial, tried: Observed, found: Difference
+    ) -> bool:
         """Whether eager agrees once it does without a shortcut. That is for `eager` to report."""
         contexts = [context for _, context in shortcuts.turned_off(trial)]
         if found.kind == "dtype":
@@ -145,33 +152,33 @@ class Judge:
     def shared_cause(self, trial: SweepTrial, found: Difference) -> str:
         """A transform has a formula of its own for each op, and dozens may share one fault.
 
-        Autocast then sees the formula's ops, and casts less than in the twin, or more. Or the
+        Autocast then sees the formula's ops, and casts less than in the reference, or more. Or the
         formula cannot mix dtypes as the op does, with autocast or without.
         """
         alone = dataclasses.replace(without_amp(trial), dtypes=trial.dtypes)
-        twin, tried = self._twin(alone), self._run(alone, tried=True)
+        reference, tried = self._reference(alone), self._run(alone, tried=True)
         if found.kind == "raises":
             refused_alike = tried.refusal and tried.refusal.message == found.message
-            casts_less = bool(twin.refusal and refused_alike)
+            casts_less = bool(reference.refusal and refused_alike)
         else:
-            uncast = _at(twin, found.place)
+            uncast = _at(reference, found.place)
             casts_less = uncast is not None and uncast.dtype == found.dtype
         if casts_less or (found.coarser and trial.dtypes == trial.fp32):
             return BEFORE_AUTOCAST
         is_mixed = len(set(trial.dtypes)) > 1 or (
             trial.sample.members and trial.amp in trial.dtypes
         )
-        remains = not _without([found], list(self._differences(alone, tried, twin)))
+        remains = not _without([found], list(self._differences(alone, tried, reference)))
         return MIXED if is_mixed and remains and found.kind in ("raises", "dtype") else ""
 
     def _may_refuse(self, trial: SweepTrial, refusal: Refusal, must_accept: bool) -> bool:
         """Autocast promises nothing for operands that the subject refuses without it."""
         if "unsafe to autocast" in refusal.message.lower():
             return True
-        if not trial.way.against_fp32:
+        if not trial.transform.against_fp32:
             return False
         alone = dataclasses.replace(trial, amp=None)
-        if not self._twin(alone).refusal:
+        if not self._reference(alone).refusal:
             return False
         if not must_accept or trial.amp is None:
             return True
@@ -180,35 +187,35 @@ class Judge:
             trial.sample, members=(*trial.sample.members, "net.to(dtypes[0])")
         )
         uniform = dataclasses.replace(alone, sample=sample, dtypes=(trial.amp,) * len(trial.dtypes))
-        return bool(self._twin(uniform).refusal)
+        return bool(self._reference(uniform).refusal)
 
     def _differences(
-        self, trial: SweepTrial, tried: Observed, twin: Observed
+        self, trial: SweepTrial, tried: Observed, reference: Observed
     ) -> Iterator[Difference]:
-        if leaked := [part for part in tried.leaked if part not in twin.leaked]:
+        if leaked := [part for part in tried.leaked if part not in reference.leaked]:
             yield Difference("state", "leaves autocast changed", message=", ".join(leaked))
-        if tried.refusal and not twin.refusal:
+        if tried.refusal and not reference.refusal:
             text = "raises in backward" if tried.refusal.in_backward else "raises"
             yield Difference(
                 "raises", text, expected=tried.refusal.quote, message=tried.refusal.message
             )
-        if twin.refusal and not tried.refusal and self._twin(without_amp(trial)).refusal:
-            yield Difference("swallows", "does not raise the error that its twin raises")
-        if tried.refusal or twin.refusal:
+        if reference.refusal and not tried.refusal and self._reference(without_amp(trial)).refusal:
+            yield Difference("swallows", "does not raise the error that its reference raises")
+        if tried.refusal or reference.refusal:
             return
-        if len(tried.tensors[0]) != len(twin.tensors[0]):
+        if len(tried.tensors[0]) != len(reference.tensors[0]):
             yield Difference("shape", "returns another number of tensors")
             return
-        for side, pairs in enumerate(map(zip, tried.tensors, twin.tensors)):
+        for side, pairs in enumerate(map(zip, tried.tensors, reference.tensors)):
             for index, (actual, wanted) in enumerate(pairs):
                 if wanted is not None and (
                     found := self._compared(trial, actual, wanted, (side, index))
                 ):
                     yield found
         # A program's own lines ask for dtypes and spellings that torch warns of.
-        if not (trial.sample.program or trial.way.emulated):
+        if not (trial.sample.program or trial.transform.emulated):
             for message in tried.warnings:
-                if message not in twin.warnings:
+                if message not in reference.warnings:
                     yield Difference("warning", "warns", message=message)
 
     def _compared(
@@ -247,17 +254,17 @@ class Judge:
     def _precision(
         self, trial: SweepTrial, actual: torch.Tensor, wanted: torch.Tensor, place: tuple[int, int]
     ) -> torch.dtype:
-        """fp32 where the twin is as exact as it is without AMP: a mode may not be any coarser."""
+        """fp32 where the reference is as exact as without AMP: a mode may not be any coarser."""
         used = {trial.amp, *trial.dtypes}
         if trial.sample.plain and trial.sample.body != trial.sample.plain:
             used.add(torch.bfloat16)
         coarsest = next((half for half in _HALVES if half in used), torch.float32)
-        if trial.way.against_fp32:
+        if trial.transform.against_fp32:
             is_fp32 = actual.dtype == torch.float32 and _has_nothing_to_cast(trial)
             return torch.float32 if is_fp32 else coarsest
-        if trial.way.rounds or wanted.dtype != torch.float32:
+        if trial.transform.rounds or wanted.dtype != torch.float32:
             return coarsest
-        exact = _at(self._twin(without_amp(trial)), place)
+        exact = _at(self._reference(without_amp(trial)), place)
         is_exact = exact is not None and not tolerances.mismatch(wanted, exact, torch.float32)
         return torch.float32 if is_exact and set(trial.dtypes) == {torch.float32} else coarsest
 
@@ -266,9 +273,9 @@ class Judge:
     ) -> Iterator[float]:
         """How far the fp32 result moves when each op rounds at random. Infinite if unknown."""
         control = without_amp(trial)
-        exact = _at(self._twin(control), place)
+        exact = _at(self._reference(control), place)
         # Each dtype draws its own random numbers.
-        redrawn = trial.way.against_fp32 and precision in _HALVES
+        redrawn = trial.transform.against_fp32 and precision in _HALVES
         if exact is None or (
             redrawn and footprint(trial.sample, trial.device, trial.training).random
         ):
@@ -307,11 +314,11 @@ def _at(outcome: Observed, place: tuple[int, int]) -> torch.Tensor | None:
 
 
 def _dtypes(trial: SweepTrial, wanted: torch.Tensor) -> list[torch.dtype]:
-    """Those that a tensor may have. An fp32 twin leaves autocast a choice, which is a fact."""
+    """Those that a tensor may have. An fp32 reference leaves autocast a choice, which is a fact."""
     allowed = [wanted.dtype]
-    if trial.way.against_fp32 and wanted.is_floating_point():
+    if trial.transform.against_fp32 and wanted.is_floating_point():
         allowed += _HALVES if trial.sample.program else [trial.amp or wanted.dtype, *trial.dtypes]
-    elif trial.way.against_fp32 and wanted.is_complex():
+    elif trial.transform.against_fp32 and wanted.is_complex():
         allowed += _complex_halves()
     return list(dict.fromkeys(allowed))
 

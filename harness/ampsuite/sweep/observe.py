@@ -17,7 +17,7 @@ import torch
 from ampsuite.compat.api import autocast_state, set_autocast_state
 from ampsuite.compat.op_tracing import autocast_ops, ops_of
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.sweep import roots, source
+from ampsuite.sweep import grouping, source
 from ampsuite.sweep.pool import KernelFailure
 from ampsuite.sweep.subjects.model import Sample
 from ampsuite.sweep.trial import EAGER, SweepTrial
@@ -104,7 +104,7 @@ def _wait_for_kernels() -> None:
 
 def observe(trial: SweepTrial, tried: bool) -> Observed:
     outcome = Observed()
-    if trial.way.compiles:
+    if trial.transform.compiles:
         forget_compiled_code()
     with restoring(trial.device) as outcome.leaked, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -130,7 +130,7 @@ def _refusal(error: BaseException) -> Refusal:
     message = _first_line(cause).removeprefix("from user code:")
     if message.endswith("TorchScript interpreter."):  # a heading too, and the error comes last
         message = str(cause).strip().splitlines()[-1].removeprefix("RuntimeError: ")
-    quote = roots.quote(message) or type(cause).__name__
+    quote = grouping.quote(message) or type(cause).__name__
     message = message or f"{type(cause).__name__} in {functions[-1]}"
     return Refusal(message, "backward" in functions, quote)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from ampsuite.sweep import roots, shortcuts
+from ampsuite.sweep import grouping, shortcuts
 from ampsuite.sweep.judge import Difference
 from ampsuite.sweep.modes.choosing import halves
 from ampsuite.sweep.subjects import programs
@@ -18,7 +18,10 @@ def _simpler(trial: SweepTrial) -> Iterator[SweepTrial]:
         yield dataclasses.replace(trial, earlier=None)
     for sample in programs.smaller(trial.sample.program):
         # torch.export would fail on such a program for a reason of its own.
-        if trial.way.family != "export" or not programs.features(sample.program) & programs.BY_HAND:
+        if (
+            trial.transform.family != "export"
+            or not programs.features(sample.program) & programs.BY_HAND
+        ):
             yield dataclasses.replace(trial, sample=sample)
 
 
@@ -40,22 +43,22 @@ def _with_block_outside(trial: SweepTrial) -> SweepTrial:
 def cause(trial: SweepTrial, found: Difference, shown_by: ShownBy) -> str:
     """What cures the difference when it is taken away."""
     if found.kind == "state":
-        return f"leak-{roots.message_label(found.message)}"
-    if trial.way.cause:
-        return trial.way.cause
+        return f"leak-{grouping.message_label(found.message)}"
+    if trial.transform.cause:
+        return trial.transform.cause
     in_backward = found.place[0] == 1 or found.kind == "raises"
-    traces_backward = trial.way.family == "compile" and trial.training and in_backward
+    traces_backward = trial.transform.family == "compile" and trial.training and in_backward
     if traces_backward and not shown_by(dataclasses.replace(trial, backward_inside=True)):
         return "backward-under-autocast"
     for name, without in shortcuts.turned_off(trial):
         with without:
             if not shown_by(trial):
                 return name
-    has_own_block = trial.way.controlled and trial.sample.plain and not trial.sample.program
+    has_own_block = trial.transform.controlled and trial.sample.plain and not trial.sample.program
     if has_own_block and found.kind != "raises" and not shown_by(_with_block_outside(trial)):
         return "disabled-block-inside" if trial.amp else "block-inside"
-    for name, tried in trial.way.cures:
-        cured = dataclasses.replace(trial.way, tried=tried)
-        if not shown_by(dataclasses.replace(trial, way=cured)):
+    for name, tried in trial.transform.workarounds:
+        worked_around = dataclasses.replace(trial.transform, tried=tried)
+        if not shown_by(dataclasses.replace(trial, transform=worked_around)):
             return name
     return ""

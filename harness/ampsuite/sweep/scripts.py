@@ -6,7 +6,7 @@ import itertools
 import re
 
 from ampsuite.sweep import source
-from ampsuite.sweep.judge import Difference, twin_of
+from ampsuite.sweep.judge import Difference, reference_of
 from ampsuite.sweep.observe import execute, restoring
 from ampsuite.sweep.trial import SweepTrial
 
@@ -49,37 +49,39 @@ def _call(trial: SweepTrial, tried: bool) -> str:
 
 
 def _check(trial: SweepTrial, difference: Difference) -> list[str]:
-    tried, twin = _call(trial, True), _call(twin_of(trial), False)
+    tried, reference = _call(trial, True), _call(reference_of(trial), False)
     side, index = difference.place
-    pair = [f"want = {twin}[{side}][{index}]", f"got = {tried}[{side}][{index}]"]
+    pair = [f"want = {reference}[{side}][{index}]", f"got = {tried}[{side}][{index}]"]
     match difference.kind:
         case "raises":
             return [
-                twin,
+                reference,
                 "import traceback",
                 f"try: {tried}",
                 "except Exception as error:",
                 f"    if {difference.expected!r} not in traceback.format_exc(): raise",
-                '    sys.exit(f"raises, and its twin does not: {error}")',
+                '    sys.exit(f"raises, and its reference does not: {error}")',
             ]
         case "swallows":
             return [
                 "def raises(work):",
                 "    try: work()",
                 "    except Exception: return True",
-                f"if raises(lambda: {twin}) and not raises(lambda: {tried}):",
-                '    sys.exit("its twin raises, and it does not")',
+                f"if raises(lambda: {reference}) and not raises(lambda: {tried}):",
+                '    sys.exit("its reference raises, and it does not")',
             ]
         case "crash" if difference.message:  # of CUDA's, which arrives as an exception
             return [
-                f"{twin}; torch.cuda.synchronize()",
+                f"{reference}; torch.cuda.synchronize()",
                 f"try: {tried}",
                 "finally:",
                 "    try: torch.cuda.synchronize()",
                 '    except RuntimeError as error: sys.exit(f"a kernel fails: {error}")',
             ]
         case "crash" | "hang":
-            child = f'(__import__("signal").alarm({HANG_SECONDS}), {twin}, {tried}, os._exit(0))'
+            child = (
+                f'(__import__("signal").alarm({HANG_SECONDS}), {reference}, {tried}, os._exit(0))'
+            )
             return [
                 f"status = os.waitpid(os.fork() or {child}, 0)[1]",
                 'if os.WIFSIGNALED(status): sys.exit(f"ended by signal {os.WTERMSIG(status)}")',
@@ -106,12 +108,12 @@ def _check(trial: SweepTrial, difference: Difference) -> list[str]:
             return [*pair, 'if got is None and want is not None: sys.exit("a gradient is lost")']
         case "shape":
             return [
-                f"want = [t.shape for t in tensors({twin})]",
+                f"want = [t.shape for t in tensors({reference})]",
                 f"got = [t.shape for t in tensors({tried})]",
                 'if got != want: sys.exit(f"the shapes are {got}, and not {want}")',
             ]
         case "dtype":
-            wanted = difference.expected if trial.way.against_fp32 else "[want.dtype]"
+            wanted = difference.expected if trial.transform.against_fp32 else "[want.dtype]"
             return [
                 *pair,
                 f'if got.dtype not in {wanted}: sys.exit(f"{{got.dtype}}, not {{{wanted}}}")',
@@ -122,7 +124,7 @@ def _check(trial: SweepTrial, difference: Difference) -> list[str]:
                 *pair,
                 "gap = (got.cdouble() - want.cdouble())[want.isfinite()].norm()",
                 f"if not gap <= {allowed}: sys.exit("
-                f'f"{{gap:.2g}} from a twin of norm {{want.cdouble().norm():.2g}}; '
+                f'f"{{gap:.2g}} from a reference of norm {{want.cdouble().norm():.2g}}; '
                 f'rounding explains {allowed}")',
             ]
 

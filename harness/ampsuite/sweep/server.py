@@ -26,11 +26,11 @@ from ampsuite.results.baselines.known_findings import ExpectedFindings
 from ampsuite.results.records.decode import decode
 from ampsuite.results.records.schema import Sweep
 from ampsuite.results.records.write import redact
-from ampsuite.sweep import coverage, pool, roots
+from ampsuite.sweep import coverage, grouping, pool
 from ampsuite.sweep.check import Checked, CrashControl, SubjectCheck
 from ampsuite.sweep.hardware import kind_of_hardware
 from ampsuite.sweep.launch import SAMPLE, Request
-from ampsuite.sweep.plans import STAGES
+from ampsuite.sweep.stages import STAGES
 from ampsuite.sweep.subjects import audio, own, programs, tables, vision
 from ampsuite.sweep.subjects.model import Subject
 
@@ -126,7 +126,7 @@ class _Gathering:
     def batches(self, subjects: list[Subject]) -> Iterator[list[pool.Job]]:
         self.subjects += subjects
         for stage in self.stages:
-            shown: list[roots.Sight] = []  # each fork fills a copy of its own
+            shown: list[grouping.Observation] = []  # each fork fills a copy of its own
             jobs: list[pool.Job] = [
                 SubjectCheck(each, stage, self.request.device, self.facts, shown)
                 for each in subjects
@@ -176,14 +176,14 @@ class _Gathering:
 
     def sweep(self) -> Sweep:
         checked: Counter[str] = Counter()
-        passed_over: Counter[str] = Counter()
+        skipped: Counter[str] = Counter()
         for each in self.checks:
             checked[each.mode] += each.compared
-            passed_over += each.passed_over
+            skipped += each.skipped
         present = {stage.mode for stage in self.stages}
         for mode in self.request.modes:
             if mode not in present:
-                passed_over[f"this release has no {mode} mode"] = 1
+                skipped[f"this release has no {mode} mode"] = 1
             elif not checked[mode] and not self.request.selection:
                 self.problems.append(f"the {mode} mode compared nothing")
         compared = {each.plan for each in self.checks if each.compared}
@@ -197,15 +197,17 @@ class _Gathering:
         problems = self.problems + [problem for each in self.checks for problem in each.problems]
         return Sweep(
             self.request.modes,
-            roots.findings(sight for each in self.checks for sight in each.sights),
+            grouping.findings(
+                observation for each in self.checks for observation in each.observations
+            ),
             self.hardware,
             checked=dict(sorted(checked.items())),
-            passed_over=dict(sorted(passed_over.items())),
+            passed_over=dict(sorted(skipped.items())),
             facts=dict(sorted(fact for each in self.checks for fact in each.facts.items())),
             uncovered=coverage.uncovered(self.subjects, reached, self.request.device, idle) * whole,
             problems=sorted(map(redact, problems)),
             selection=self.request.selection,
-            ways=sorted({way for each in self.checks for way in each.ways}),
+            ways=sorted({transform for each in self.checks for transform in each.transforms}),
         )
 
 

@@ -21,7 +21,7 @@ def _off(read: Callable[[], bool], write: Callable[[bool], object]) -> Iterator[
 
 def turned_off(trial: SweepTrial) -> Iterator[tuple[str, AbstractContextManager[None]]]:
     """Each one that the trial could meet: its name, and a context without it."""
-    if not trial.sample.members or trial.way.whole:
+    if not trial.sample.members or trial.transform.whole:
         return
     yield "weight-cache", _off(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
     if not trial.training and hasattr(torch.backends, "mha"):

@@ -26,9 +26,9 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 def parts(trial: SweepTrial) -> list[str]:
     """In pieces, since most of them recur and need compiling only once."""
-    imports = ["import contextlib, os, sys, torch", IMPORT_FLATTEN, *trial.way.imports]
+    imports = ["import contextlib, os, sys, torch", IMPORT_FLATTEN, *trial.transform.imports]
     imports += [_NO_TF32] * (trial.device == "cuda")
-    net = _net(trial.sample, with_plain=trial.way.against_fp32)
+    net = _net(trial.sample, with_plain=trial.transform.against_fp32)
     pieces = [imports, net, _build(trial.sample, trial.device), _TOOLS, _run(trial)]
     return ["\n".join(lines).replace("DEVICE", f'"{trial.device}"') for lines in pieces]
 
@@ -54,7 +54,7 @@ def _build(sample: Sample, device: str) -> list[str]:
         if operand.role == "as is":
             lines.append(f"{name} = {value}.to(DEVICE)")
             continue
-        # Values that every dtype holds exactly, so that the twin has the same operands.
+        # Values that every dtype holds exactly, so that the reference has the same operands.
         trained = ".requires_grad_()" * (operand.role == "trained")
         lines.append(f"{name} = {value}.bfloat16().to(DEVICE, dtypes[{floats}]){trained}")
         floats += 1
@@ -64,25 +64,31 @@ def _build(sample: Sample, device: str) -> list[str]:
 
 
 def _run(trial: SweepTrial) -> list[str]:
-    lines = trial.way.whole or _call_under_autocast(trial)
+    lines = trial.transform.whole or _call_under_autocast(trial)
     body = indented(["net, inputs = build(dtypes)", *lines])
-    return ["def run(tried, amp, dtypes):", *body, *trial.way.around]
+    return ["def run(tried, amp, dtypes):", *body, *trial.transform.around]
 
 
 def _call_under_autocast(trial: SweepTrial) -> list[str]:
-    way, earlier = trial.way, trial.earlier
-    twin = "net.plain" if way.against_fp32 and trial.sample.plain else way.twin
-    lines = [*(["net.eval()"] * (not trial.training)), *way.setup]
-    lines.append("f = net" if way.tried == twin else f"f = ({way.tried}) if tried else ({twin})")
+    transform, earlier = trial.transform, trial.earlier
+    reference = (
+        "net.plain" if transform.against_fp32 and trial.sample.plain else transform.reference
+    )
+    lines = [*(["net.eval()"] * (not trial.training)), *transform.setup]
+    lines.append(
+        "f = net"
+        if transform.tried == reference
+        else f"f = ({transform.tried}) if tried else ({reference})"
+    )
     inside = ["out = f(*inputs)"]
     if earlier and earlier.inside:
         inside = [*earlier.lines, *inside]
     elif earlier:
         lines += earlier.lines
     if not trial.training:
-        lines += [f"with {way.region}, torch.no_grad():", *indented(inside)]
+        lines += [f"with {transform.region}, torch.no_grad():", *indented(inside)]
         return [*lines, "return tensors(out), []"]
-    backward = ["loss = score(out)", *way.backward]
-    lines += [f"with {way.region}:", *indented(inside)]
+    backward = ["loss = score(out)", *transform.backward]
+    lines += [f"with {transform.region}:", *indented(inside)]
     lines += indented(backward) if trial.backward_inside else backward
-    return [*lines, f"return tensors(out), {way.gradients}"]
+    return [*lines, f"return tensors(out), {transform.gradients}"]

@@ -1,12 +1,13 @@
-"""One comparison: a sample, a way to run it with its twin, and the dtypes."""
+"""One comparison: a sample, a way to run it with its reference, and the dtypes."""
 
 from dataclasses import dataclass
 
 import torch
 
+from ampsuite.compat.tensors import DTYPES
 from ampsuite.sweep.subjects.model import Sample
 
-SHORT = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+SHORT = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def other_half(dtype: torch.dtype | None) -> torch.dtype:
@@ -14,13 +15,13 @@ def other_half(dtype: torch.dtype | None) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Way:
-    """Source text. `tried` and `twin` are callables that take the operands."""
+class Transform:
+    """Source text. `tried` and `reference` are callables that take the operands."""
 
     name: str
-    family: str = ""  # ways that share their machinery, and so their bugs
+    family: str = ""  # transforms that share their machinery, and so their bugs
     tried: str = "net"
-    twin: str = "net"
+    reference: str = "net"
     setup: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
     backward: tuple[str, ...] = ("if loss.requires_grad: loss.backward()",)
@@ -29,16 +30,18 @@ class Way:
     around: tuple[str, ...] = ()  # lines after `run`, which may wrap it
     region: str = "region(amp)"
     composes: tuple[str, ...] = ()  # families; what they show alone is not looked for again
-    cause: str = ""  # of whatever it finds, if its twin differs in that alone
-    cures: tuple[tuple[str, str], ...] = ()  # causes, each with a `tried` that does without it
-    against_fp32: bool = False  # the twin has fp32 operands and no autocast
+    cause: str = ""  # of whatever it finds, if its reference differs in that alone
+    workarounds: tuple[
+        tuple[str, str], ...
+    ] = ()  # causes, each with a `tried` that does without it
+    against_fp32: bool = False  # the reference has fp32 operands and no autocast
     controlled: bool = True  # it means something without autocast, which is then its control
     emulated: bool = False
     compiles: bool = False  # dynamo has to forget it afterwards
-    rounds: bool = False  # to 16 bits by design, even where the twin does not
+    rounds: bool = False  # to 16 bits by design, even where the reference does not
 
 
-EAGER = Way("", against_fp32=True, controlled=False)
+EAGER = Transform("", against_fp32=True, controlled=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Earlier:
 @dataclass(frozen=True)
 class SweepTrial:
     sample: Sample
-    way: Way
+    transform: Transform
     device: str
     amp: torch.dtype | None  # None: no autocast around the call
     dtypes: tuple[torch.dtype, ...]  # of the floating operands
@@ -68,7 +71,7 @@ class SweepTrial:
     @property
     def setting(self) -> str:
         parts = [
-            self.way.name,
+            self.transform.name,
             f"{SHORT[self.amp]} autocast" if self.amp else "",
             f"{'/'.join(dict.fromkeys(SHORT[each] for each in self.dtypes))} inputs",
             "" if self.training else "eval",

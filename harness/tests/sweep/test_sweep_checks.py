@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from ampsuite.compat.api import at_least, autocast_state, set_autocast_state
-from ampsuite.sweep import plans, roots, scripts
+from ampsuite.sweep import grouping, scripts
+from ampsuite.sweep import stages as plans
 from ampsuite.sweep.check import SubjectCheck
-from ampsuite.sweep.judge import Difference, Judge, Ruling
+from ampsuite.sweep.judge import Difference, Judge, Outcome
 from ampsuite.sweep.modes import checkpointed, compiled, distributed, exported, func
 from ampsuite.sweep.observe import observe
 from ampsuite.sweep.subjects import programs
 from ampsuite.sweep.subjects.model import Operand, Statement, Subject, SubjectKind, call, layer, x
-from ampsuite.sweep.trial import EAGER, SweepTrial, Way
+from ampsuite.sweep.trial import EAGER, SweepTrial, Transform
 
 FP32 = (torch.float32,)
 TANH = Subject("torch.tanh", SubjectKind.OP, (call("torch.tanh(a)", x(4, 5)),))
@@ -65,7 +66,7 @@ def leak(out):
 def test_a_fault_is_found_with_a_script_that_shows_it_only_while_it_is_there(kind, fault):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch, "tanh", fault)
-        [finding] = roots.findings(checked(TANH).sights)
+        [finding] = grouping.findings(checked(TANH).observations)
         assert (finding.kind, finding.subject) == (kind, "torch.tanh")
         assert scripts.shows(finding.script, "cpu")
     assert not scripts.shows(finding.script, "cpu")
@@ -76,19 +77,19 @@ def test_a_fault_is_found_with_a_script_that_shows_it_only_while_it_is_there(kin
 @pytest.mark.parametrize("plan", [plans.eager, plans.func, plans.checkpointed])
 def test_a_sound_op_has_no_finding(plan):
     result = checked(MATMUL, plan)
-    assert result.compared and not result.sights
+    assert result.compared and not result.observations
 
 
 def test_rounding_that_the_op_amplifies_is_no_finding():
     cancels = call("(a @ b + 100) - (a @ b + 100.5).float()", x(4, 5), x(5, 3))
     overflows = call("a @ a", Operand("torch.full((4, 4), 300.0)"))
-    assert not checked(Subject("torch.mm", SubjectKind.OP, (cancels, overflows))).sights
+    assert not checked(Subject("torch.mm", SubjectKind.OP, (cancels, overflows))).observations
 
 
 def test_a_missing_kernel_is_a_fact(monkeypatch):
     plant(monkeypatch, "tanh", lambda t: t if t.dtype == torch.float32 else refuse(t), lambda: True)
     result = checked(TANH)
-    assert not result.sights
+    assert not result.observations
     assert result.facts == {"torch.tanh": "bf16 gives refused, fp16 gives refused"}
 
 
@@ -96,17 +97,19 @@ def test_a_layer_has_to_take_16_bit_input_with_its_fp32_weights():
     strict = layer(
         "torch.nn.Linear(5, 1)", x(5), use="torch.heaviside(a, self.layer.bias).sum().detach()"
     )
-    assert [s.kind for s in checked(Subject("Strict", SubjectKind.LAYER, (strict,))).sights] == [
-        "raises"
-    ]
+    assert [
+        s.kind for s in checked(Subject("Strict", SubjectKind.LAYER, (strict,))).observations
+    ] == ["raises"]
 
 
 def test_a_result_dtype_is_held_to_the_baseline(monkeypatch):
     known = checked(MATMUL).facts
-    assert not checked(MATMUL, known_facts=known).sights
+    assert not checked(MATMUL, known_facts=known).observations
     plant(monkeypatch, "mm", torch.Tensor.float)
-    assert not checked(MATMUL).sights
-    assert [s.id for s in checked(MATMUL, known_facts=known).sights] == ["eager-dtype-changed-mm"]
+    assert not checked(MATMUL).observations
+    assert [s.id for s in checked(MATMUL, known_facts=known).observations] == [
+        "eager-dtype-changed-mm"
+    ]
 
 
 def test_what_a_mode_gets_wrong_without_amp_too_is_no_finding(monkeypatch):
@@ -114,22 +117,24 @@ def test_what_a_mode_gets_wrong_without_amp_too_is_no_finding(monkeypatch):
         return not torch.is_grad_enabled()  # as in a reentrant checkpoint's first pass
 
     plant(monkeypatch, "tanh", lambda out: out * 2, without_grad)
-    assert not checked(TANH, plans.checkpointed).sights
+    assert not checked(TANH, plans.checkpointed).observations
     plant(
         monkeypatch, "mm", lambda out: out * 2, lambda: without_grad() and autocast_state("cpu")[0]
     )
-    [sight] = checked(MATMUL, plans.checkpointed).sights
-    assert sight.id == "checkpoint-reentrant-numbers-mm"
+    [observation] = checked(MATMUL, plans.checkpointed).observations
+    assert observation.id == "checkpoint-reentrant-numbers-mm"
 
 
 def test_what_is_built_on_a_faulty_op_joins_its_finding_in_any_order(monkeypatch):
     plant(monkeypatch, "tanh", torch.Tensor.detach)
     plant(monkeypatch, "mm", torch.Tensor.detach)
     user = Subject("torch.nn.User", SubjectKind.LAYER, (call("torch.tanh(a).sin()", x(3)),))
-    sights = [sight for each in (user, MATMUL, TANH) for sight in checked(each).sights]
-    found = roots.findings(sights)
+    observations = [
+        observation for each in (user, MATMUL, TANH) for observation in checked(each).observations
+    ]
+    found = grouping.findings(observations)
     assert {f.id: f.also for f in found} == {"eager-lost-mm": [], "eager-lost-tanh": [user.name]}
-    assert roots.findings(sights[::-1]) == found
+    assert grouping.findings(observations[::-1]) == found
 
 
 def test_a_program_shrinks_to_the_lines_that_matter(monkeypatch):
@@ -141,8 +146,8 @@ def test_a_program_shrinks_to_the_lines_that_matter(monkeypatch):
     )
     inner = Statement("uncached", (Statement("linear"), Statement("fp16", (Statement("cat"),))))
     sample = programs.rendered((Statement("no_grad", (Statement("matmul"),)), inner))
-    [sight] = checked(Subject(programs.NAME, SubjectKind.PROGRAM, (sample,))).sights
-    assert sight.label == "cat-fp16"
+    [observation] = checked(Subject(programs.NAME, SubjectKind.PROGRAM, (sample,))).observations
+    assert observation.label == "cat-fp16"
 
 
 def test_a_check_puts_autocast_back(monkeypatch):
@@ -162,8 +167,10 @@ def test_the_script_of_each_single_block_fits_in_30_lines():
     for subject in programs.subjects():
         sample = subject.samples[0]
         if len(programs.features(sample.program)) <= 2:
-            way = chance.choice([EAGER, compiled.AOT_EAGER, checkpointed.NON_REENTRANT, func.GRAD])
-            trial = SweepTrial(sample, way, "cpu", torch.bfloat16, (torch.float32,))
+            transform = chance.choice(
+                [EAGER, compiled.AOT_EAGER, checkpointed.NON_REENTRANT, func.GRAD]
+            )
+            trial = SweepTrial(sample, transform, "cpu", torch.bfloat16, (torch.float32,))
             for each in (trial, dataclasses.replace(trial, device="cuda")):
                 text = scripts.script(each, Difference(chance.choice(["raises", "numbers"]), ""))
                 compile(text, "script", "exec")
@@ -175,7 +182,7 @@ def only(subject, plan, ways):
     stage = next(stage for stage in plans.STAGES if stage.plan is plan)
 
     def narrowed(*args):
-        return (trial for trial in plan(*args) if trial.way in ways)
+        return (trial for trial in plan(*args) if trial.transform in ways)
 
     return SubjectCheck(subject, dataclasses.replace(stage, plan=narrowed), "cpu")(lambda *_: None)
 
@@ -189,7 +196,7 @@ def only(subject, plan, ways):
         (plans.func, func.VMAP, lambda: torch._C._are_functorch_transforms_active(), "func-vmap"),
     ],
 )
-def test_a_fault_that_one_mode_has_in_one_pointwise_op_is_found(plan, way, applies, found):
+def test_a_fault_that_one_mode_has_in_one_pointwise_op_is_found(plan, transform, applies, found):
     """Autocast has no rule for the op, and only hands it a 16-bit operand."""
 
     def spoiled(a):
@@ -198,21 +205,21 @@ def test_a_fault_that_one_mode_has_in_one_pointwise_op_is_found(plan, way, appli
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "spoiled", spoiled, raising=False)
         subject = Subject("torch.tanh", SubjectKind.OP, (call("torch.spoiled(a)", x(4, 5)),))
-        assert [sight.id for sight in only(subject, plan, [way]).sights] == [
-            f"{found}-numbers-tanh"
-        ]
+        assert [
+            observation.id for observation in only(subject, plan, [transform]).observations
+        ] == [f"{found}-numbers-tanh"]
 
 
 def test_a_script_does_not_take_another_error_for_its_own(monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, "tanh", refuse)
-        [sight] = checked(TANH).sights
+        [observation] = checked(TANH).observations
 
     def refuse_otherwise(out):
         raise RuntimeError("out of memory")
 
     plant(monkeypatch, "tanh", refuse_otherwise)
-    assert not scripts.shows(sight.script, "cpu")
+    assert not scripts.shows(observation.script, "cpu")
 
 
 def test_an_error_that_a_mode_swallows_only_under_autocast_is_found():
@@ -221,7 +228,9 @@ def test_an_error_that_a_mode_swallows_only_under_autocast_is_found():
         "    with contextlib.suppress(*[Exception] * bool(amp)): return net(*xs)",
     )
     sample = programs.rendered((Statement("error"),))
-    trial = SweepTrial(sample, Way("", tried="careless", setup=setup), "cpu", torch.bfloat16, FP32)
+    trial = SweepTrial(
+        sample, Transform("", tried="careless", setup=setup), "cpu", torch.bfloat16, FP32
+    )
     found = Judge(lambda *_: None).judge(trial).difference
     assert found.kind == "swallows" and scripts.shows(scripts.script(trial, found), "cpu")
 
@@ -230,20 +239,22 @@ def test_an_error_that_a_mode_swallows_only_under_autocast_is_found():
 def test_what_depends_on_unset_memory_is_no_finding():
     """The garbage is there under autocast, and by chance not in the plain control."""
     filled = "torch.are_deterministic_algorithms_enabled()"
-    way = Way("", tried=f"lambda a: net(a) * (2 if amp or {filled} else 1)")
-    trial = SweepTrial(TANH.samples[0], way, "cpu", torch.bfloat16, FP32)
-    assert Judge(lambda *_: None).judge(trial) == Ruling(result="fp32")
+    transform = Transform("", tried=f"lambda a: net(a) * (2 if amp or {filled} else 1)")
+    trial = SweepTrial(TANH.samples[0], transform, "cpu", torch.bfloat16, FP32)
+    assert Judge(lambda *_: None).judge(trial) == Outcome(result="fp32")
 
 
-def test_a_mode_is_not_blamed_for_a_shortcut_of_its_twin(monkeypatch):
+def test_a_mode_is_not_blamed_for_a_shortcut_of_its_reference(monkeypatch):
     def is_cached():
         return autocast_state("cpu")[0] and torch.is_autocast_cache_enabled()
 
     plant(monkeypatch, "tanh", lambda out: out * 2, is_cached)
     sample = layer("torch.nn.Linear(5, 5)", x(4, 5), use="torch.tanh(self.layer(a))")
-    way = Way("", tried="lambda a: net.layer(a).tanh()")
-    ruling = Judge(lambda *_: None).judge(SweepTrial(sample, way, "cpu", torch.bfloat16, FP32))
-    assert ruling.passed_over and not ruling.difference
+    transform = Transform("", tried="lambda a: net.layer(a).tanh()")
+    ruling = Judge(lambda *_: None).judge(
+        SweepTrial(sample, transform, "cpu", torch.bfloat16, FP32)
+    )
+    assert ruling.skipped and not ruling.difference
 
 
 def test_every_distributed_script_fits_in_30_lines():

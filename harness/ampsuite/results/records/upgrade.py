@@ -19,6 +19,7 @@ T = TypeVar("T")
 REWORDED = {
     "its twin does not learn": REFERENCE_DOES_NOT_LEARN,
     "from its twin's": "from the reference run's",
+    "error that its twin raises": "error that its reference raises",
     "; its twin: ": "; reference run: ",
     "the fixed form does not train": "the fixed version does not train",
     "the broken form trains": "the broken version trains",

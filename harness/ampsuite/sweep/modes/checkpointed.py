@@ -12,32 +12,34 @@ from ampsuite.sweep.modes import choosing
 from ampsuite.sweep.modes.choosing import AFTER_NO_GRAD, AFTER_PASS, trials
 from ampsuite.sweep.observe import autocast_acts
 from ampsuite.sweep.subjects.model import Subject, SubjectKind
-from ampsuite.sweep.trial import SweepTrial, Way
+from ampsuite.sweep.trial import SweepTrial, Transform
 
 
-def _way(name: str, family: str, tried: str, *composes: str) -> Way:
+def _transform(name: str, family: str, tried: str, *composes: str) -> Transform:
     imports = ("import functools, torch.utils.checkpoint as cp",)
-    return Way(name, family, tried, imports=imports, composes=composes)
+    return Transform(name, family, tried, imports=imports, composes=composes)
 
 
 def _checkpoint(options: str = "use_reentrant=False", function: str = "net") -> str:
     return f"lambda *xs: cp.checkpoint({function}, *xs, {options})"
 
 
-def _selective(name: str, policy: str) -> Way:
+def _selective(name: str, policy: str) -> Transform:
     contexts = f"functools.partial(cp.create_selective_checkpoint_contexts, {policy})"
     tried = _checkpoint(f"use_reentrant=False, context_fn={contexts}")
-    return _way(name, "selective", tried, "non-reentrant")
+    return _transform(name, "selective", tried, "non-reentrant")
 
 
-def _compiled(way: Way) -> Way:
-    tried, twin = (f'torch.compile({each}, backend="aot_eager")' for each in (way.tried, "net"))
-    compiled = _way(f"compiled {way.name}", "compiled", tried, "non-reentrant")
-    return dataclasses.replace(compiled, twin=twin, compiles=True)
+def _compiled(transform: Transform) -> Transform:
+    tried, reference = (
+        f'torch.compile({each}, backend="aot_eager")' for each in (transform.tried, "net")
+    )
+    compiled = _transform(f"compiled {transform.name}", "compiled", tried, "non-reentrant")
+    return dataclasses.replace(compiled, reference=reference, compiles=True)
 
 
-REENTRANT = _way("reentrant checkpoint", "reentrant", _checkpoint("use_reentrant=True"))
-NON_REENTRANT = _way("non-reentrant checkpoint", "non-reentrant", _checkpoint())
+REENTRANT = _transform("reentrant checkpoint", "reentrant", _checkpoint("use_reentrant=True"))
+NON_REENTRANT = _transform("non-reentrant checkpoint", "non-reentrant", _checkpoint())
 SELECTIVE = _selective(
     "selective checkpoint", "[torch.ops.aten.mm.default, torch.ops.aten.addmm.default]"
 )
@@ -45,19 +47,19 @@ SAVING_ALL = _selective(
     "selective checkpoint that saves every op", "lambda *_, **__: cp.CheckpointPolicy.MUST_SAVE"
 )
 FURTHER = (
-    _way(
+    _transform(
         "checkpoint_sequential",
         "non-reentrant",
         "lambda *xs: cp.checkpoint_sequential("
         "[lambda x: net(x, *xs[1:]), tensors], 2, xs[0], use_reentrant=False)",
     ),
-    _way("nested checkpoints", "non-reentrant", _checkpoint(function=_checkpoint())),
+    _transform("nested checkpoints", "non-reentrant", _checkpoint(function=_checkpoint())),
     dataclasses.replace(
         NON_REENTRANT,
         name="non-reentrant checkpoint, with backward twice",
         backward=("loss.backward(retain_graph=True)", "loss.backward()"),
     ),
-    Way(
+    Transform(
         "save_on_cpu",
         "saved-tensors",
         "offloaded",
@@ -67,7 +69,7 @@ FURTHER = (
         ),
     ),
 )
-WRAPPER = Way(
+WRAPPER = Transform(
     "checkpoint_wrapper",
     "non-reentrant",
     "checkpoint_wrapper(net)",
@@ -78,27 +80,33 @@ WRAPPER = Way(
 def checkpointed(subject: Subject, device: str) -> Iterator[SweepTrial]:
     first = subject.samples[0]
     plain, selective = [REENTRANT, NON_REENTRANT], [SELECTIVE] * at_least("2.4")
-    compiled = [_compiled(way) for way in (NON_REENTRANT, *selective) if choosing.has_compile()]
+    compiled = [
+        _compiled(transform) for transform in (NON_REENTRANT, *selective) if choosing.has_compile()
+    ]
     if subject.origin == SubjectKind.PROGRAM:
         yield from choosing.program_trials(first, device, plain, [None, AFTER_NO_GRAD])
         yield from choosing.program_trials(first, device, selective)
         if choosing.is_one_block(first, "bf16", "disabled"):
-            yield from (choosing.program_trial(first, way, device) for way in compiled)
+            yield from (choosing.program_trial(first, transform, device) for transform in compiled)
         return
-    yield from choosing.telling(first, device, plain + selective * autocast_acts(first, device))
+    yield from choosing.representative_trials(
+        first, device, plain + selective * autocast_acts(first, device)
+    )
     if subject.origin == SubjectKind.LAYER and choosing.has_cast_weights(subject, device):
-        yield from choosing.telling(first, device, FURTHER)
-        for way in plain + selective:
-            yield from trials(first, way, device, "half", choosing.halves(device)[-1])
-        for way, earlier in itertools.product(plain + selective, [AFTER_PASS, AFTER_NO_GRAD]):
-            yield from trials(first, way, device, earlier=earlier)
+        yield from choosing.representative_trials(first, device, FURTHER)
+        for transform in plain + selective:
+            yield from trials(first, transform, device, "half", choosing.halves(device)[-1])
+        for transform, earlier in itertools.product(plain + selective, [AFTER_PASS, AFTER_NO_GRAD]):
+            yield from trials(first, transform, device, earlier=earlier)
     if subject.name in choosing.COMMON:
-        for way in [SAVING_ALL] * bool(selective) + [WRAPPER] * torch.distributed.is_available():
-            yield from trials(first, way, device, earlier=AFTER_PASS)
-        for way in plain:  # where users often leave it
+        for transform in [SAVING_ALL] * bool(selective) + [
+            WRAPPER
+        ] * torch.distributed.is_available():
+            yield from trials(first, transform, device, earlier=AFTER_PASS)
+        for transform in plain:  # where users often leave it
             yield from (
                 dataclasses.replace(trial, backward_inside=True)
-                for trial in trials(first, way, device)
+                for trial in trials(first, transform, device)
             )
     if subject.name == choosing.MLP:
-        yield from choosing.telling(first, device, compiled)
+        yield from choosing.representative_trials(first, device, compiled)

@@ -13,16 +13,16 @@ from ampsuite.sweep.observe import autocast_acts, footprint, observe
 from ampsuite.sweep.source import indented
 from ampsuite.sweep.subjects import programs
 from ampsuite.sweep.subjects.model import Breadth, Sample, Subject, SubjectKind
-from ampsuite.sweep.trial import Earlier, SweepTrial, Way, other_half
+from ampsuite.sweep.trial import Earlier, SweepTrial, Transform, other_half
 
 FP32 = torch.float32
 _SMALL_PROGRAM = 4  # statements
 _SMALL_SAMPLE = 6  # different ops
 
-# What a model is made of, for the ways that can afford only a few subjects.
+# What a model is made of, for the transforms that can afford only a few subjects.
 MLP = "torch.nn.Sequential"
 ENCODER = "torch.nn.TransformerEncoderLayer"
-RECURRENT = "torch.nn.LSTM"  # too slow for a way that unrolls it
+RECURRENT = "torch.nn.LSTM"  # too slow for a transform that unrolls it
 COMMON = (MLP, "torch.nn.Conv2d", "torch.nn.BatchNorm2d", "torch.nn.MultiheadAttention", RECURRENT)
 
 AFTER_NO_GRAD = Earlier("after a no_grad pass", ("with torch.no_grad(): f(*inputs)",), True)
@@ -56,7 +56,7 @@ def has_compile() -> bool:
 
 def trials(
     sample: Sample,
-    way: Way,
+    transform: Transform,
     device: str,
     operands: str = "fp32",
     amp: torch.dtype | None = None,
@@ -75,16 +75,18 @@ def trials(
     }
     chosen = [dtypes for word in operands.split() for dtypes in mixes[word]]
     for dtypes in dict.fromkeys(chosen) if count else [(FP32,)]:
-        yield SweepTrial(sample, way, device, amp, dtypes, training, earlier)
+        yield SweepTrial(sample, transform, device, amp, dtypes, training, earlier)
 
 
-def telling(sample: Sample, device: str, ways: Iterable[Way]) -> Iterator[SweepTrial]:
-    """One trial a way. fp32 operands show what autocast casts; else a 16-bit one shows more."""
-    ways = list(ways)
-    [mixed] = trials(sample, Way(""), device, "first")
+def representative_trials(
+    sample: Sample, device: str, transforms: Iterable[Transform]
+) -> Iterator[SweepTrial]:
+    """One for each transform, on fp32 operands if autocast casts them, and else on mixed ones."""
+    transforms = list(transforms)
+    [mixed] = trials(sample, Transform(""), device, "first")
     is_mixed = not autocast_acts(sample, device) and not observe(mixed, tried=False).refusal
-    for way in ways:
-        yield from trials(sample, way, device, "first" if is_mixed else "fp32")
+    for transform in transforms:
+        yield from trials(sample, transform, device, "first" if is_mixed else "fp32")
 
 
 def has_cast_weights(subject: Subject, device: str) -> bool:
@@ -94,17 +96,22 @@ def has_cast_weights(subject: Subject, device: str) -> bool:
 
 
 def program_trials(
-    sample: Sample, device: str, ways: Iterable[Way], earlier: Iterable[Earlier | None] = (None,)
+    sample: Sample,
+    device: str,
+    transforms: Iterable[Transform],
+    earlier: Iterable[Earlier | None] = (None,),
 ) -> Iterator[SweepTrial]:
     """Under autocast, and alone: the program's own blocks are then the only ones."""
-    for way, before, amp in itertools.product(ways, earlier, (halves(device)[0], None)):
-        yield SweepTrial(sample, way, device, amp, (FP32,), earlier=before)
+    for transform, before, amp in itertools.product(transforms, earlier, (halves(device)[0], None)):
+        yield SweepTrial(sample, transform, device, amp, (FP32,), earlier=before)
 
 
-def program_trial(sample: Sample, way: Way, device: str, training: bool = True) -> SweepTrial:
+def program_trial(
+    sample: Sample, transform: Transform, device: str, training: bool = True
+) -> SweepTrial:
     """Under autocast, unless it turns autocast on itself."""
     amp = None if sample.program[0].feature in programs.TURN_ON else halves(device)[0]
-    return SweepTrial(sample, way, device, amp, (FP32,), training)
+    return SweepTrial(sample, transform, device, amp, (FP32,), training)
 
 
 def is_one_block(sample: Sample, *features: str) -> bool:
@@ -112,15 +119,17 @@ def is_one_block(sample: Sample, *features: str) -> bool:
 
 
 def with_own_block(
-    sample: Sample, way: Way, device: str, training: bool = True, enabled: bool = True
+    sample: Sample, transform: Transform, device: str, training: bool = True, enabled: bool = True
 ) -> SweepTrial:
     """The forward pass turns autocast on or off itself, so that a tracer meets the block."""
     half = halves(device)[0]
     block = f"with torch.autocast(device_type=DEVICE, dtype={half}, enabled={enabled}):"
     inside = dataclasses.replace(sample, body=(block, *indented(sample.body)), plain=sample.body)
-    way = dataclasses.replace(way, name=f"{way.name}, autocast {'off ' * (not enabled)}inside")
+    transform = dataclasses.replace(
+        transform, name=f"{transform.name}, autocast {'off ' * (not enabled)}inside"
+    )
     outside = None if enabled else half
-    return SweepTrial(inside, way, device, outside, (FP32,) * sample.floats, training)
+    return SweepTrial(inside, transform, device, outside, (FP32,) * sample.floats, training)
 
 
 def worth_tracing(subject: Subject, device: str) -> bool:

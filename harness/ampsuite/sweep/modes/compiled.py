@@ -12,7 +12,7 @@ from ampsuite.sweep.modes.choosing import FP32, MLP, halves, is_one_block, progr
 from ampsuite.sweep.observe import autocast_acts
 from ampsuite.sweep.subjects import fusions, programs
 from ampsuite.sweep.subjects.model import Breadth, Sample, Subject, SubjectKind
-from ampsuite.sweep.trial import Earlier, SweepTrial, Way
+from ampsuite.sweep.trial import Earlier, SweepTrial, Transform
 
 _RARE = (
     *(f"torch.{name}" for name in ("masked.", "fft.", "special.", "distributions.", "_")),
@@ -42,21 +42,23 @@ _AFTER_OTHER_OBJECT = tuple(
 )
 
 
-def _way(name: str, tried: str, twin: str = "net", *imports: str) -> Way:
-    return Way(f"torch.compile {name}", "compile", tried, twin, imports=imports, compiles=True)
+def _transform(name: str, tried: str, reference: str = "net", *imports: str) -> Transform:
+    return Transform(
+        f"torch.compile {name}", "compile", tried, reference, imports=imports, compiles=True
+    )
 
 
 def _aot(function: str, options: str = "") -> str:
     return f'torch.compile({function}, backend="aot_eager"{options})'
 
 
-DYNAMO = _way("with eager", 'torch.compile(net, backend="eager")')
-AOT_EAGER = _way("with aot_eager", _aot("net"))
-DYNAMIC = _way("with dynamic shapes", _aot("net", ", dynamic=True"))
-INFERENCE = _way("under inference_mode", f"torch.inference_mode()({_aot('net')})")
+DYNAMO = _transform("with eager", 'torch.compile(net, backend="eager")')
+AOT_EAGER = _transform("with aot_eager", _aot("net"))
+DYNAMIC = _transform("with dynamic shapes", _aot("net", ", dynamic=True"))
+INFERENCE = _transform("under inference_mode", f"torch.inference_mode()({_aot('net')})")
 # Afterwards, since inside a backend `torch.compile` does nothing.
 RECAPTURED = dataclasses.replace(
-    _way(
+    _transform(
         "of its own graph",
         "lambda *xs: (torch.compile(net, backend=keep)(*xs), torch.compile("
         'lambda: ran["graph"].forward(*ran["xs"]), backend="eager", fullgraph=True)())[1]',
@@ -67,7 +69,7 @@ RECAPTURED = dataclasses.replace(
     ),
 )
 COMPILED_AUTOGRAD = dataclasses.replace(
-    _way("of the backward pass", "net", "net", script_lines.IMPORT_COMPILED_AUTOGRAD),
+    _transform("of the backward pass", "net", "net", script_lines.IMPORT_COMPILED_AUTOGRAD),
     backward=(
         f"with {script_lines.COMPILED_AUTOGRAD}(lambda graph: {_aot('graph')}) "
         "if tried else region(None): loss.backward()",
@@ -76,18 +78,18 @@ COMPILED_AUTOGRAD = dataclasses.replace(
 _FIRST = "lambda *xs: tensors(net(*xs))[0]"
 _GRAD = "torch.func.grad(lambda *xs: score(net(*xs)))"
 # What dynamo traces as a graph of its own, inside the outer one.
-COND = _way(
+COND = _transform(
     "of torch.cond",
     _aot(f"lambda *xs: torch.cond(xs[0].abs().sum() > 0, {_FIRST}, {_FIRST}, xs)"),
     _FIRST,
 )
 NESTED_REGION = dataclasses.replace(
-    _way("of nested_compile_region", _aot("lambda *xs: block(*xs)")),
+    _transform("of nested_compile_region", _aot("lambda *xs: block(*xs)")),
     setup=("block = torch.compiler.nested_compile_region(lambda *xs: net(*xs))",),
 )
-OF_GRAD = _way("of torch.func.grad", _aot(_GRAD), _GRAD)
-INDUCTOR = _way("with inductor", "torch.compile(net)")
-FROZEN = _way(
+OF_GRAD = _transform("of torch.func.grad", _aot(_GRAD), _GRAD)
+INDUCTOR = _transform("with inductor", "torch.compile(net)")
+FROZEN = _transform(
     "with inductor's freezing",
     f"{script_lines.FREEZING}(lambda *xs: torch.compile(net)(*xs))",
     "net",
@@ -95,21 +97,21 @@ FROZEN = _way(
 )
 # A reset leaves only the caches on disk, as a new process finds them.
 CACHED = dataclasses.replace(
-    _way("with inductor, after a run in the other 16-bit dtype", "torch.compile(net)"),
+    _transform("with inductor, after a run in the other 16-bit dtype", "torch.compile(net)"),
     setup=(
         "other = amp and ({torch.float16, torch.bfloat16} - {amp}).pop()",
         "with region(other), torch.no_grad(): tried and torch.compile(net)(*inputs)",
         "torch.compiler.reset()",
     ),
 )
-AHEAD_OF_TIME = _way(
+AHEAD_OF_TIME = _transform(
     "ahead of time, with AOTInductor",
     "lambda *xs: aoti_load_package(aoti_compile_and_package(torch.export.export(net, xs)))(*xs)",
     "net",
     script_lines.IMPORT_AOTI,
 )
 
-# Subjects with the ways that they get, and whether in training. A graph costs seconds of C++.
+# Subjects with the transforms that they get, and whether in training. A graph costs seconds of C++.
 INDUCTOR_SAMPLE = {
     MLP: [(INDUCTOR, True), (FROZEN, False)],
     choosing.ENCODER: [(INDUCTOR, False)],
@@ -121,7 +123,7 @@ INDUCTOR_SAMPLE = {
 }
 
 
-def _subgraph_ways() -> list[Way]:
+def _subgraph_ways() -> list[Transform]:
     nested = at_least("2.1") and hasattr(torch.compiler, "nested_compile_region")
     return [COND] * at_least("2.4") + [NESTED_REGION] * nested
 
@@ -143,7 +145,7 @@ def compiled(subject: Subject, device: str) -> Iterator[SweepTrial]:
         return
     if not (autocast_acts(first, device) or _is_usual_in_training(subject)):
         return
-    [usual] = choosing.telling(first, device, [AOT_EAGER])
+    [usual] = choosing.representative_trials(first, device, [AOT_EAGER])
     yield usual
     is_attention_or_like = subject.name.startswith("torch.nn.functional") and first.floats > 2
     if is_attention_or_like and usual.dtypes == usual.fp32:
@@ -155,8 +157,8 @@ def compiled(subject: Subject, device: str) -> Iterator[SweepTrial]:
         yield from trials(first, DYNAMIC, device, earlier=choosing.AFTER_FP32)
         yield from trials(first, AOT_EAGER, device, earlier=choosing.AFTER_NO_GRAD)
         yield from trials(first, AOT_EAGER, device, amp=halves(device)[-1], training=False)
-        for way in (COMPILED_AUTOGRAD, OF_GRAD, *_subgraph_ways()):
-            yield from trials(first, way, device)
+        for transform in (COMPILED_AUTOGRAD, OF_GRAD, *_subgraph_ways()):
+            yield from trials(first, transform, device)
 
 
 def _program(sample: Sample, device: str) -> Iterator[SweepTrial]:
@@ -172,8 +174,8 @@ def _program(sample: Sample, device: str) -> Iterator[SweepTrial]:
         for earlier in _AFTER_OTHER_OBJECT if is_member else [_AFTER_OTHER_DEFAULT]:
             yield SweepTrial(sample, AOT_EAGER, device, None, (FP32,), earlier=earlier)
     if is_one_block(sample, "bf16", "disabled"):
-        for way in (RECAPTURED, *_subgraph_ways()):
-            yield program_trial(sample, way, device)
+        for transform in (RECAPTURED, *_subgraph_ways()):
+            yield program_trial(sample, transform, device)
         yield program_trial(sample, INFERENCE, device, training=False)
     features = programs.features(sample.program)
     if features - {"bf16", "matmul"} in ({"custom_fwd"}, {"function"}):  # a backward in Python
@@ -181,5 +183,5 @@ def _program(sample: Sample, device: str) -> Iterator[SweepTrial]:
 
 
 def inductor(subject: Subject, device: str) -> Iterator[SweepTrial]:
-    for way, training in INDUCTOR_SAMPLE[subject.name]:
-        yield from trials(subject.samples[0], way, device, training=training)
+    for transform, training in INDUCTOR_SAMPLE[subject.name]:
+        yield from trials(subject.samples[0], transform, device, training=training)

@@ -1,6 +1,6 @@
 """DDP, FSDP and FSDP2, with their policies and in a training loop's situations.
 
-Every rank has the same operands, so the twin is the same arithmetic without the wrapper.
+Every rank has the same operands, so the reference is the same arithmetic without the wrapper.
 """
 
 import dataclasses
@@ -14,15 +14,15 @@ from ampsuite.compat.api import at_least
 from ampsuite.sweep.modes import choosing
 from ampsuite.sweep.modes.choosing import trials
 from ampsuite.sweep.subjects.model import Sample, Subject, layer, x
-from ampsuite.sweep.trial import Earlier, SweepTrial, Way
+from ampsuite.sweep.trial import Earlier, SweepTrial, Transform
 
 _BACKEND = 'dict(cpu="gloo", cuda="nccl")[DEVICE]'
 _ONE_RANK = (
     f"if not dist.is_initialized(): dist.init_process_group({_BACKEND}, "
     "store=dist.HashStore(), rank=0, world_size=1)"
 )
-# Each rank is a fork, and so is the twin: torch caches what it knows of a group for longer than
-# the group lives, and may refuse a backward pass in a fork of a process that has run one.
+# Each rank is a fork, and so is the reference: torch caches what it knows of a group for longer
+# than the group lives, and may refuse a backward pass in a fork of a process that has run one.
 # Both are waited for: a pool can hang if it is closed while one sends its result.
 _TWO_RANKS = (
     "def rank(number, folder, tried, *args, one_rank=run):",
@@ -53,7 +53,7 @@ class Wrapper:
     family: str
     options: str  # in words
     wrap: str  # a function of a module. It is given the subject, and then a root around it.
-    casts: bool = False  # the twin is then the subject with 16-bit weights and operands
+    casts: bool = False  # the reference is then the subject with 16-bit weights and operands
     state: str = "net.named_parameters()"  # what it casts
     result: str = "{}"  # what it does to the outputs
     rounds: bool = False  # gradients pass through 16 bits on their way between ranks
@@ -78,8 +78,8 @@ def _ddp() -> Iterator[Wrapper]:
 
 
 def _fsdp(device: str) -> Iterator[Wrapper]:
-    card = 'torch.device("cpu")' if device == "cpu" else "0"
-    wrap = f"lambda m: fsdp.FullyShardedDataParallel(m, use_orig_params=True, device_id={card}"
+    gpu = 'torch.device("cpu")' if device == "cpu" else "0"
+    wrap = f"lambda m: fsdp.FullyShardedDataParallel(m, use_orig_params=True, device_id={gpu}"
     yield Wrapper("FSDP", "", f"{wrap})")
     policy = f"{wrap}, mixed_precision=fsdp.MixedPrecision({{}}, cast_forward_inputs=True))".format
     yield Wrapper("FSDP", "a 16-bit policy", policy("low"), casts=True)
@@ -109,7 +109,7 @@ def _fsdp2() -> Iterator[Wrapper]:
     yield Wrapper("FSDP2", "16-bit reduction", policy("None, low"), rounds=True)
 
 
-def _way(wrapper: Wrapper, inner: str = "self.net(*xs)") -> Way:
+def _transform(wrapper: Wrapper, inner: str = "self.net(*xs)") -> Transform:
     floats = "[x.{} if x.is_floating_point() else x for x in xs]"
     setup = (
         _ONE_RANK,
@@ -122,7 +122,7 @@ def _way(wrapper: Wrapper, inner: str = "self.net(*xs)") -> Way:
     weights = f"{{name: t.to(low) for name, t in {wrapper.state} if t.is_floating_point()}}"
     cast = f"torch.func.functional_call(net, {weights}, tuple({floats.format('to(low)')}))"
     imports = "import torch.distributed as dist, torch.utils.checkpoint as cp"
-    return Way(
+    return Transform(
         " with ".join(filter(None, [wrapper.family, wrapper.options])),
         wrapper.family,
         "wrap(root)",
@@ -134,17 +134,19 @@ def _way(wrapper: Wrapper, inner: str = "self.net(*xs)") -> Way:
     )
 
 
-def _and(way: Way, words: str, *backward: str) -> Way:
-    return dataclasses.replace(way, name=f"{way.name}, {words}", backward=backward or way.backward)
+def _and(transform: Transform, words: str, *backward: str) -> Transform:
+    return dataclasses.replace(
+        transform, name=f"{transform.name}, {words}", backward=backward or transform.backward
+    )
 
 
-def _scaled(way: Way, device: str) -> Iterator[Way]:
+def _scaled(transform: Transform, device: str) -> Iterator[Transform]:
     if not (scaler := choosing.scaler_call(device)):
         return
-    if way.family == "FSDP":
+    if transform.family == "FSDP":
         scaler = "fsdp.sharded_grad_scaler.ShardedGradScaler(" + "DEVICE, " * at_least("2.3")
     yield _and(
-        way,
+        transform,
         "its scaler",
         f"scaler = {scaler}init_scale=64.0, enabled=tried and bool(amp))",
         "scaler.scale(loss).backward()",
@@ -153,11 +155,11 @@ def _scaled(way: Way, device: str) -> Iterator[Way]:
     )
 
 
-def _clipped(way: Way) -> Way:
+def _clipped(transform: Transform) -> Transform:
     clip = "torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)"
-    if way.family == "FSDP":
+    if transform.family == "FSDP":
         clip = f"f.clip_grad_norm_(0.1) if tried else {clip}"
-    return _and(way, "clipping", _BACKWARD, clip)
+    return _and(transform, "clipping", _BACKWARD, clip)
 
 
 def _earlier(family: str) -> Iterator[Earlier]:
@@ -177,26 +179,28 @@ def _earlier(family: str) -> Iterator[Earlier]:
     yield Earlier("with a weight that joins late", (frozen(False), *unsynced, frozen(True)), False)
 
 
-def _in_a_loop(sample: Sample, way: Way, device: str) -> Iterator[SweepTrial]:
+def _in_a_loop(sample: Sample, transform: Transform, device: str) -> Iterator[SweepTrial]:
     saved = "zip((f if tried else net).state_dict().values(), net.parameters())"  # not the buffers
     state = f"out = [{_WHOLE} for t, _ in {saved}]"
-    frozen = (f"{_FIRST_WEIGHT}.requires_grad_(False)", *way.setup)
+    frozen = (f"{_FIRST_WEIGHT}.requires_grad_(False)", *transform.setup)
     for each in (
-        _clipped(way),
-        _and(way, "its state_dict", _BACKWARD, state),
-        dataclasses.replace(_and(way, "a frozen weight"), setup=frozen),
-        dataclasses.replace(_and(way, "the policy alone"), region="region(None)"),
+        _clipped(transform),
+        _and(transform, "its state_dict", _BACKWARD, state),
+        dataclasses.replace(_and(transform, "a frozen weight"), setup=frozen),
+        dataclasses.replace(_and(transform, "the policy alone"), region="region(None)"),
     ):
         yield from trials(sample, each, device)
-    if way.family == "FSDP2" and hasattr(torch.Tensor, "grad_dtype"):
+    if transform.family == "FSDP2" and hasattr(torch.Tensor, "grad_dtype"):
         asking = (
             "for w in net.parameters(): w.data = w.to(amp or w.dtype); w.grad_dtype = torch.float"
         )
-        wide = _and(way, "16-bit weights that ask for fp32 gradients")
-        yield from trials(sample, dataclasses.replace(wide, setup=(asking, *way.setup)), device)
-    yield from trials(sample, way, device, training=False)
-    for earlier in _earlier(way.family):
-        yield from trials(sample, way, device, earlier=earlier)
+        wide = _and(transform, "16-bit weights that ask for fp32 gradients")
+        yield from trials(
+            sample, dataclasses.replace(wide, setup=(asking, *transform.setup)), device
+        )
+    yield from trials(sample, transform, device, training=False)
+    for earlier in _earlier(transform.family):
+        yield from trials(sample, transform, device, earlier=earlier)
 
 
 def _compiled(sample: Sample, wrapper: Wrapper, device: str) -> Iterator[SweepTrial]:
@@ -204,39 +208,41 @@ def _compiled(sample: Sample, wrapper: Wrapper, device: str) -> Iterator[SweepTr
     if wrapper.wrap == "DDP":
         wrapper = dataclasses.replace(wrapper, wrap="lambda m: DDP(m, bucket_cap_mb=1)")
         sample = _THREE_BUCKETS
-    way = _and(_way(wrapper), "compiled")
-    tried = f'torch.compile({way.tried}, backend="aot_eager")'
-    way = dataclasses.replace(way, tried=tried, compiles=True)
-    yield from trials(sample, way, device)
+    transform = _and(_transform(wrapper), "compiled")
+    tried = f'torch.compile({transform.tried}, backend="aot_eager")'
+    transform = dataclasses.replace(transform, tried=tried, compiles=True)
+    yield from trials(sample, transform, device)
     if not wrapper.options:
-        yield choosing.with_own_block(sample, way, device)
+        yield choosing.with_own_block(sample, transform, device)
 
 
 def distributed(subject: Subject, device: str) -> Iterator[SweepTrial]:
     first = subject.samples[0]
     for wrapper in (*_ddp(), *_fsdp(device), *_fsdp2()):
-        plain = _way(wrapper)
-        ways = [plain, *_scaled(plain, device)]
+        plain = _transform(wrapper)
+        transforms = [plain, *_scaled(plain, device)]
         for reentrant in (False, True):
-            checkpoint = _way(wrapper, f"cp.checkpoint(self.net, *xs, use_reentrant={reentrant})")
-            ways.append(_and(checkpoint, f"a {'reentrant ' * reentrant}checkpoint"))
-        for way in ways:
-            yield from trials(first, way, device)
+            checkpoint = _transform(
+                wrapper, f"cp.checkpoint(self.net, *xs, use_reentrant={reentrant})"
+            )
+            transforms.append(_and(checkpoint, f"a {'reentrant ' * reentrant}checkpoint"))
+        for transform in transforms:
+            yield from trials(first, transform, device)
         if wrapper.options and subject.name in (choosing.MLP, "torch.nn.BatchNorm2d"):
             yield from _in_a_loop(first, plain, device)
         if subject.name == choosing.MLP and choosing.has_compile():
             yield from _compiled(first, wrapper, device)
 
 
-def _on_two_ranks(way: Way) -> Way:
-    backward, gradients = way.backward, way.gradients
-    if way.family == "FSDP":  # each rank has a part of each gradient
+def _on_two_ranks(transform: Transform) -> Transform:
+    backward, gradients = transform.backward, transform.gradients
+    if transform.family == "FSDP":  # each rank has a part of each gradient
         whole = "f.summon_full_params(f, with_grads=True) if tried else region(None)"
         backward, gradients = (*backward, f"with {whole}: grads = {gradients}"), "grads"
     return dataclasses.replace(
-        _and(way, "two ranks", *backward),
-        setup=way.setup[1:],
-        imports=(*way.imports, "import multiprocessing, pickle, socket, tempfile"),
+        _and(transform, "two ranks", *backward),
+        setup=transform.setup[1:],
+        imports=(*transform.imports, "import multiprocessing, pickle, socket, tempfile"),
         gradients=gradients,
         around=_TWO_RANKS,
     )
@@ -245,6 +251,6 @@ def _on_two_ranks(way: Way) -> Way:
 def two_ranks(subject: Subject, device: str) -> Iterator[SweepTrial]:
     """On a CPU alone: a fork cannot use the GPU that its parent has."""
     wrappers = (*_ddp(), *_fsdp(device), *_fsdp2()) if device == "cpu" else ()
-    for way in (_way(wrapper) for wrapper in wrappers if wrapper.options):
-        for each in (_clipped(way), *_scaled(way, device)):
+    for transform in (_transform(wrapper) for wrapper in wrappers if wrapper.options):
+        for each in (_clipped(transform), *_scaled(transform, device)):
             yield from trials(subject.samples[0], _on_two_ranks(each), device)

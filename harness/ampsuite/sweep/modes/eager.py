@@ -12,9 +12,9 @@ from ampsuite.sweep.modes.choosing import FP32, halves, trials
 from ampsuite.sweep.observe import autocast_acts, footprint
 from ampsuite.sweep.source import indented
 from ampsuite.sweep.subjects.model import Breadth, Subject, SubjectKind
-from ampsuite.sweep.trial import EAGER, SweepTrial, Way
+from ampsuite.sweep.trial import EAGER, SweepTrial, Transform
 
-FAKE_CUDA = Way(
+FAKE_CUDA = Transform(
     "fake CUDA tensors",
     "cuda-emulated",
     imports=(IMPORT_FAKE_MODE,),
@@ -41,13 +41,17 @@ DOUBLE_BACKWARD = dataclasses.replace(
     backward=("score(torch.autograd.grad(loss * loss, inputs[0], create_graph=True)).backward()",),
     composes=("",),
 )
-INFERENCE = Way("inference_mode", "inference_mode", "torch.inference_mode()(net)", composes=("",))
+INFERENCE = Transform(
+    "inference_mode", "inference_mode", "torch.inference_mode()(net)", composes=("",)
+)
 
 
-def _without(cause: str, name: str, *call: str, imports: tuple[str, ...] = ()) -> Way:
-    """The twin does without one of eager's shortcuts, which should change nothing."""
+def _without(cause: str, name: str, *call: str, imports: tuple[str, ...] = ()) -> Transform:
+    """The reference does without one of eager's shortcuts, which should change nothing."""
     setup = ("def without(*xs):", *indented(call))
-    return Way(f"against {name}", twin="without", setup=setup, imports=imports, cause=cause)
+    return Transform(
+        f"against {name}", reference="without", setup=setup, imports=imports, cause=cause
+    )
 
 
 def _switched_off(setter: str) -> tuple[str, ...]:
@@ -71,13 +75,13 @@ INTERCEPTED = _without(
 )
 
 # torch's own ways to run a module on other threads, which have to inherit autocast's state.
-_FORKED = Way("jit.fork", "threads", "lambda *xs: torch.jit.wait(torch.jit.fork(net, *xs))")
-_REPLICATED = Way(
+_FORKED = Transform("jit.fork", "threads", "lambda *xs: torch.jit.wait(torch.jit.fork(net, *xs))")
+_REPLICATED = Transform(
     "parallel_apply",
     "threads",
     "lambda *xs: torch.nn.parallel.parallel_apply([net] * 2, [xs] * 2)[1]",
 )
-_TIMED = Way(
+_TIMED = Transform(
     "ThroughputBenchmark",
     "threads",
     "timed",
@@ -92,9 +96,9 @@ _TIMED = Way(
 )
 
 
-def _scaled_steps(constructor: str, unscale: bool, overflow: int) -> Way:
-    """Four steps, of which the scaler has to skip one. The twin leaves that one out."""
-    return Way(
+def _scaled_steps(constructor: str, unscale: bool, overflow: int) -> Transform:
+    """Four steps, of which the scaler has to skip one. The reference leaves that one out."""
+    return Transform(
         f"GradScaler{' with unscale_' * unscale}, step {overflow} overflows",
         "scaler",
         whole=(
@@ -153,7 +157,7 @@ def _in_other_situations(subject: Subject, device: str) -> Iterator[SweepTrial]:
         if subject.origin == SubjectKind.OP:
             yield from trials(first, INTERCEPTED, device)
     if autocast_acts(first, device) or footprint(first, device).weighted:
-        yield from choosing.telling(first, device, [DOUBLE_BACKWARD])
+        yield from choosing.representative_trials(first, device, [DOUBLE_BACKWARD])
     if choosing.has_cast_weights(subject, device):
         for earlier in (
             choosing.AFTER_NO_GRAD,
@@ -166,9 +170,9 @@ def _in_other_situations(subject: Subject, device: str) -> Iterator[SweepTrial]:
             yield from trials(first, NO_FAST_PATH, device, training=False)
     if subject.name == choosing.MLP:
         forked, replicated = hasattr(torch.jit, "fork"), device == "cuda"
-        for way in [_TIMED, *[_FORKED] * forked, *[_REPLICATED] * replicated]:
+        for transform in [_TIMED, *[_FORKED] * forked, *[_REPLICATED] * replicated]:
             for amp in halves(device):
-                yield from trials(first, way, device, amp=amp, training=False)
+                yield from trials(first, transform, device, amp=amp, training=False)
 
 
 def _optimizer(subject: Subject, device: str) -> Iterator[SweepTrial]:

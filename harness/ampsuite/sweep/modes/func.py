@@ -6,7 +6,7 @@ from ampsuite.sweep.modes import choosing
 from ampsuite.sweep.modes.choosing import trials
 from ampsuite.sweep.observe import autocast_acts, footprint
 from ampsuite.sweep.subjects.model import Subject, SubjectKind
-from ampsuite.sweep.trial import SweepTrial, Way
+from ampsuite.sweep.trial import SweepTrial, Transform
 
 _TWICE = "x.expand(2, *x.shape)"
 _OUTPUT = "def output(x): return tensors(net(x, *inputs[1:]))[0]"
@@ -17,22 +17,26 @@ _FUNC_TANGENT = "torch.func.jvp(output, (x,), (x.detach(),))[1]"
 _HESSIAN_PRODUCT = "torch.autograd.functional.vhp(loss_of, x, x.detach())[1]"
 
 
-def _derivative(name: str, setup: str, tried: str, twin: str, *composes: str) -> Way:
+def _derivative(name: str, setup: str, tried: str, reference: str, *composes: str) -> Transform:
     """With respect to the first operand."""
-    tried, twin = f"lambda x, *_: {tried}.detach()", f"lambda x, *_: {twin}.detach()"
-    return Way(name, name, tried, twin, tuple(setup.splitlines()), composes=composes)
+    tried, reference = f"lambda x, *_: {tried}.detach()", f"lambda x, *_: {reference}.detach()"
+    return Transform(name, name, tried, reference, tuple(setup.splitlines()), composes=composes)
 
 
-def _of_weights(name: str, family: str, tried: str, twin: str, *composes: str) -> Way:
+def _of_weights(name: str, family: str, tried: str, reference: str, *composes: str) -> Transform:
     setup = (
         "weights = {name: weight.detach() for name, weight in net.named_parameters()}",
         "def output(w): return tensors(torch.func.functional_call(net, w, tuple(inputs)))[0]",
     )
-    tried, twin = (f"lambda *_: [t.detach() for t in tensors({each})]" for each in (tried, twin))
-    return Way(f"{name} of functional_call", family, tried, twin, setup, composes=composes)
+    tried, reference = (
+        f"lambda *_: [t.detach() for t in tensors({each})]" for each in (tried, reference)
+    )
+    return Transform(
+        f"{name} of functional_call", family, tried, reference, setup, composes=composes
+    )
 
 
-def _batched_backward(name: str, family: str, batched: str) -> Way:
+def _batched_backward(name: str, family: str, batched: str) -> Transform:
     """Of a graph that was built under autocast, after the region has ended."""
     backward = (
         "leaves = [t for t in (*inputs, *net.parameters()) if t.requires_grad]",
@@ -40,15 +44,15 @@ def _batched_backward(name: str, family: str, batched: str) -> Way:
         "ones = torch.ones(2, dtype=loss.dtype, device=loss.device)",
         f"grads = [g[0] for g in {batched}] if tried else list(pull(ones[0]))",
     )
-    return Way(name, family, backward=backward, gradients="grads")
+    return Transform(name, family, backward=backward, gradients="grads")
 
 
-VMAP = Way(
+VMAP = Transform(
     "vmap",
     "vmap",
     f"lambda x, *rest: [t[0] for t in torch.vmap(lambda x: tensors(net(x, *rest)))({_TWICE})]",
 )
-VMAP_ALL = Way(
+VMAP_ALL = Transform(
     "vmap over every operand",
     "vmap",
     f"lambda *xs: [t[0] for t in tensors(torch.vmap(net)(*[{_TWICE} for x in xs]))]",
@@ -58,13 +62,13 @@ JVP = _derivative("jvp", _OUTPUT, _FUNC_TANGENT, _TANGENT)
 VMAPPED_BACKWARD = _batched_backward(
     "vmap of autograd.grad", "batched-backward", "torch.vmap(pull)(ones)"
 )
-# Its twin is `jvp`, so that only what it adds to that can differ.
+# Its reference is `jvp`, so that only what it adds to that can differ.
 LINEARIZE = _derivative(
     "linearize", _OUTPUT, "torch.func.linearize(output, x.detach())[1](x.detach())", _FUNC_TANGENT
 )
 _ONE = "torch.ones((), device=DEVICE)"
 FURTHER = (
-    Way("functionalize", "functionalize", "torch.func.functionalize(net)"),
+    Transform("functionalize", "functionalize", "torch.func.functionalize(net)"),
     _batched_backward("is_grads_batched", "batched-backward", "pull(ones, is_grads_batched=True)"),
     _derivative(
         "forward_ad",
@@ -155,16 +159,16 @@ def func(subject: Subject, device: str) -> Iterator[SweepTrial]:
     if subject.origin == SubjectKind.PROGRAM:
         yield from choosing.program_trials(first, device, [VMAP, GRAD, JVP])
         return
-    ways = [VMAP, *[VMAP_ALL] * (len(first.operands) > 1), GRAD, JVP]
-    ways += [VMAPPED_BACKWARD] * (subject.origin != SubjectKind.MODEL)
+    transforms = [VMAP, *[VMAP_ALL] * (len(first.operands) > 1), GRAD, JVP]
+    transforms += [VMAPPED_BACKWARD] * (subject.origin != SubjectKind.MODEL)
     acts, weighted = autocast_acts(first, device), footprint(first, device).weighted
     if not acts:
-        yield from choosing.telling(first, device, ways)
-    for way in ways * acts:
-        for sample in subject.samples[: 3 if way is VMAP else 1]:
-            yield from trials(sample, way, device, "fp32 first")
+        yield from choosing.representative_trials(first, device, transforms)
+    for transform in transforms * acts:
+        for sample in subject.samples[: 3 if transform is VMAP else 1]:
+            yield from trials(sample, transform, device, "fp32 first")
     if subject.origin != SubjectKind.MODEL and (acts or weighted):
-        yield from choosing.telling(first, device, FURTHER + OF_WEIGHTS * weighted)
+        yield from choosing.representative_trials(first, device, FURTHER + OF_WEIGHTS * weighted)
     if subject.name in choosing.COMMON and subject.name != choosing.RECURRENT:
-        for way in (LINEARIZE, LINEARIZE_WEIGHTS):
-            yield from trials(first, way, device, "fp32 first", choosing.halves(device)[-1])
+        for transform in (LINEARIZE, LINEARIZE_WEIGHTS):
+            yield from trials(first, transform, device, "fp32 first", choosing.halves(device)[-1])

@@ -2,7 +2,6 @@
 
 from ampsuite.sweep.subjects import (
     attention,
-    carriers,
     distributions,
     extensions,
     functions,
@@ -10,11 +9,12 @@ from ampsuite.sweep.subjects import (
     layers,
     layouts,
     scaling,
+    state_propagation,
 )
 
 _KINDS = (
     *(attention, functions, fusions, layouts, layers),
-    *(distributions, extensions, carriers, scaling),
+    *(distributions, extensions, state_propagation, scaling),
 )
 
 SUBJECTS = tuple(subject for kind in _KINDS for subject in kind.SUBJECTS)

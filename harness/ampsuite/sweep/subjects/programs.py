@@ -59,7 +59,7 @@ if hasattr(torch.amp, "custom_fwd"):
         "setup_context": _function(cast_inputs=False, setup_context=True),
     }
 
-# A line, and what it is in the twin that has no autocast, if that is something else.
+# A line, and what it is in the reference that has no autocast, if that is something else.
 _LINES: dict[str, tuple[str, ...]] = {
     "matmul": (_MATMUL,),
     "linear": ("ys.append(self.linear(a).sin())",),
@@ -105,7 +105,7 @@ def _switched(getter: str, setter: str, value: str, device: str = "DEVICE") -> t
     )
 
 
-# The twin has the blocks of this table, and the contents alone of the next.
+# The reference has the blocks of this table, and the contents alone of the next.
 _PLAIN_BLOCKS = {
     "no_grad": _with("torch.no_grad()"),
     "inference_mode": _with("torch.inference_mode()"),

@@ -1,4 +1,4 @@
-"""The scaler's public API in unusual but legal orders. The twin is the loop with it turned off."""
+"""The scaler's public API in unusual but legal orders. The reference has it turned off."""
 
 from ampsuite.compat.api import at_least
 from ampsuite.sweep.source import indented
@@ -19,7 +19,7 @@ _LOOP = (
     "weights = [t.requires_grad_() for t in {weights}]",
     "optimizer, scaler = torch.optim.{optimizer}, scaler_of({on})",
     "def loss(): return {loss} * factor",
-    # The scaler has to skip the step that overflows, which the twin leaves out.
+    # The scaler has to skip the step that overflows, which the reference leaves out.
     'for factor in [1, *[float("inf")] * {on}, 2, 1, 3]:',
     *indented(["optimizer.zero_grad()", "{start}", "{backward}", "{step}", "{update}"]),
     "return [t.detach() for t in weights]",

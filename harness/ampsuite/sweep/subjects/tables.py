@@ -103,7 +103,7 @@ def _in_place_sample(given: _Call, function: str) -> Sample:
 
 
 def _copied(sample: Sample) -> Sample:
-    """The twin's rounding noise cannot reach a tensor that is written to, but can its copy."""
+    """The reference's rounding noise cannot reach a tensor that is written to, but can its copy."""
     return dataclasses.replace(sample, body=(f"{sample.body[0]}.clone()",))
 
 

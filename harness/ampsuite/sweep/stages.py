@@ -29,7 +29,7 @@ class Stage:
     takes: Callable[[Subject], bool] = _is_for_every_mode
     exists: Callable[[], bool] = lambda: True  # on this release
     needs: str = ""  # a program, on a CPU
-    patience: int = 1  # times the usual time limit
+    time_factor: int = 1  # times the usual time limit
 
     def lacks(self, device: str) -> bool:
         return bool(self.needs) and device == "cpu" and not shutil.which(self.needs)
@@ -40,7 +40,13 @@ _has_distributed = torch.distributed.is_available
 # The longest batches first.
 STAGES = (
     Stage(
-        "compile", inductor, 10, lambda s: s.name in INDUCTOR_SAMPLE, has_compile, "g++", patience=5
+        "compile",
+        inductor,
+        10,
+        lambda s: s.name in INDUCTOR_SAMPLE,
+        has_compile,
+        "g++",
+        time_factor=5,
     ),
     Stage("compile", compiled, 120, exists=has_compile),
     Stage("export", exported, 200),

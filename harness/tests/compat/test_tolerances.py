@@ -18,7 +18,7 @@ def test_16_bit_rounding_is_too_much_for_fp32_work():
     assert tolerances.mismatch(EXACT.half().float(), EXACT, torch.float32).kind == "numbers"
 
 
-def test_only_elements_that_are_finite_in_the_twin_count():
+def test_only_elements_that_are_finite_in_the_reference_count():
     spoiled = torch.cat([EXACT[:-1], torch.tensor([math.inf])])
     assert tolerances.mismatch(spoiled, EXACT, torch.float16).kind == "nonfinite"
     assert tolerances.mismatch(EXACT, spoiled, torch.float16) is None

@@ -16,7 +16,7 @@ _QUOTE = 50  # characters
 
 
 @dataclass(frozen=True)
-class Sight:
+class Observation:
     """A difference on one subject."""
 
     subject: str
@@ -26,20 +26,20 @@ class Sight:
     kind: str
     detail: str
     script: str
-    label: str  # what names the finding if this sight stands for it
-    rooted: bool = False  # the label is a cause, which other subjects may share
+    label: str  # what names the finding if this observation stands for it
+    has_cause: bool = False  # the label is a cause, which other subjects may share
     called: frozenset[str] = frozenset()  # its own ops, or a program's features
     reached: frozenset[str] = frozenset()
     emulated: bool = False
-    root_kind: str = ""  # of the fault behind it, where that is known and is another
+    cause_kind: str = ""  # of the fault behind it, where that is known and is another
 
     @property
     def id(self) -> str:
-        parts = [way_label(self.mode, self.family), self.root_kind or self.kind, self.label]
+        parts = [transform_label(self.mode, self.family), self.cause_kind or self.kind, self.label]
         return "-".join(filter(None, parts))
 
 
-def way_label(mode: str, family: str) -> str:
+def transform_label(mode: str, family: str) -> str:
     return mode if family in ("", mode) else f"{mode}-{family}"
 
 
@@ -69,54 +69,58 @@ def names_its_cause(message: str) -> bool:
     return bool((_PLACE.search(message) or not is_about_dtypes(message)) and message_label(message))
 
 
-def explains(simple: Sight, other: Sight) -> bool:
+def explains(simple: Observation, other: Observation) -> bool:
     """Whether the other subject runs all that the simple one consists of."""
     if (simple.mode, simple.family) != (other.mode, other.family):
         return False
-    if other.rooted:  # a gradient that is lost on one of two paths is a wrong one
+    if other.has_cause:  # a gradient that is lost on one of two paths is a wrong one
         return simple.label == other.label and (simple.kind, other.kind) == ("lost", "numbers")
     # Inside something larger, a wrong dtype may come out as an error or as other numbers.
-    spreads = "dtype" in (simple.kind, simple.root_kind) and simple.origin < other.origin
-    return (spreads or (simple.kind == other.kind and not simple.rooted)) and _is_part(
+    spreads = "dtype" in (simple.kind, simple.cause_kind) and simple.origin < other.origin
+    return (spreads or (simple.kind == other.kind and not simple.has_cause)) and _is_part(
         simple, other
     )
 
 
-def _is_part(simple: Sight, other: Sight) -> bool:
+def _is_part(simple: Observation, other: Observation) -> bool:
     return bool(simple.called) and simple.called <= other.reached
 
 
-def _simplicity(sight: Sight) -> tuple[int, int, int, str, str, str]:
+def _simplicity(observation: Observation) -> tuple[int, int, int, str, str, str]:
     return (
-        sight.origin,
-        len(sight.reached),
-        len(sight.subject),
-        sight.subject,
-        sight.detail,
-        sight.script,
+        observation.origin,
+        len(observation.reached),
+        len(observation.subject),
+        observation.subject,
+        observation.detail,
+        observation.script,
     )
 
 
-def findings(sights: Iterable[Sight]) -> list[SweepFinding]:
-    groups: dict[str, list[Sight]] = {}
-    for sight in sorted(sights, key=_simplicity):
-        roots = (name for name, group in groups.items() if any(explains(s, sight) for s in group))
-        groups.setdefault(next(roots, sight.id), []).append(sight)
+def findings(observations: Iterable[Observation]) -> list[SweepFinding]:
+    groups: dict[str, list[Observation]] = {}
+    for observation in sorted(observations, key=_simplicity):
+        matches = (
+            name for name, group in groups.items() if any(explains(s, observation) for s in group)
+        )
+        groups.setdefault(next(matches, observation.id), []).append(observation)
     found = [_finding(name, group) for name, group in groups.items()]
     return sorted(found, key=lambda each: (MODES.index(each.mode), each.id))
 
 
-def _shown(group: list[Sight]) -> Sight:
+def _shown(group: list[Observation]) -> Observation:
     """The subject that most of the others are built from. A layer counts twice."""
 
-    def weight(sight: Sight) -> int:
-        parts = sum(_is_part(sight, other) for other in group)
-        return parts * (2 if sight.subject.startswith("torch.nn.") else 1)
+    def weight(observation: Observation) -> int:
+        parts = sum(_is_part(observation, other) for other in group)
+        return parts * (2 if observation.subject.startswith("torch.nn.") else 1)
 
-    return max([sight for sight in group if sight.rooted] or group[:1], key=weight)
+    return max(
+        [observation for observation in group if observation.has_cause] or group[:1], key=weight
+    )
 
 
-def _finding(name: str, group: list[Sight]) -> SweepFinding:
+def _finding(name: str, group: list[Observation]) -> SweepFinding:
     shown = _shown(group)
     return SweepFinding(
         name,
@@ -125,7 +129,7 @@ def _finding(name: str, group: list[Sight]) -> SweepFinding:
         shown.kind,
         shown.detail,
         known=False,
-        also=sorted({sight.subject for sight in group} - {shown.subject}),
+        also=sorted({observation.subject for observation in group} - {shown.subject}),
         emulated=shown.emulated,
         script=f"# {name}: {shown.subject}: {shown.detail}. Exits 1 if so.\n{shown.script}",
     )

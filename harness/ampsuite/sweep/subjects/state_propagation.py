@@ -5,7 +5,7 @@ from ampsuite.sweep.subjects.model import PRODUCT_DTYPE, Sample, Subject, as_is,
 _OFF = "with torch.autocast(DEVICE, enabled=False): "
 
 
-def _carrier(name: str, *lines: str, imports: str = "") -> Subject:
+def _propagates(name: str, *lines: str, imports: str = "") -> Subject:
     """The lines call `self.layer`, whose hook notes the state that it meets."""
     members = (
         "net.layer = torch.nn.Linear(2, 2)",
@@ -22,7 +22,7 @@ def _carrier(name: str, *lines: str, imports: str = "") -> Subject:
 
 
 def _recomputed(reentrant: bool) -> Subject:
-    return _carrier(
+    return _propagates(
         f"utils.checkpoint.checkpoint({'' if reentrant else 'non-'}reentrant)",
         "with torch.enable_grad(): out = checkpoint(self.layer, a.clone().requires_grad_(), "
         f"use_reentrant={reentrant}).sum()",
@@ -35,26 +35,28 @@ def _recomputed(reentrant: bool) -> Subject:
 SUBJECTS = eager_only(
     _recomputed(True),
     _recomputed(False),
-    _carrier("nn.DataParallel", "torch.nn.DataParallel(self.layer)(a)"),
-    _carrier("func.functional_call", "torch.func.functional_call(self.layer, {}, a)"),
-    _carrier(
+    _propagates("nn.DataParallel", "torch.nn.DataParallel(self.layer)(a)"),
+    _propagates("func.functional_call", "torch.func.functional_call(self.layer, {}, a)"),
+    _propagates(
         "autograd.functional.jacobian",
         "torch.autograd.functional.jacobian(self.layer, a, vectorize=True)",
     ),
-    _carrier(
+    _propagates(
         "optim.LBFGS(closure)",
         "optimizer = torch.optim.LBFGS([a.clone().requires_grad_()])",
         "optimizer.step(lambda: self.layer(a).sum().detach())",
     ),
-    _carrier("optim.swa_utils.AveragedModel", "torch.optim.swa_utils.AveragedModel(self.layer)(a)"),
-    _carrier("device", "with torch.device(DEVICE): self.layer(a)"),
-    _carrier("random.fork_rng", "with torch.random.fork_rng(): self.layer(a)"),
-    _carrier(
+    _propagates(
+        "optim.swa_utils.AveragedModel", "torch.optim.swa_utils.AveragedModel(self.layer)(a)"
+    ),
+    _propagates("device", "with torch.device(DEVICE): self.layer(a)"),
+    _propagates("random.fork_rng", "with torch.random.fork_rng(): self.layer(a)"),
+    _propagates(
         "autograd.forward_ad.dual_level",
         "with forward_ad.dual_level(): self.layer(forward_ad.make_dual(a, a))",
         imports="from torch.autograd import forward_ad",
     ),
-    _carrier(
+    _propagates(
         "utils.flop_counter.FlopCounterMode",
         "with FlopCounterMode(display=False): self.layer(a)",
         imports="from torch.utils.flop_counter import FlopCounterMode",
