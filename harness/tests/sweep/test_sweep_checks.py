@@ -189,7 +189,7 @@ def only(subject, plan, ways):
 
 @pytest.mark.skipif(not at_least("2.4"), reason="older tracers do not run on every Python")
 @pytest.mark.parametrize(
-    ("plan", "way", "applies", "found"),
+    ("plan", "transform", "applies", "found"),
     [
         (plans.compiled, compiled.AOT_EAGER, lambda: torch.compiler.is_compiling(), "compile"),
         (plans.exported, exported.EXPORT, lambda: torch.compiler.is_compiling(), "export"),
