@@ -2,7 +2,7 @@
 
     python scripts/qualify.py                    # every part
     python scripts/qualify.py cases throughput   # some; `doctor` and `sweep` stand for their parts
-    python scripts/qualify.py --device cpu --brief --out /tmp/rehearsal
+    python scripts/qualify.py --device cpu --brief --out /tmp/dry-run
 
 It runs from a checkout, with ampsuite not installed, and first checks for all that it needs.
 The five scenarios and their throughput come first. Each part is stopped after nine minutes, and
