@@ -12,7 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ampsuite.common.releases import release_order
-from ampsuite.results.formatting import counted, one_line
+from ampsuite.common.text import counted
+from ampsuite.results.formatting import one_line
 from ampsuite.results.gate.accepted import accepted_by_team
 from ampsuite.results.gate.changes import Change, changes
 from ampsuite.results.gate.decision import outstanding_in

@@ -1,8 +1,9 @@
 import pytest
 
 from ampsuite.results.gate.changes import changes
-from ampsuite.results.gate.compare import compare_records
+from ampsuite.results.gate.compare import compare_pair, compare_timelines
 from ampsuite.results.gate.signatures import stable_wording
+from ampsuite.results.history.merge import History
 from ampsuite.results.records.schema import Comparison
 
 STEADY = {"steady": "absent"}
@@ -14,7 +15,8 @@ def kinds(old, new):
 
 
 def outline(old, new):
-    return {c.name: [change.kind for change in c.changes] for c in compare_records(old, new)}
+    diffs = compare_timelines(History(old).timelines(), History(new).timelines(), compare_pair)
+    return {diff.name: [change.kind for change in diff.changes] for diff in diffs}
 
 
 @pytest.mark.parametrize(

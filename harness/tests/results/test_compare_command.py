@@ -15,14 +15,14 @@ def two_sides(record, save, in_an_empty_project):
 
 def test_text(compare):
     status, output, _ = compare("old old")
-    assert (status, output.splitlines()[-1]) == (0, "No findings in 1 column")
+    assert (status, output.splitlines()[-1]) == (0, "No findings in 1 environment")
     status, output, _ = compare("old new")
     assert (status, "a: absent -> regressed" in output, "\x1b" in output) == (1, True, False)
 
 
 def test_markdown_keeps_a_message_inside_one_code_span(compare):
     output = compare("old new --format markdown")[1]
-    assert "| `<img src=x> '[a](b)' \\| @all ?]0;x?` |\n" in output
+    assert "| `<img src=x> '[a](b)' \\| @all \\x1b]0;x\\x07` |\n" in output
 
 
 def test_json(compare):

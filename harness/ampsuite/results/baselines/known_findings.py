@@ -22,14 +22,13 @@ from ampsuite.results.records.schema import Sweep, SweepFinding, refuses
 
 FOLDER = Path(__file__).parent / "known"
 _TRIAGE = "triage.json"
-CHANGED_DTYPE = (
-    "eager-dtype-changed-"  # starts the id of a finding that a result's dtype is not the baseline's
-)
+# Starts the id of a finding that a result's dtype is not the one in the baseline's facts.
+CHANGED_DTYPE = "eager-dtype-changed-"
 
 
 @dataclass(frozen=True)
 class KnownFinding:
-    """Described as on the newest release that shows it."""
+    """A finding in a baseline, described as on the newest release that shows it."""
 
     subject: str
     mode: str
@@ -43,20 +42,22 @@ class KnownFinding:
 
 @dataclass(frozen=True)
 class Baseline:
+    """What full sweeps found on one kind of hardware, on each release."""
+
     swept: dict[str, list[str]] = field(default_factory=dict)  # mode: releases, oldest first
     findings: dict[str, KnownFinding] = field(default_factory=dict)
     # For each release, the facts that differ from the release before; "" for one that ends.
     facts: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def release_for(self, mode: str, release: str) -> str | None:
-        """The release itself, or the newest one if it is newer than all."""
+        """The release itself if it was swept, or the newest swept one if it is newer than all."""
         swept = self.swept.get(mode, [])
         if release in swept:
             return release
         return swept[-1] if swept and release_order(release) > release_order(swept[-1]) else None
 
     def shown_on(self, mode: str, releases: Iterable[str]) -> set[tuple[str, str]]:
-        """Each finding's id with each of its subjects."""
+        """The id of each finding of these releases, paired with each of its subjects."""
         wanted = set(releases)
         return {
             (name, subject)
@@ -85,7 +86,7 @@ class Triage:
 
 
 def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
-    """By kind of hardware."""
+    """The baselines in a folder, by kind of hardware."""
     paths = sorted(path for path in folder.glob("*.json") if path.name != _TRIAGE)
     return {path.stem: _read(Baseline, path) for path in paths}
 
@@ -99,6 +100,7 @@ def project_baselines() -> Path:
 
 
 def usual_folders() -> list[Path]:
+    """The project's folder of baselines, then the shipped one."""
     return list(dict.fromkeys([project_baselines(), FOLDER]))
 
 
@@ -129,7 +131,7 @@ def _decoded(kind: Any, content: bytes) -> Any:
 
 
 def accepted(baseline: Baseline, sweep: Sweep, release: str) -> Baseline:
-    """The baseline with this sweep in the place of what it said of the release and its modes."""
+    """The baseline, with this sweep replacing its entries for this release and these modes."""
     swept = baseline.swept | {
         mode: _in_order([*baseline.swept.get(mode, []), release]) for mode in sweep.modes
     }
@@ -162,6 +164,7 @@ def _merged(old: KnownFinding | None, found: SweepFinding, release: str) -> Know
 
 
 def _with_facts(baseline: Baseline, sweep: Sweep, release: str) -> dict[str, dict[str, str]]:
+    """Replaces one release's facts, and stores each release as its changes from the one before."""
     whole = {each: baseline.facts_on(each) for each in baseline.facts}
     whole[release] = sweep.facts
     changes: dict[str, dict[str, str]] = {}
@@ -196,6 +199,12 @@ def known_script(finding_id: str, folders: Iterable[Path]) -> str | None:
 
 
 class ExpectedFindings:
+    """What the baselines expect of one release on one kind of hardware.
+
+    Most machines have no baseline of their own. They are compared with what other hardware showed
+    on the same release, or on the releases on either side of it.
+    """
+
     def __init__(self, hardware: str, release: str, folders: Sequence[Path] = ()) -> None:
         """By default the folders are the project's and the shipped one."""
         self._hardware, self._release = hardware, release
@@ -211,12 +220,17 @@ class ExpectedFindings:
         self._all = self._of_its_type if on_a_cpu else [baseline for _, baseline in found]
 
     def judge(self, sweep: Sweep) -> Sweep:
-        """Says which findings are known and which are gone. One that has spread is not known."""
-        held_to = {mode: release for mode in sweep.modes if (release := self._held_to(mode))}
+        """Marks which findings are known, and lists those that are gone.
+
+        A known bug that has spread to another subject is not known.
+        """
+        compared = {
+            mode: release for mode in sweep.modes if (release := self._release_compared(mode))
+        }
         expected: set[tuple[str, str]] = set()
         for mode in sweep.modes:
             pairs = self._expected(mode)
-            expected.update(pairs, itertools.product(dict(pairs), self._never_seen(mode)))
+            expected.update(pairs, itertools.product(dict(pairs), self._refused_elsewhere(mode)))
         shipped = baselines().get(self._hardware, Baseline()).findings
 
         def judged(finding: SweepFinding) -> SweepFinding:
@@ -225,21 +239,25 @@ class ExpectedFindings:
             return dataclasses.replace(finding, known=known, script=script)
 
         is_whole = not sweep.selection and not sweep.problems
-        due = {name for mode, release in held_to.items() for name in self._due(mode, release)}
+        due = {
+            name for mode, release in compared.items() for name in self._own_findings(mode, release)
+        }
         return dataclasses.replace(
             sweep,
             findings=list(map(judged, sweep.findings)),
-            baselines=held_to,
+            baselines=compared,
             gone=sorted(due - {each.id for each in sweep.findings}) if is_whole else [],
-            borrowed=[mode for mode in sweep.modes if not _having(self._own, mode, self._release)],
+            borrowed=[
+                mode for mode in sweep.modes if not _covering(self._own, mode, self._release)
+            ],
         )
 
     def facts(self) -> dict[str, str]:
         """The result dtypes to expect. They follow from the device's type, with few exceptions."""
-        release = self._held_to("eager")
-        if own := _having(self._own, "eager", release):
+        release = self._release_compared("eager")
+        if own := _covering(self._own, "eager", release):
             return own[0].facts_on(release)
-        sources = _having(self._of_its_type, "eager", release)
+        sources = _covering(self._of_its_type, "eager", release)
         if not sources:
             return {}
         facts = sources[0].facts_on(release)
@@ -249,10 +267,10 @@ class ExpectedFindings:
                 facts = {key: facts[key] for key in facts.keys() - dict(differing).keys()}
         return facts
 
-    def _held_to(self, mode: str) -> str:
-        """The swept release that answers for this one: itself, another patch of it, or the newest.
+    def _release_compared(self, mode: str) -> str:
+        """The swept release that stands for this one: itself, another patch of it, or the newest.
 
-        Empty for a release between two others, whose own bugs nobody has seen.
+        Empty for a release between two swept ones, whose own bugs nobody has reviewed.
         """
         nearest = _nearest(self._all, mode, self._release)
         answering = [each for each in nearest if _series(each) == _series(self._release)]
@@ -260,36 +278,39 @@ class ExpectedFindings:
         return max(answering, key=release_order, default="")
 
     def _expected(self, mode: str) -> set[tuple[str, str]]:
-        if own := _having(self._own, mode, self._release):
-            return _shown(own, mode, [self._release])
+        """Each known finding's id, paired with each subject that it may show on."""
+        if own := _covering(self._own, mode, self._release):
+            return _listed(own, mode, [self._release])
         nearest = _nearest(self._all, mode, self._release)
         closest = [each for each in self._all if set(nearest) & set(each.swept.get(mode, []))]
-        expected = _shown(closest, mode, nearest)
+        expected = _listed(closest, mode, nearest)
         # A baseline of other releases still tells what only its hardware shows.
         for baseline in self._all:
             for release in _nearest([baseline], mode, self._release):
-                expected |= baseline.shown_on(mode, [release]) - _shown(closest, mode, [release])
+                expected |= baseline.shown_on(mode, [release]) - _listed(closest, mode, [release])
         return expected
 
-    def _never_seen(self, mode: str) -> set[str]:
+    def _refused_elsewhere(self, mode: str) -> set[str]:
         """Subjects that the other hardware refuses under autocast, as AVX2 does an LSTM.
 
         Its baseline cannot say whether a known bug reaches them, so that is no spread.
         """
         nearest = _nearest(self._all, mode, self._release)
-        if any(_having(self._own, mode, release) for release in nearest):
+        if any(_covering(self._own, mode, release) for release in nearest):
             return set()
         return {
             subject
             for release in nearest
-            for baseline in _having(self._all, mode, release)
+            for baseline in _covering(self._all, mode, release)
             for subject, fact in baseline.facts_on(release).items()
             if refuses(fact, "fp32")
         }
 
-    def _due(self, mode: str, release: str) -> set[str]:
-        """What only this hardware's own baseline can say has gone."""
-        return {name for name, _ in _shown(_having(self._own, mode, release)[:1], mode, [release])}
+    def _own_findings(self, mode: str, release: str) -> set[str]:
+        """Only this hardware's own baseline can say that a finding has gone."""
+        return {
+            name for name, _ in _listed(_covering(self._own, mode, release)[:1], mode, [release])
+        }
 
 
 def _device_type(hardware: str) -> str:
@@ -300,11 +321,11 @@ def _series(release: str) -> list[str]:
     return release.split(".")[:2]
 
 
-def _having(baselines: Iterable[Baseline], mode: str, release: str) -> list[Baseline]:
+def _covering(baselines: Iterable[Baseline], mode: str, release: str) -> list[Baseline]:
     return [each for each in baselines if release in each.swept.get(mode, [])]
 
 
-def _shown(baselines: Iterable[Baseline], mode: str, releases: list[str]) -> set[tuple[str, str]]:
+def _listed(baselines: Iterable[Baseline], mode: str, releases: list[str]) -> set[tuple[str, str]]:
     return {pair for each in baselines for pair in each.shown_on(mode, releases)}
 
 

@@ -1,4 +1,8 @@
-"""The changes that a team has accepted, and the file that holds them."""
+"""The changes that a team has reviewed and accepted, and the file that holds them.
+
+An entry is narrow on purpose. It names the result, the kind of change, the failure's signature and
+its size, so that another or a larger failure of the same result blocks again.
+"""
 
 import dataclasses
 import json
@@ -23,6 +27,8 @@ _SAME_SLOWDOWN = 1.2  # timing the same pair again can move a ratio by this much
 
 @dataclass(frozen=True)
 class Accepted:
+    """One entry of the file. docs/compare.md describes its keys."""
+
     id: str
     kind: Kind
     reason: str
@@ -35,7 +41,7 @@ class Accepted:
     def applies_to(self, environment: Environment | None) -> bool:
         return (
             environment is not None
-            and self.torch in (None, _name(environment))
+            and self.torch in (None, _release_of(environment))
             and self.hardware in (None, environment.hardware, hardware_of(environment))
         )
 
@@ -56,47 +62,51 @@ class Accepted:
             return change.size[0] > _SAME_SLOWDOWN * self.size[0]
         return has_grown(self.size, change.size)
 
-    def is_due_in(self, column: EnvironmentDiff) -> bool:
-        """One file serves many pairs of releases, and an entry is stale only in its own."""
-        return self.applies_to(column.new) and self.old_torch in (None, _name(column.old))
+    def is_due_in(self, diff: EnvironmentDiff) -> bool:
+        """Whether the entry was written for this move. One file serves many pairs of releases."""
+        return self.applies_to(diff.new) and self.old_torch in (None, _release_of(diff.old))
 
 
 def reason_for(change: Change, where: Environment | None, accepted: Sequence[Accepted]) -> str:
+    """Why the change is accepted in that environment, or "" if it is not."""
     return next((entry.reason for entry in accepted if entry.covers(change, where)), "")
 
 
 def apply_accepted(
-    columns: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]
+    diffs: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]
 ) -> tuple[list[EnvironmentDiff], list[Accepted]]:
-    """The columns with each accepted change marked, and the entries that are stale in them."""
+    """The diffs with each accepted change marked, and the stale entries, which matched nothing."""
     marked = [
         replace(
-            column,
+            diff,
             changes=[
-                replace(change, accepted=reason_for(change, column.new, accepted))
-                for change in column.changes
+                replace(change, accepted=reason_for(change, diff.new, accepted))
+                for change in diff.changes
             ],
         )
-        for column in columns
+        for diff in diffs
     ]
-    found = [(c, column.new) for column in marked for c in column.changes if c.accepted]
-    due = [entry for entry in accepted if any(map(entry.is_due_in, columns))]
+    found = [(c, diff.new) for diff in marked for c in diff.changes if c.accepted]
+    due = [entry for entry in accepted if any(map(entry.is_due_in, diffs))]
     return marked, [e for e in due if not any(e.covers(*each) for each in found)]
 
 
-def unbounded(columns: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]) -> list[Accepted]:
+def unbounded(diffs: Sequence[EnvironmentDiff], accepted: Sequence[Accepted]) -> list[Accepted]:
     """The entries without a size that accept a change with one, however large it has become."""
-    return [entry for entry in accepted if sized(entry, columns) != entry]
+    return [entry for entry in accepted if sized(entry, diffs) != entry]
 
 
-def sized(entry: Accepted, columns: Sequence[EnvironmentDiff]) -> Accepted:
+def sized(entry: Accepted, diffs: Sequence[EnvironmentDiff]) -> Accepted:
     """If the entry has no size, it takes that of the change which it accepts now."""
-    sizes = (c.size for column in columns for c in column.changes if entry.covers(c, column.new))
+    sizes = (c.size for diff in diffs for c in diff.changes if entry.covers(c, diff.new))
     return entry if entry.size else replace(entry, size=list(max(sizes, default=())))
 
 
 def accepted_by_team(flag: Path | None, *, may_be_new: bool = False) -> list[Accepted]:
-    """From the file of `--accept`, or else the settings' one, which need not exist yet."""
+    """The entries in the file of `--accept`, or else in the settings' file.
+
+    The settings' file may be missing or empty. So may the flag's, if `may_be_new` is set.
+    """
     path = flag or load_settings().accept
     is_new = path is None or not path.exists() or not path.stat().st_size
     return read_accepted(path) if path and (not is_new or (flag and not may_be_new)) else []
@@ -117,11 +127,11 @@ def read_accepted(path: Path) -> list[Accepted]:
     return entries
 
 
-def entry_for(change: Change, column: EnvironmentDiff, reason: str) -> Accepted:
-    assert column.new is not None
+def entry_for(change: Change, diff: EnvironmentDiff, reason: str) -> Accepted:
+    assert diff.new is not None
     what = change.id, _kind(change), reason, change.failure
-    where = _name(column.new), hardware_of(column.new)
-    return Accepted(*what, *where, list(change.size), _name(column.old))
+    where = _release_of(diff.new), hardware_of(diff.new)
+    return Accepted(*what, *where, list(change.size), _release_of(diff.old))
 
 
 def save_accepted(path: Path, entries: Sequence[Accepted]) -> None:
@@ -136,12 +146,16 @@ def save_accepted(path: Path, entries: Sequence[Accepted]) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _name(environment: Environment | None) -> str | None:
+def _release_of(environment: Environment | None) -> str | None:
     return (environment.channel or environment.release) if environment else None
 
 
 def _kind(change: Change) -> Kind:
-    """A failure that was accepted on its first night is the same one on its second."""
+    """The kind that an entry stores: for a failure, its verdict.
+
+    So one that was accepted on its first night, as `regressed`, is still accepted on its second,
+    when the change is `still-failing`.
+    """
     if change.new == "unsupported" and change.kind == "unchecked":
         return "unsupported"
     return (
@@ -150,6 +164,7 @@ def _kind(change: Change) -> Kind:
 
 
 def _entry(given: object) -> Accepted:
+    """Validates and upgrades one entry of a file."""
     entry = decode(Accepted, given)
     # A misspelt `torch` or `hardware` would otherwise widen the entry without a word.
     if isinstance(given, dict) and (unknown := given.keys() - vars(entry).keys()):
@@ -157,5 +172,7 @@ def _entry(given: object) -> Accepted:
     if not entry.reason.strip():
         raise ShapeError(f"{entry.id} has no reason")
     if not entry.id:
-        raise ShapeError("it names no result; a column that did not report cannot be accepted")
+        raise ShapeError(
+            "it names no result; an environment that did not report cannot be accepted"
+        )
     return replace(entry, failure=upgrade_text(entry.failure))

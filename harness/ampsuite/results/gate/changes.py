@@ -1,11 +1,14 @@
-"""One change, its kinds, and the pair of columns that it belongs to."""
+"""The kinds of change, and the changes between two sets of results or two sweeps.
+
+This module only says what differs. `decision` says what that means for the answer.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ampsuite.common.gpus import PROFILES
-from ampsuite.results.formatting import counted
+from ampsuite.common.text import counted
 from ampsuite.results.gate.signatures import failure_of, has_grown, size_of
 from ampsuite.results.history.problems import (
     GPU_UNSUPPORTED,
@@ -29,6 +32,8 @@ from ampsuite.results.records.schema import (
     Result,
     Verdict,
 )
+
+FACTS = "sweep-facts"  # the id of the change that lists the sweep's changed facts
 
 Kind = Literal[
     "regressed",
@@ -55,19 +60,19 @@ Kind = Literal[
     "unusable",
 ]
 
-# In the order in which a reader should meet them.
+# The kinds that are findings, and then the others, in the order in which they are printed.
 _FINDINGS: dict[Kind, str] = {
     "regressed": "Regressed",
-    "vanished": "Vanished",
-    "changed": "Changed",
+    "vanished": "Fixed",
+    "changed": "Fails differently",
     "fix-broken": "The fix no longer works",
     "error": "Crashed or timed out",
     "slower": "Slower",
-    "moved": "Moved by torch",
+    "moved": "Behaviour changed",
     "unsupported": "Newly unsupported",
     "missing": "Missing results",
     "unchecked": "Not checked",
-    "incomplete": "Columns that did not report in full",
+    "incomplete": "Environments that did not report in full",
     "environment": "Environment errors, which say nothing about torch",
 }
 HEADINGS: dict[Kind, str] = {
@@ -76,7 +81,7 @@ HEADINGS: dict[Kind, str] = {
     "suspected": "Suspected slowdowns",
     "unusable": "Releases that cannot use the GPU",
     "unreviewed": "Unreviewed: the sweep has no baseline for these",
-    "gone": "Gone from the sweep",
+    "gone": "No longer found by the sweep",
     "recovered": "As expected again",
     "faster": "Faster",
     "supported": "Newly supported",
@@ -87,8 +92,10 @@ HEADINGS: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two environments, or one thing that is wrong with the newer."""
+
     kind: Kind
-    id: str = ""  # empty for a change to the whole column
+    id: str = ""  # empty for a change to the whole environment
     case: str = ""
     old: Verdict | None = None  # None: there was no such result
     new: Verdict | None = None
@@ -96,7 +103,7 @@ class Change:
     known: bool = False  # both results are ok: the cases record that these releases differ
     emulated: bool = False  # either result is
     facts: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # old, new
-    failure: str = ""  # how it fails or what moved, free of measurements
+    failure: str = ""  # its signature, or the facts that changed
     accepted: str = ""  # the reason for which a team has accepted it
     sweep: bool = False  # `id` is a finding of the sweep, and no case's result
     team: bool = False  # its case is a user's own
@@ -105,21 +112,27 @@ class Change:
 
     @property
     def finding(self) -> bool:
-        """A team's case that fails on both sides cannot vouch for the move."""
+        """Whether it makes `compare` exit 1 by default.
+
+        That includes a team's case that fails on both sides, since it cannot show that a move is
+        safe.
+        """
         return self.kind in _FINDINGS or (self.kind == "still-failing" and self.team)
 
 
 @dataclass(frozen=True)
 class SpeedCoverage:
-    """How far the speeds of two columns were compared. What differs is among the changes."""
+    """How much of the speed of two environments was compared."""
 
     timed: int = 0  # workloads, each in one precision, that were timed in pairs
     why_not: str = ""  # if the two were not timed in pairs at all
-    left_out: tuple[tuple[str, str], ...] = ()  # otherwise: each reason, with its workloads
+    left_out: tuple[tuple[str, str], ...] = ()  # each reason, with the workloads that it left out
 
 
 @dataclass(frozen=True)
 class EnvironmentDiff:
+    """The changes from one environment to another. A side that did not report is None."""
+
     name: str
     old: Environment | None
     new: Environment | None
@@ -129,6 +142,7 @@ class EnvironmentDiff:
 
 
 def as_change(problem: Problem) -> Change:
+    """A problem with a run, as a change."""
     if problem.kind == "gpu-unsupported":  # an answer, so it has an id by which to accept it
         cause = GPU_UNSUPPORTED
         return Change("unsupported", ENVIRONMENT, detail=str(problem), failure=cause, cause=cause)
@@ -140,15 +154,6 @@ def as_change(problem: Problem) -> Change:
 def in_order(found: Iterable[Change]) -> list[Change]:
     order = list(HEADINGS)
     return sorted(found, key=lambda change: (order.index(change.kind), change.id))
-
-
-def moved_facts(
-    old: Mapping[str, str], new: Mapping[str, str], names: Iterable[str]
-) -> tuple[dict[str, tuple[str | None, str | None]], str]:
-    """Those of the named facts that differ, and the same in words."""
-    facts = {n: (old.get(n), new.get(n)) for n in sorted(names) if old.get(n) != new.get(n)}
-    words = (f"{name}: {a or 'none'} -> {b or 'none'}" for name, (a, b) in facts.items())
-    return facts, "; ".join(words)
 
 
 def changes(old: Record | None, new: Record) -> list[Change]:
@@ -171,24 +176,27 @@ def changes(old: Record | None, new: Record) -> list[Change]:
 def differences(old: Record | None, new: Record) -> list[Change]:
     """The changes to results. What is wrong with `new` as a whole is left to the caller."""
     if old is not None and ran_something(old):
-        found = [*between(old, new), *_lacking(old, new), *_without_a_past(old, new)]
+        found = [*between(old, new), *_missing_results(old, new), *_never_run_before(old, new)]
     else:
         found = [Change("not-compared", detail="there is no earlier run in which a case ran")]
         found += unexpected(new)
-    told = {change.id for change in found if change.finding}
-    unseen = {change.id: change for change in unchecked(new) if change.id not in told}
+    reported = {change.id for change in found if change.finding}
+    unseen = {change.id: change for change in unchecked(new) if change.id not in reported}
     return [*(change for change in found if change.id not in unseen), *unseen.values()]
 
 
 def unexpected(record: Record) -> list[Change]:
-    return [_change(None, r, record) for r in record.results if not r.ok and r.id != ENVIRONMENT]
+    """The results that are not as expected, whatever came before."""
+    return [
+        _result_change(None, r, record) for r in record.results if not r.ok and r.id != ENVIRONMENT
+    ]
 
 
 def unchecked(record: Record) -> list[Change]:
-    """The results of each of a team's cases that was skipped whole. Emulation may skip any."""
+    """The results of each team's case that was skipped whole. Under emulation that is allowed."""
     ran = {result.case for result in record.results if result.verdict != "unsupported"}
     return [
-        replace(_change(None, result, record), kind="unchecked")
+        replace(_result_change(None, result, record), kind="unchecked")
         for result in ([] if is_profile(record.environment) else record.results)
         if result.case not in ran and is_team_case(result.case, record)
     ]
@@ -208,16 +216,17 @@ def between(old: Record, new: Record) -> Iterator[Change]:
         if earlier is None:
             # A run that was narrowed or cut short does not show that a result is new.
             if not result.ok or not (old.partial or old.selection != new.selection):
-                yield _change(None, result, new)
+                yield _result_change(None, result, new)
             continue
         differs = earlier.verdict != result.verdict or not result.ok
         if differs or (other_release and _breaks_differently(earlier, result)):
-            yield _change(earlier, result, new)
-        if moved := _moved(earlier, result):
-            yield moved
+            yield _result_change(earlier, result, new)
+        if change := _facts_change(earlier, result):
+            yield change
 
 
-def _lacking(old: Record, new: Record) -> list[Change]:
+def _missing_results(old: Record, new: Record) -> list[Change]:
+    """The old side's results that the new side lacks. A narrower selection is one change."""
     present = {result.id for result in new.results} | set(new.too_slow)
     lacking = [r for r in old.results if r.id not in present and not is_superseded(r, new)]
     if not lacking or new.partial:
@@ -235,8 +244,11 @@ def _lacking(old: Record, new: Record) -> list[Change]:
     return [missing(result, is_team_case(result.case, old)) for result in lacking]
 
 
-def _without_a_past(old: Record, new: Record) -> list[Change]:
-    """What works now cannot have regressed. A known failure that the old side never ran can."""
+def _never_run_before(old: Record, new: Record) -> list[Change]:
+    """Notes that the old side ran fewer cases.
+
+    That is harmless if the others work now. A known failure among them could be a regression.
+    """
     before = {result.id for result in old.results}
     extra = [result for result in new.results if result.id not in before]
     if not extra or old.selection in ("", new.selection):
@@ -249,6 +261,7 @@ def _without_a_past(old: Record, new: Record) -> list[Change]:
 
 
 def _breaks_differently(old: Result, new: Result) -> bool:
+    """Whether a known failure takes another shape on the new release, as its case records."""
     return (
         new.verdict == "reproduced"
         and old.expected != new.expected
@@ -256,7 +269,8 @@ def _breaks_differently(old: Result, new: Result) -> bool:
     )
 
 
-def _change(old: Result | None, new: Result, run: Record) -> Change:
+def _result_change(old: Result | None, new: Result, run: Record) -> Change:
+    """The change between two results of one id. `run` holds the new one."""
     was = old.verdict if old else None
     kind = _kind(was, new.verdict)
     size = size_of(new) if new.verdict in ("regressed", "changed", "fix-broken") else ()
@@ -270,11 +284,20 @@ def _change(old: Result | None, new: Result, run: Record) -> Change:
         detail = f"was: {old.message}"
     elif old and kind == "changed":
         detail = f"{new.message} (was: {old.message})"
-    known = new.ok and kind in ("regressed", "vanished", "changed")
-    failure = "" if kind in ("vanished", "recovered") else failure_of(new)
-    change = Change(kind, new.id, new.case, was, new.verdict, detail, known, _emulated(old, new))
-    team = is_team_case(new.case, run)
-    return replace(change, failure=failure, team=team, cause=new.cause, size=size)
+    return Change(
+        kind,
+        new.id,
+        new.case,
+        was,
+        new.verdict,
+        detail,
+        known=new.ok and kind in ("regressed", "vanished", "changed"),
+        emulated=_emulated(old, new),
+        failure="" if kind in ("vanished", "recovered") else failure_of(new),
+        team=is_team_case(new.case, run),
+        cause=new.cause,
+        size=size,
+    )
 
 
 def _was_never_judged(result: Result) -> bool:
@@ -284,6 +307,7 @@ def _was_never_judged(result: Result) -> bool:
 
 
 def _kind(old: Verdict | None, new: Verdict) -> Kind:
+    """The kind for two verdicts. Equal ones are given only if the result differs."""
     if new == "unsupported":
         return "unsupported" if old else "added"
     if new != "reproduced" and new != "absent":
@@ -299,13 +323,13 @@ def _kind(old: Verdict | None, new: Verdict) -> Kind:
     return "regressed" if new == "reproduced" else "vanished"
 
 
-def _moved(old: Result, new: Result) -> Change | None:
+def _facts_change(old: Result, new: Result) -> Change | None:
+    """A result without facts did not get far enough to have any, which is no change in them."""
     if old.facts == new.facts or not (old.facts and new.facts):
         return None
-    facts, detail = moved_facts(old.facts, new.facts, old.facts.keys() | new.facts.keys())
-    emulated = _emulated(old, new)
-    return Change(
-        "moved", new.id, new.case, old.verdict, new.verdict, detail, False, emulated, facts, detail
+    change = _changed_facts(new.id, old.facts, new.facts, old.facts.keys() | new.facts.keys())
+    return replace(
+        change, case=new.case, old=old.verdict, new=new.verdict, emulated=_emulated(old, new)
     )
 
 
@@ -313,12 +337,10 @@ def _emulated(old: Result | None, new: Result) -> bool:
     return any(result and result.evidence == "emulated" for result in (old, new))
 
 
-FACTS = "sweep-facts"  # the id of the change that holds the facts that moved
-
-
 def sweep_changes(
     old: SweepHistory | None, new: SweepHistory | None, *, same_release: bool = False
 ) -> list[Change]:
+    """The findings and facts that are new, different or gone between two sweeps."""
     if new is None:
         return [Change("not-compared", detail="only the old side has a sweep")] if old else []
     earlier = old.findings if old else {}
@@ -337,7 +359,7 @@ def sweep_changes(
     for name, detail in (dict.fromkeys(new.gone, "a known finding") | gone).items():
         found.append(Change("gone", name, "", "reproduced", "absent", f"was: {detail}", sweep=True))
     if alike:
-        found += _changed_sweep_facts(alike.first_facts if same_release else alike.facts, new.facts)
+        found += _sweep_facts_change(alike.first_facts if same_release else alike.facts, new.facts)
     if old and not alike:
         detail = f"the sweeps ran on {old.hardware} and on {new.hardware}"
         found.append(Change("not-compared", detail=detail))
@@ -347,50 +369,61 @@ def sweep_changes(
     return found
 
 
-def changed_sweep_facts(swept: SweepHistory | None) -> list[Change]:
-    """Facts that differ from the column's first sweep on this hardware."""
-    return _changed_sweep_facts(swept.first_facts, swept.facts) if swept else []
+def changed_sweep_facts(sweeps: SweepHistory | None) -> list[Change]:
+    """The facts that differ from the environment's first sweep on this hardware."""
+    return _sweep_facts_change(sweeps.first_facts, sweeps.facts) if sweeps else []
 
 
 def _finding_change(
     old: CurrentFinding | None, new: CurrentFinding, alike: SweepHistory | None
 ) -> Change | None:
+    """None for a known finding, unless the old side could have shown it and did not.
+
+    `alike` is the old side's sweeps, if they ran on the same kind of hardware.
+    """
     was: Verdict | None = None
     if old:
-        was = _verdict(old)
+        was = _finding_verdict(old)
     elif alike and alike.could_show(new):
         was = "absent"
     kind: Kind = "unreviewed" if new.status == "unreviewed" else "regressed"
     if new.status == "known" and was != "absent":
         return None
     if old and old.status == new.status == "new":
-        kind = "still-failing" if _failure(old) == _failure(new) else "changed"
+        kind = "still-failing" if _finding_signature(old) == _finding_signature(new) else "changed"
     finding = new.finding
     return Change(
         kind,
         finding.id,
         old=was,
-        new=_verdict(new),
+        new=_finding_verdict(new),
         detail=f"{finding.subject}: {finding.detail}",
         known=new.status == "known",
         emulated=finding.emulated,
-        failure=_failure(new),
+        failure=_finding_signature(new),
         sweep=True,
     )
 
 
-def _verdict(standing: CurrentFinding) -> Verdict:
-    return "regressed" if standing.status == "new" else "reproduced"
+def _finding_verdict(current: CurrentFinding) -> Verdict:
+    return "regressed" if current.status == "new" else "reproduced"
 
 
-def _failure(standing: CurrentFinding) -> str:
-    """The id names the root. One that spreads to another subject is another failure."""
-    return ", ".join(sorted({standing.finding.subject, *standing.finding.also}))
+def _finding_signature(current: CurrentFinding) -> str:
+    """Its subjects. The id names the bug, and one that spreads further is another failure."""
+    return ", ".join(sorted({current.finding.subject, *current.finding.also}))
 
 
-def _changed_sweep_facts(old: dict[str, str], new: dict[str, str]) -> list[Change]:
-    """A fact that one side lacks has not moved: that op or that mode was not swept there."""
-    names = (name for name, fact in old.items() if new.get(name, fact) != fact)
-    facts, detail = moved_facts(old, new, names)
-    change = Change("moved", FACTS, detail=detail, facts=facts, failure=detail, sweep=True)
-    return [change] if facts else []
+def _sweep_facts_change(old: dict[str, str], new: dict[str, str]) -> list[Change]:
+    """A fact that one side lacks has not changed: that op or that mode was not swept there."""
+    change = _changed_facts(FACTS, old, new, old.keys() & new.keys())
+    return [replace(change, sweep=True)] if change.facts else []
+
+
+def _changed_facts(
+    change_id: str, old: Mapping[str, str], new: Mapping[str, str], names: Iterable[str]
+) -> Change:
+    """A change that lists those of the named facts that differ."""
+    facts = {n: (old.get(n), new.get(n)) for n in sorted(names) if old.get(n) != new.get(n)}
+    text = "; ".join(f"{name}: {a or 'none'} -> {b or 'none'}" for name, (a, b) in facts.items())
+    return Change("moved", change_id, detail=text, facts=facts, failure=text)

@@ -1,4 +1,8 @@
-"""Reads the two sides of a comparison: records, folders of them, releases or columns."""
+"""From the two sides that a user names to a list of diffs.
+
+A side is a record, a folder, or a release that is looked up among stored records. Each side is
+merged into timelines, the timelines are paired, and each pair is compared.
+"""
 
 import functools
 import os
@@ -11,8 +15,8 @@ from ampsuite.common.gpus import CUDA_RULES
 from ampsuite.common.paths import case_files, case_id, is_built_in
 from ampsuite.common.releases import CHANNELS, last_with_kernels, release_name, release_order
 from ampsuite.common.settings import load_settings
+from ampsuite.common.text import counted
 from ampsuite.errors import UserError
-from ampsuite.results.formatting import counted
 from ampsuite.results.gate.changes import (
     Change,
     EnvironmentDiff,
@@ -41,9 +45,12 @@ from ampsuite.results.history.problems import (
 from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of
 from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record
 
+# Problems of a run that ended early. The results of earlier runs are still current.
+_INTERRUPTED = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
+
 
 def compare_sides(old: str, new: str, reports: Path) -> tuple[list[EnvironmentDiff], list[Problem]]:
-    """The comparison, and the files that it could not read. A release is looked up in `reports`."""
+    """The diffs, and the files that could not be read. A release is looked up in `reports`."""
     stored = History()
     if not (_is_records(old) and _is_records(new)):
         folders = [reports / name for name in ("runs", "ab", SHIPPED_FOLDER)]
@@ -59,12 +66,12 @@ def compare_sides(old: str, new: str, reports: Path) -> tuple[list[EnvironmentDi
             continue
         given = History()
         given.read(Path(side))
-        if not (columns := given.timelines()):
+        if not (timelines := given.timelines()):
             complaints = "\n".join(problem.detail for problem in given.problems)
             raise UserError(complaints or f"{side} holds no run of the cases, only `ab` records")
         problems += given.problems
         entries += given.entries
-        sides.append(columns)
+        sides.append(timelines)
     if old in looked_up:
         sides[0] = relevant_timelines(sides[0], sides[1])
     if new in looked_up:
@@ -80,14 +87,18 @@ def team_cases() -> list[str]:
     return [case_id(path) for path in case_files(load_settings().cases) if not is_built_in(path)]
 
 
-def hardware_name(column: Timeline) -> str:
+def hardware_name(timeline: Timeline) -> str:
     """What follows the `@` in a side such as `2.4.1@v100`."""
-    environment = column.environment
-    return hardware_of(replace(environment, gpu=None) if column.is_profile else environment)
+    environment = timeline.environment
+    return hardware_of(replace(environment, gpu=None) if timeline.is_profile else environment)
 
 
 def _is_records(side: str) -> bool:
-    """A Python environment holds none, and may have given its name to a column."""
+    """Whether the side is a path to records.
+
+    A Python environment holds none. Its folder's name may be that of a side, after `matrix
+    --python`.
+    """
     is_environment = any(os.path.lexists(f"{side}/{name}") for name in ("pyvenv.cfg", "conda-meta"))
     return os.path.lexists(side) and not is_environment
 
@@ -100,6 +111,7 @@ def _is_stored(side: str, names: Collection[str | None]) -> bool:
 
 
 def _look_up(side: str, stored: History, reports: Path) -> list[Timeline]:
+    """The stored timelines that a side such as `2.4` or `2.4@v100` names."""
     release, on_one, hardware = side.partition("@")
     is_channel = any(entry.record.environment.channel == release for entry in stored.entries)
     name = release if is_channel else release_name(release)
@@ -123,106 +135,98 @@ def is_named(environment: Environment, name: str) -> bool:
 
 
 def relevant_timelines(side: list[Timeline], other: list[Timeline]) -> list[Timeline]:
-    """Shipped columns answer only for the hardware that the other side ran, if the user ran it."""
-    ran = {column.environment.hardware for column in other if not column.is_shipped}
+    """Drops the shipped timelines of hardware on which the user did not run the other side."""
+    ran = {timeline.environment.hardware for timeline in other if not timeline.is_shipped}
     if not ran:
         return side
     return [c for c in side if not c.is_shipped or c.environment.hardware in ran] or side
-
-
-_BROKEN_OFF = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
 
 
 def environment_name(environment: Environment) -> str:
     return f"torch {_version(environment)} on {hardware_of(environment)}"
 
 
-def compare_records(old: Iterable[Record], new: Iterable[Record]) -> list[EnvironmentDiff]:
-    """Merges each side into columns, and pairs them by release (or channel) and hardware.
-
-    Two sets of one release each are paired by hardware alone, and two single columns are always
-    paired. On the old side a result's last answer counts, so a run that was broken, cut short or
-    narrowed cannot hide a regression.
-    """
-    before, after = History(old), History(new)
-    pair = functools.partial(compare_pair, timings=PairedTimings(before.entries + after.entries))
-    return compare_timelines(before.timelines(), after.timelines(), pair)
-
-
 def compare_timelines(
     old: Sequence[Timeline], new: Sequence[Timeline], pair: Callable[..., EnvironmentDiff]
 ) -> list[EnvironmentDiff]:
-    """`pair` is `compare_pair` with its timings, or a caller's that remembers its answers."""
+    """Pairs the environments of two sides, and compares each pair.
+
+    They are paired by release and hardware. If each side is one release, that is a move, and they
+    are paired by hardware alone. Two single environments are always paired. `pair` is
+    `compare_pair` with its timings, or a caller's cached version of that.
+    """
     if len(old) == len(new) == 1:
         return [pair(old[0], new[0])]
-    releases = [{column.release for column in side} for side in (old, new)]
+    releases = [{timeline.release for timeline in side} for side in (old, new)]
     is_move = len(releases[0]) == len(releases[1]) == 1 and releases[0] != releases[1]
-    pairs = [(closest(column, old, any_release=is_move), column) for column in new]
+    pairs = [(closest(timeline, old, any_release=is_move), timeline) for timeline in new]
     matched = {earlier for earlier, _ in pairs}
     really_ran = any(earlier and later.results and not later.is_profile for earlier, later in pairs)
 
-    def is_extra(column: Timeline) -> bool:
-        """It adds to the answer where both sides have it, and no answer depends on it."""
-        unasked = column.is_shipped or column.environment.device == CUDA_RULES
+    def is_optional(timeline: Timeline) -> bool:
+        """It adds to the answer where both sides have it, and the user did not ask about it."""
+        unasked = timeline.is_shipped or timeline.environment.device == CUDA_RULES
         return is_move and really_ran and unasked
 
-    columns = []
+    diffs = []
     for earlier, later in pairs:
-        found = pair(earlier, later, needs_old=is_move and not is_extra(later))
-        columns.append(_excused(found) if is_extra(later) else found)
-    for column in old:
-        if column in matched or with_identified_gpu(column, new):
+        diff = pair(earlier, later, needs_old=is_move and not is_optional(later))
+        diffs.append(_without_blocking_gaps(diff) if is_optional(later) else diff)
+    for timeline in old:
+        if timeline in matched or with_identified_gpu(timeline, new):
             continue
         # A release's builds have other names in the next one, so none of them is expected there.
-        if is_move and (same := closest(column, new, any_release=True)):
-            columns.append(pair(column, same))
-        elif is_extra(column) or column.unusable:
+        if is_move and (same := closest(timeline, new, any_release=True)):
+            diffs.append(pair(timeline, same))
+        elif is_optional(timeline) or timeline.unusable:
             only_old = Change("not-compared", detail="the new release has no run on this hardware")
-            columns.append(replace(unreported(column), changes=[only_old]))
+            diffs.append(replace(unreported(timeline), changes=[only_old]))
         else:
-            columns.append(unreported(column))
-    return sorted(columns, key=_reading_order)
+            diffs.append(unreported(timeline))
+    return sorted(diffs, key=_reading_order)
 
 
-def _excused(column: EnvironmentDiff) -> EnvironmentDiff:
-    """Where one side ran fewer cases than the other, that is told and does not block."""
+def _without_blocking_gaps(diff: EnvironmentDiff) -> EnvironmentDiff:
+    """If one side of an optional environment ran fewer cases, that does not block."""
     changes = [
         replace(c, kind="not-compared") if c.kind == "unchecked" and not c.id else c
-        for c in column.changes
+        for c in diff.changes
     ]
-    return replace(column, changes=in_order(changes))
+    return replace(diff, changes=in_order(changes))
 
 
 def require_cases(
-    columns: Sequence[EnvironmentDiff], cases: Collection[str]
+    diffs: Sequence[EnvironmentDiff], cases: Collection[str]
 ) -> list[EnvironmentDiff]:
-    """Adds a change for each of a team's cases that a new side on real hardware has not run."""
+    """Adds an `unchecked` change for each of these cases that real hardware has not run."""
 
-    def never_run(column: EnvironmentDiff) -> list[Change]:
-        new = column.new
+    def never_run(diff: EnvironmentDiff) -> list[Change]:
+        new = diff.new
         if not cases or new is None or is_profile(new):
             return []
-        records = (entry.record for entry in column.sources)
-        runs = [run for run in records if _is_like(run.environment, new)]
-        told = {each.case for run in runs for each in run.results}
-        if told <= {ENVIRONMENT}:  # which is a change already
+        records = (entry.record for entry in diff.sources)
+        runs = [run for run in records if _same_environment(run.environment, new)]
+        reported = {each.case for run in runs for each in run.results}
+        if reported <= {ENVIRONMENT}:  # which is a change already
             return []
-        told |= {change.case for change in column.changes if change.kind == "missing"}
+        reported |= {change.case for change in diff.changes if change.kind == "missing"}
         detail = "it is among the project's cases, and the new side has not run it"
-        return [Change("unchecked", c, c, detail=detail, team=True) for c in cases if c not in told]
+        return [
+            Change("unchecked", c, c, detail=detail, team=True) for c in cases if c not in reported
+        ]
 
-    return [replace(each, changes=in_order([*each.changes, *never_run(each)])) for each in columns]
+    return [replace(each, changes=in_order([*each.changes, *never_run(each)])) for each in diffs]
 
 
-def _is_like(a: Environment, b: Environment) -> bool:
+def _same_environment(a: Environment, b: Environment) -> bool:
     return (a.channel or a.torch, hardware_of(a)) == (b.channel or b.torch, hardware_of(b))
 
 
 def closest(
-    column: Timeline, others: Iterable[Timeline], *, any_release: bool = False
+    timeline: Timeline, others: Iterable[Timeline], *, any_release: bool = False
 ) -> Timeline | None:
-    """Of the columns on the same hardware, the one whose runner and build are most alike."""
-    mine = column.environment
+    """Of the others on the same hardware, the one whose runner and build are most alike."""
+    mine = timeline.environment
 
     def likeness(other: Timeline) -> tuple[bool, ...]:
         its = other.environment
@@ -234,7 +238,7 @@ def closest(
         other
         for other in others
         if other.environment.hardware == mine.hardware
-        and (any_release or other.release == column.release)
+        and (any_release or other.release == timeline.release)
         and len({mine.runner, other.environment.runner} - {None}) < 2
     ]
     return max(candidates, key=likeness, default=None)
@@ -247,9 +251,10 @@ def compare_pair(
     needs_old: bool = False,
     timings: PairedTimings | None = None,
 ) -> EnvironmentDiff:
-    """A move between two releases has no answer unless both ran. A column's own night has.
+    """The diff of two timelines. Without `timings`, speed is left out.
 
-    Without `timings`, speed is left out.
+    `needs_old` is for a move between releases, which has no answer unless both ran. One
+    environment's first night has no old side, and needs none.
     """
     found = _changes(old, new, needs_old)
     if timings is None:
@@ -267,63 +272,68 @@ def diff_of(
     speed: SpeedCoverage | None,
     timings: Sequence[StoredRun] = (),
 ) -> EnvironmentDiff:
-    sources = [*(entry for side in (old, new) if side for entry in _used(side)), *timings]
+    """Wraps changes in a diff, with its name and the records that it rests on."""
+    sources = [*(entry for side in (old, new) if side for entry in _needed_runs(side)), *timings]
     environments = old.environment if old else None, new.environment
     return EnvironmentDiff(
-        _name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed
+        _diff_name(old, new), *environments, changes, list(dict.fromkeys(sources)), speed
     )
 
 
-def comparison_key(column: Timeline) -> Hashable:
-    """All that `_changes` reads of one column, but its release. Most profiles have a twin in it."""
-    if not column.is_gpu_profile or column.sweeps:
-        return column
-    run = column.current
+def comparison_key(timeline: Timeline) -> Hashable:
+    """Equal for timelines that compare alike, whatever their release, so a caller can cache.
+
+    It holds all that `_changes` reads. Only GPU profiles are ever equal, and most of them are.
+    """
+    if not timeline.is_gpu_profile or timeline.sweeps:
+        return timeline
+    run = timeline.current
     results = [
         [replace(result, curves={}, notes={}, seconds=0.0) for result in each]
-        for each in (run.results, column.baseline.results, column.lost.values())
+        for each in (run.results, timeline.baseline.results, timeline.lost.values())
     ]
-    extent = run.partial, run.selection, run.too_slow, bool(column.results)
-    return repr((results, extent, run.throughput, column.problems))
+    extent = run.partial, run.selection, run.too_slow, bool(timeline.results)
+    return repr((results, extent, run.throughput, timeline.problems))
 
 
 def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Change]:
+    """All that differs but speed, and all that is wrong with either side."""
     if new.unusable:
         reason = Change("unusable", detail=new.unusable)
         return [_gpu_lost(new, new.unusable) if old and old.results else reason]
     same_release = old is not None and old.release == new.release
     found = sweep_changes(old.sweeps if old else None, new.sweeps, same_release=same_release)
     if new.results:
-        found += differences(_reference(old, new) if old else None, new.current)
+        found += differences(_old_results(old, new) if old else None, new.current)
     # What is wrong with the new side is wrong whatever the old side says.
-    told = {(c.id, c.kind == "moved") for c in found if c.finding or c.kind == "still-failing"}
+    reported = {(c.id, c.kind == "moved") for c in found if c.finding or c.kind == "still-failing"}
     found += [
         change
         for change in outstanding(new)
-        if not change.id or (change.id, change.kind == "moved") not in told
+        if not change.id or (change.id, change.kind == "moved") not in reported
         if same_release or not change.case or not _is_retired(change.id, old, new)
     ]
     if old and new.results and not new.is_profile:
         found += _left_out(old, new, {change.id for change in found if change.finding})
     if old and not same_release:
-        found = _kernels_told_once(found, old, new)
-        # Its earlier answers still stand under a later run that broke off.
+        found = _merge_kernel_changes(found, old, new)
         answered = bool(old.results) and not old.current.partial
         found += [
             Change("incomplete", detail=f"on the old side, {problem}")
             for problem in old.problems
-            if not answered or problem.kind not in _BROKEN_OFF
+            if not answered or problem.kind not in _INTERRUPTED
         ]
     elif needs_old and not old:
         found.append(Change("incomplete", detail="the old release has no run on this hardware"))
     return found
 
 
-def _kernels_told_once(found: list[Change], old: Timeline, new: Timeline) -> list[Change]:
+def _merge_kernel_changes(found: list[Change], old: Timeline, new: Timeline) -> list[Change]:
     """A profile skips every scenario if the wheel has no kernels for it. That is one change."""
     if lacks_kernels(old.environment):
         rest = [c for c in found if c.kind != "supported"]
-        return rest + [Change("supported", detail="the wheel has kernels for it")] * (rest != found)
+        gained = Change("supported", detail="the wheel has kernels for it")
+        return found if rest == found else [*rest, gained]
     skipped = [c for c in found if (c.kind, c.cause) == ("unsupported", GPU_UNSUPPORTED)]
     if not (skipped and lacks_kernels(new.environment)):
         return found
@@ -332,7 +342,7 @@ def _kernels_told_once(found: list[Change], old: Timeline, new: Timeline) -> lis
 
 
 def _gpu_lost(new: Timeline, reason: str) -> Change:
-    """The old side could use the GPU and the new one cannot, which is an answer."""
+    """The old side could use the GPU and the new one cannot. That is an answer, and it is No."""
     gpu, detail = new.environment.gpu, reason.rstrip(".")
     capability = tuple(map(int, re.findall(r"\d+", gpu.capability))) if gpu else ()
     if gpu and gpu.kernels is False and capability and (last := last_with_kernels(capability)):
@@ -342,11 +352,11 @@ def _gpu_lost(new: Timeline, reason: str) -> Change:
     return replace(as_change(Problem("gpu-unsupported")), detail=f"{detail}.")
 
 
-def _left_out(old: Timeline, new: Timeline, told: Collection[str]) -> Iterator[Change]:
-    """What does not block, and yet narrows the answer."""
+def _left_out(old: Timeline, new: Timeline, reported: Collection[str]) -> Iterator[Change]:
+    """Notes on what was not compared. They do not block, and they qualify a Yes."""
     run = new.current
     for r in run.results:
-        if r.verdict == "unsupported" and r.id not in told and is_team_case(r.case, run):
+        if r.verdict == "unsupported" and r.id not in reported and is_team_case(r.case, run):
             was = old.results[r.id].verdict if r.id in old.results else None
             yield Change("not-compared", r.id, r.case, was, r.verdict, r.message, team=True)
     if old.release == new.release:
@@ -359,14 +369,15 @@ def _left_out(old: Timeline, new: Timeline, told: Collection[str]) -> Iterator[C
 
 
 def unreported(old: Timeline) -> EnvironmentDiff:
+    """The diff of an environment that the new side should have, and lacks."""
     changes = [as_change(Problem("silent"))]
     return EnvironmentDiff(
-        environment_name(old.environment), old.environment, None, changes, _used(old)
+        environment_name(old.environment), old.environment, None, changes, _needed_runs(old)
     )
 
 
 def problem_diff(problem: Problem) -> EnvironmentDiff:
-    """A problem that belongs to no column, in the shape of one."""
+    """A problem that belongs to no environment, as a diff with no sides."""
     return EnvironmentDiff(problem.subject, None, None, [as_change(problem)])
 
 
@@ -378,8 +389,11 @@ def _is_retired(name: str, old: Timeline | None, new: Timeline) -> bool:
     )
 
 
-def _reference(old: Timeline, new: Timeline) -> Record:
-    """What the new side is held to."""
+def _old_results(old: Timeline, new: Timeline) -> Record:
+    """What the new side is compared with.
+
+    A result's last answer counts, so an old run that was broken or narrowed hides no regression.
+    """
     if old.release == new.release:
         return old.baseline
     results = [
@@ -388,12 +402,12 @@ def _reference(old: Timeline, new: Timeline) -> Record:
     return replace(old.last_known, results=results)
 
 
-def _used(column: Timeline) -> list[StoredRun]:
-    return [entry for entry in column.entries if entry in column.needed_runs]
+def _needed_runs(timeline: Timeline) -> list[StoredRun]:
+    return [entry for entry in timeline.entries if entry in timeline.needed_runs]
 
 
-def _reading_order(column: EnvironmentDiff) -> tuple[object, ...]:
-    environment = column.new or column.old
+def _reading_order(diff: EnvironmentDiff) -> tuple[object, ...]:
+    environment = diff.new or diff.old
     assert environment is not None
     release = release_order(environment.channel or environment.release)
     return release, environment.device != "cpu", hardware_of(environment), environment.torch
@@ -405,12 +419,13 @@ def _version(environment: Environment) -> str:
     return f"{environment.channel} ({environment.torch})"
 
 
-def _name(old: Timeline | None, new: Timeline) -> str:
-    if not old or (old.release == new.release and not new.results):
-        return environment_name(new.environment)
+def _diff_name(old: Timeline | None, new: Timeline) -> str:
+    """Such as "torch 2.4.1 -> 2.5.1 on cpu". It names the old side only where that differs."""
     name = environment_name(new.environment)
+    if not old or (old.release == new.release and not new.results):
+        return name
     if old.hardware != new.hardware:
         return f"{environment_name(old.environment)} -> {name}"
     if old.environment.torch != new.environment.torch:
-        return name.replace("torch", f"torch {_version(old.environment)} ->", 1)
+        return f"torch {_version(old.environment)} -> {_version(new.environment)} on {new.hardware}"
     return name

@@ -42,8 +42,8 @@ def write_junit(records: Iterable[Record], path: Path, accepted: Sequence[Accept
 
 
 def as_junit(gate: Gate) -> str:
-    """A suite for each column and a test for each change. It fails where the gate does."""
-    suites = [(column.name, _of_column(gate, column)) for column in gate.diffs]
+    """A suite for each diff and a test for each change. It fails where the gate does."""
+    suites = [(diff.name, _of_diff(gate, diff)) for diff in gate.diffs]
     if gate.stale:
         outcome: _Outcome = "failure" if gate.fails_as_stale else "skipped"
         stale = [_Test(each.id, outcome, "stale", stale_line(each)) for each in gate.stale]
@@ -51,9 +51,9 @@ def as_junit(gate: Gate) -> str:
     return _document(suites)
 
 
-def _of_column(gate: Gate, column: EnvironmentDiff) -> list[_Test]:
-    tests = [_of_change(gate, each) for each in column.changes] or [_Test("no change")]
-    speed, old, new = column.speed, column.old, column.new
+def _of_diff(gate: Gate, diff: EnvironmentDiff) -> list[_Test]:
+    tests = [_of_change(gate, each) for each in diff.changes] or [_Test("no change")]
+    speed, old, new = diff.speed, diff.old, diff.new
     if speed and (speed.left_out or not speed.timed) and old and new and old.torch != new.torch:
         tests.append(_Test("speed", "skipped", message=speed_sentence(speed)))
     return tests
@@ -125,7 +125,7 @@ def _suite(number: int, name: str, tests: list[_Test]) -> ElementTree.Element:
         package="ampsuite",
         id=str(number),
         timestamp=f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%S}",
-        hostname="localhost",  # the schema's word for a host that is not told
+        hostname="localhost",  # required by the schema; the real name is private
         tests=str(len(tests)),
         failures=str(outcomes["failure"]),
         errors=str(outcomes["error"]),
@@ -140,10 +140,10 @@ def _suite(number: int, name: str, tests: list[_Test]) -> ElementTree.Element:
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{test.seconds:.3f}")
         if test.outcome:
             message = one_line(test.message, _LONGEST_MESSAGE)
-            told = ElementTree.SubElement(case, test.outcome, message=message)
+            element = ElementTree.SubElement(case, test.outcome, message=message)
             if test.outcome != "skipped":
-                told.set("type", test.kind)
-                told.text = message
+                element.set("type", test.kind)
+                element.text = message
     for stream in ("system-out", "system-err"):
         ElementTree.SubElement(suite, stream)
     return suite

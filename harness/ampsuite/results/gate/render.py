@@ -1,4 +1,4 @@
-"""A comparison as text, Markdown or JSON."""
+"""The gate's answer as text, Markdown or JSON. The site uses the same sentences."""
 
 import dataclasses
 import json
@@ -6,13 +6,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ampsuite.results.formatting import counted, one_line
+from ampsuite.common.text import counted
+from ampsuite.results.formatting import one_line
 from ampsuite.results.gate.accepted import Accepted
 from ampsuite.results.gate.changes import HEADINGS, Change, EnvironmentDiff, Kind, SpeedCoverage
 from ampsuite.results.gate.decision import Gate, Group
 from ampsuite.results.gate.speed import SpeedFlag
 from ampsuite.results.history.problems import is_profile, started
 from ampsuite.results.history.timeline import StoredRun, hardware_of
+from ampsuite.results.records.schema import OK_VERDICTS
 
 # GitHub drops a job summary that is over 1 MB.
 _MARKDOWN_ROWS = 40
@@ -32,28 +34,20 @@ _Section = tuple[
 
 
 def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
-    """The plain answer, then what qualifies it. `names` stand in for those of the two releases."""
+    """The answer in one line, then what qualifies it. `names` replace those of the two releases."""
     open_changes = [change for _, change in gate.entries() if not change.accepted]
-    blocking = sum(gate.group(change) == "blocks" for change in open_changes)
-    move = _move(gate, names)
-    if gate.answer == "no":
-        harm = f"block{'s' * (blocking == 1)} {move}" if move else "to look into"
-        lines = [f"No: {counted(blocking, 'change')} {harm}."]
-    elif gate.answer == "unknown":
-        lines = ["No answer: some of what was expected was not seen."]
-    else:
-        in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in open_changes)
-        yes = "Yes, in the part that could be compared" if in_part else "Yes"
-        lines = [f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."]
     passing = [change for change in open_changes if gate.group(change) != "blocks"]
-    if failing := sum(c.new not in (None, "reproduced", "absent", "unsupported") for c in passing):
+    lines = [_headline(gate, open_changes, _move(gate, names))]
+    if failing := sum(
+        change.new is not None and change.new not in OK_VERDICTS for change in passing
+    ):
         lines.append(f"Not all is well: {counted(failing, 'result')} below not as expected.")
     if newly_seen := sum(map(_is_new_failure, passing)):
         lines.append(f"Known failures that the old side did not run: {newly_seen}, listed below.")
-    lines += speed_lines(gate)
+    lines += _speed_lines(gate)
     if unreviewed := [change for change in passing if change.kind == "unreviewed"]:
-        arrived = sum(change.old == "absent" for change in unreviewed)
-        only_new = f", {arrived} of them only on the new side" * bool(arrived)
+        new = sum(change.old == "absent" for change in unreviewed)
+        only_new = f", {new} of them only on the new side" if new else ""
         lines.append(f"Unreviewed: {counted(len(unreviewed), 'finding')} of the sweep{only_new}.")
     if gate.answer == "yes" and not gate.passes and not gate.fail_on:
         lines.append("The exit status is 1 for any finding. `--fail-on blocking` passes these.")
@@ -67,9 +61,21 @@ def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
     return lines
 
 
-def speed_lines(gate: Gate) -> list[str]:
-    """Where speed was compared and where it was not. Emulation is named only if all is emulated."""
-    asked = [(column.new, column.speed) for column in gate.diffs if column.new and column.speed]
+def _headline(gate: Gate, open_changes: Sequence[Change], move: str) -> str:
+    if gate.answer == "unknown":
+        return "No answer: some of what was expected was not seen."
+    if gate.answer == "no":
+        count = sum(gate.group(change) == "blocks" for change in open_changes)
+        verb = "blocks" if count == 1 else "block"
+        return f"No: {counted(count, 'change')} {f'{verb} {move}' if move else 'to look into'}."
+    in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in open_changes)
+    yes = "Yes, in the part that could be compared" if in_part else "Yes"
+    return f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."
+
+
+def _speed_lines(gate: Gate) -> list[str]:
+    """Where speed was compared and where not. Emulation is named only if nothing else ran."""
+    asked = [(diff.new, diff.speed) for diff in gate.diffs if diff.new and diff.speed]
     real = [(new, speed) for new, speed in asked if not is_profile(new)]
     places: dict[SpeedCoverage, list[str]] = defaultdict(list)
     for new, speed in real or asked[:1]:
@@ -100,14 +106,15 @@ def as_text(gate: Gate) -> str:
         for heading, entries in sections:
             lines.append(heading)
             shown = None
-            for column, change in entries:
-                if column is not shown:
-                    shown = column
-                    lines.append(f"  {one_line(column.name)}")
+            for diff, change in entries:
+                if diff is not shown:
+                    shown = diff
+                    lines.append(f"  {one_line(diff.name)}")
                 if change.id:
                     lines.append(f"    {one_line(change.id)}: {transition(change)}".rstrip())
                 if detail := change.accepted or change.detail:
-                    lines.append(f"    {'  ' * bool(change.id)}{one_line(detail, 900)}")
+                    indent = " " * (6 if change.id else 4)
+                    lines.append(indent + one_line(detail, 900))
             lines.append("")
     if gate.stale:
         lines += [f"== {_STALE} ==", *(f"  {stale_line(entry)}" for entry in gate.stale), ""]
@@ -124,61 +131,69 @@ def as_markdown(gate: Gate) -> str:
         for heading, entries in sections:
             lines += ["", f"#### {heading}"]
             if entries:
-                lines += ["", "| Column | Result | Verdict | Detail |", "| --- | --- | --- | --- |"]
-            for column, change in entries[:_MARKDOWN_ROWS]:
+                lines += [
+                    "",
+                    "| Environment | Result | Verdict | Detail |",
+                    "| --- | --- | --- | --- |",
+                ]
+            for diff, change in entries[:_MARKDOWN_ROWS]:
                 detail = code(change.accepted or change.detail)
-                cells = (code(column.name), code(change.id), transition(change), detail)
+                cells = (code(diff.name), code(change.id), transition(change), detail)
                 lines.append(f"| {' | '.join(cells)} |")
-            lines += _left_out(len(entries))
+            lines += _overflow_note(len(entries))
     for title, items in (
         (_STALE, [*map(stale_line, gate.stale)]),
         ("Records used", _records(gate)),
     ):
         if items:
             lines += ["", f"### {title}", "", *(f"- {code(i)}" for i in items[:_MARKDOWN_ROWS])]
-            lines += _left_out(len(items))
+            lines += _overflow_note(len(items))
     return "\n".join(lines)
 
 
 def speed_flags_as_markdown(flags: Sequence[SpeedFlag]) -> str:
     lines = [f"### Speed and memory ({len(flags)})", ""]
-    lines += ["| Flag | Column | Workload | Run of | Seen | To confirm it |", "| --- " * 6 + "|"]
+    lines += [
+        "| Flag | Environment | Workload | Run of | Seen | To confirm it |",
+        "| --- " * 6 + "|",
+    ]
     for each in flags[:_MARKDOWN_ROWS]:
         cells = (
             *(each.kind.capitalize(), code(each.timeline.name), code(each.workload)),
             *(f"{started(each.run):%Y-%m-%d}", code(each.seen), code(each.command)),
         )
         lines.append(f"| {' | '.join(cells)} |")
-    more = len(flags) - _MARKDOWN_ROWS
-    return "\n".join(lines + ["", f"And {more} more."] * (more > 0))
+    if len(flags) > _MARKDOWN_ROWS:
+        lines += ["", f"And {len(flags) - _MARKDOWN_ROWS} more."]
+    return "\n".join(lines)
 
 
 def as_json(gate: Gate) -> str:
     changes = [
         {
-            "column": column.name,
+            "column": diff.name,
             **dataclasses.asdict(change),
             "finding": change.finding,
             "group": gate.group(change),
             "fails": gate.fails(change),
         }
-        for column, change in gate.entries()
+        for diff, change in gate.entries()
     ]
     data = {
         "answer": gate.answer,
         "passes": gate.passes,
         "findings": gate.findings,
-        "columns": [column.name for column in gate.diffs],
+        "columns": [diff.name for diff in gate.diffs],
         "changes": changes,
         "speed": [
             {
-                "column": column.name,
+                "column": diff.name,
                 "compared": bool(speed.timed),
                 "workloads": speed.timed,
                 "detail": speed_sentence(speed),
             }
-            for column in gate.diffs
-            if (speed := column.speed)
+            for diff in gate.diffs
+            if (speed := diff.speed)
         ],
         "stale": list(map(dataclasses.asdict, gate.stale)),
         "records": [str(entry.path) for entry in _sources(gate)],
@@ -187,12 +202,13 @@ def as_json(gate: Gate) -> str:
 
 
 def code(text: str) -> str:
-    """A span for a Markdown table, in which no link, tag or mention comes alive."""
+    """A code span for a Markdown table, in which no link, tag or mention takes effect."""
     shown = re.sub(r"\\*\|", r"\\|", one_line(text, 500).replace("`", "'"))
     return f"`{shown}`" if shown else ""
 
 
 def transition(change: Change) -> str:
+    """Such as "absent -> regressed (emulated)". Empty for a change that has no verdicts."""
     if not (change.old or change.new):
         return ""
     verdicts = f"{change.old or 'no result'} -> {change.new or 'no result'}"
@@ -202,7 +218,8 @@ def transition(change: Change) -> str:
 
 
 def marks(change: Change) -> list[str]:
-    return ["known for these releases"] * change.known + ["emulated"] * change.emulated
+    applying = {"known for these releases": change.known, "emulated": change.emulated}
+    return [mark for mark, applies in applying.items() if applies]
 
 
 def stale_line(entry: Accepted) -> str:
@@ -211,9 +228,10 @@ def stale_line(entry: Accepted) -> str:
 
 
 def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
+    """The changes under their titles, and within those under a heading for each kind."""
     found: dict[tuple[Group, Kind], list[tuple[EnvironmentDiff, Change]]] = defaultdict(list)
-    for column, change in gate.entries():
-        found[gate.group(change), change.kind].append((column, change))
+    for diff, change in gate.entries():
+        found[gate.group(change), change.kind].append((diff, change))
     for group, title in _GROUPS.items():
         sections: list[_Section] = []
         for kind, heading in HEADINGS.items():
@@ -228,7 +246,7 @@ def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
 
 
 def _move(gate: Gate, names: tuple[str, str] | None) -> str:
-    """Empty unless one release is compared with one other."""
+    """Such as "the move from torch 2.4.1 to 2.5.1". Empty unless each side is one release."""
     pairs = {(c.old.release, c.new.release) for c in gate.diffs if c.old and c.new}
     old, new = pairs.pop() if len(pairs) == 1 else ("", "")
     shown = names or (plain(old), plain(new))
@@ -236,29 +254,32 @@ def _move(gate: Gate, names: tuple[str, str] | None) -> str:
 
 
 def plain(version: str) -> str:
-    """A version comes from a record, and goes into Markdown outside a code span."""
+    """A version from a record, made safe for Markdown outside a code span."""
     return re.sub(r"[^\w. ]", "?", version)
 
 
 def _sources(gate: Gate) -> list[StoredRun]:
-    return list({e.path: e for column in gate.diffs for e in column.sources if e.path}.values())
+    return list({e.path: e for diff in gate.diffs for e in diff.sources if e.path}.values())
 
 
 def _records(gate: Gate) -> list[str]:
     return [
-        f"{entry.path}{' (shipped with ampsuite)' * entry.shipped}"
-        f"{' (undated, or dated in the future)' * entry.misdated}"
+        str(entry.path)
+        + (" (shipped with ampsuite)" if entry.shipped else "")
+        + (" (undated, or dated in the future)" if entry.misdated else "")
         for entry in _sources(gate)
     ]
 
 
-def _left_out(count: int) -> list[str]:
+def _overflow_note(count: int) -> list[str]:
     more = count - _MARKDOWN_ROWS
     return ["", f"And {more} more: text and JSON list them all."] if more > 0 else []
 
 
 def tally(gate: Gate) -> str:
+    """Such as "2 findings in 3 environments, 1 accepted"."""
     findings = counted(gate.findings, "finding") if gate.findings else "No findings"
+    environments = sum(bool(diff.old or diff.new) for diff in gate.diffs)
+    text = f"{findings} in {counted(environments, 'environment')}"
     accepted = sum(bool(change.accepted) for _, change in gate.entries())
-    columns = sum(bool(column.old or column.new) for column in gate.diffs)
-    return f"{findings} in {counted(columns, 'column')}{f', {accepted} accepted' * bool(accepted)}"
+    return f"{text}, {accepted} accepted" if accepted else text

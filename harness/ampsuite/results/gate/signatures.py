@@ -1,4 +1,8 @@
-"""Failure texts, made fit to compare and to print."""
+"""Decides whether two failures are the same one.
+
+A failure's signature is its text without what varies between runs: numbers, addresses and paths.
+Its size is those numbers. Accepted changes store both, so neither may change its meaning.
+"""
 
 import functools
 import itertools
@@ -24,7 +28,7 @@ _LARGEST = 1e300  # JSON has no infinity
 
 @functools.lru_cache(maxsize=1024)
 def stable_wording(text: str) -> str:
-    """The text on one line, without its numbers, addresses and paths."""
+    """The text on one line, with placeholders for its numbers, addresses and paths."""
     return " ".join(_NUMBER.sub("<n>", _PATH.sub("<path>", strip_colour(text))).split())
 
 
@@ -55,11 +59,12 @@ def size_of(result: Result) -> tuple[float, ...]:
 
 
 def _bounded(number: float) -> float:
+    """The magnitude to three digits. NaN and infinity become the largest size."""
     return float(f"{abs(number):.3g}") if abs(number) < _LARGEST else _LARGEST
 
 
 def has_grown(was: Sequence[float], now: Sequence[float]) -> bool:
-    """Whether an error is no longer of about the size that it had."""
+    """Whether any of an error's measurements is over three times what it was."""
     if len(was) != len(now):
         was, now = [max(was, default=0.0)], [max(now, default=0.0)]
     return any(b > _SAME_SIZE * a for a, b in zip(was, now, strict=True))

@@ -1,4 +1,7 @@
-"""Speed: what is slower from one release to another, and what a night's figures call for."""
+"""Changes in speed: between two releases for the gate, and from night to night for the summary.
+
+Only a paired timing confirms a slowdown. Figures from separate runs can only make one suspected.
+"""
 
 import itertools
 import shlex
@@ -8,7 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ampsuite.common.releases import RELEASES, release_order
-from ampsuite.results.formatting import counted, memory, rate
+from ampsuite.common.text import counted
+from ampsuite.results.formatting import memory, rate
 from ampsuite.results.gate.accepted import Accepted, reason_for
 from ampsuite.results.gate.changes import Change, Kind, SpeedCoverage
 from ampsuite.results.history.merge import History
@@ -30,9 +34,11 @@ _NAMED = 5  # workloads in one sentence
 
 @dataclass(frozen=True)
 class Slowdown:
+    """A suspected slowdown or rise in memory, with its description."""
+
     series: SpeedSeries
     suspicion: Suspicion
-    past: str = ""  # what it is held to, where that is not the column's own earlier runs
+    past: str = ""  # what it is compared with, if not the environment's own earlier runs
 
     @property
     def is_memory(self) -> bool:
@@ -48,21 +54,21 @@ class Slowdown:
         return {
             "memory": f"peak {memory(now)}, {change} over {past} ({memory(usual)})",
             "rate": f"{speed}, {change} under {past} ({rate(usual)})",
-            "calibrated": f"{speed}, {change} under {past}, allowing for the machine's own pace",
+            "calibrated": f"{speed}, {change} under {past}, allowing for the machine's load",
             "speed_up": f"{speed}, which is {now:.3g} times fp32, against {usual:.3g} in {past}",
         }[self.suspicion.measure]
 
     @property
     def command(self) -> str:
-        """`ab` does not measure memory, which a second run repeats."""
+        """The command that would confirm it: `ab` for speed, and a second run for memory."""
         series, run = self.series, self.series.latest.run
         folder = run.cases.get(series.setup.case, CaseText()).folder
-        where = ["--device", run.environment.device, *[f"--cases={folder}"] * bool(folder)]
+        where = ["--device", run.environment.device, *([f"--cases={folder}"] if folder else [])]
         release = series.timeline.release
         if self.is_memory:
             words = ["matrix", "--torch", release, "--case", series.setup.case]
         else:
-            words = ["ab", "--base", _base(series), "--new", release]
+            words = ["ab", "--base", _base_release(series), "--new", release]
             words += ["--workload", series.setup.name, "--precision", series.precision]
         return shlex.join(["ampsuite", *words, *where])
 
@@ -90,7 +96,7 @@ def speed_between(
             found.append(Change("suspected", name, slowdown.series.setup.case, detail=detail))
     return (
         found,
-        _extent(old, new, ratios),
+        _coverage(old, new, ratios),
         [run for ratio in ratios.values() for run in ratio.runs],
     )
 
@@ -113,7 +119,7 @@ def _paired_change(workload: Workload, ratio: StepRatio) -> Change | None:
 
 
 def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
-    """The new side's last figures, held to the old side's as to their own past."""
+    """Suspected slowdowns, found by treating the old side's figures as the new side's past."""
     if old.is_shipped != new.is_shipped:  # another machine, whatever its processor is called
         return
     for before, now in itertools.product(series_of(old), series_of(new)):
@@ -126,7 +132,8 @@ def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
             yield from (Slowdown(joined, each, past) for each in in_speed)
 
 
-def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> SpeedCoverage:
+def _coverage(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> SpeedCoverage:
+    """How many workloads got a clear ratio, and why the others did not."""
     if not ratios and old.release == new.release and old.environment.torch == new.environment.torch:
         return SpeedCoverage(why_not="both sides are the same build of torch")
     if not ratios:
@@ -146,7 +153,7 @@ def _extent(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> 
 
 def _named(workloads: Sequence[Workload]) -> str:
     more = len(workloads) - _NAMED
-    return ", ".join(map(str, workloads[:_NAMED])) + f" and {more} more" * (more > 0)
+    return ", ".join(map(str, workloads[:_NAMED])) + (f" and {more} more" if more > 0 else "")
 
 
 def _workload(series: SpeedSeries) -> Workload:
@@ -155,22 +162,22 @@ def _workload(series: SpeedSeries) -> Workload:
 
 @dataclass(frozen=True)
 class SpeedFlag:
-    """Something about a column's speed that is worth a look, and does not fail the night."""
+    """Something about an environment's speed that is worth a look, and does not fail the night."""
 
     kind: Literal["slower", "suspected", "no longer timed", "no history"]
     timeline: Timeline
     workload: str
     seen: str
     run: Record  # the one that shows it
-    command: str = ""  # that confirms it
+    command: str = ""  # that would confirm it
 
 
 def speed_flags(history: History, accepted: Sequence[Accepted] = ()) -> list[SpeedFlag]:
-    """For the nightly's summary and the report. A release is held to its past and to the last."""
-    columns, timings = [c for c in history.timelines() if not c.is_profile], history.timings()
+    """Compares each release with the one before it, and with its own past."""
+    timelines, timings = [c for c in history.timelines() if not c.is_profile], history.timings()
     by_hardware = defaultdict(list)
-    for column in (column for column in columns if column.results):
-        by_hardware[column.hardware].append(column)
+    for timeline in (timeline for timeline in timelines if timeline.results):
+        by_hardware[timeline.hardware].append(timeline)
     flags = [
         SpeedFlag(kind, new, change.id, f"against torch {old.label}, {change.detail}", new.latest)
         for group in by_hardware.values()
@@ -181,19 +188,19 @@ def speed_flags(history: History, accepted: Sequence[Accepted] = ()) -> list[Spe
         for kind in ("slower", "suspected")
         if change.kind == kind and not reason_for(change, new.environment, accepted)
     ]
-    for each in slowdowns(speed_series(columns)):
+    for each in slowdowns(speed_series(timelines)):
         series = each.series
         what = str(_workload(series)), each.seen, series.latest.run, each.command
         flags.append(SpeedFlag("suspected", series.timeline, *what))
-    return flags + [flag for column in columns for flag in _unwatched(column)]
+    return flags + [flag for timeline in timelines for flag in _not_tracked(timeline)]
 
 
-def _unwatched(column: Timeline) -> Iterator[SpeedFlag]:
+def _not_tracked(timeline: Timeline) -> Iterator[SpeedFlag]:
     """Workloads that were timed before, and in which a slowdown would now go unseen."""
-    runs = [entry.record for entry in column.entries if entry.shipped == column.is_shipped]
+    runs = [entry.record for entry in timeline.entries if entry.shipped == timeline.is_shipped]
     last_full = next((started(run) for run in reversed(runs) if is_complete(run)), None)
     by_workload = defaultdict(list)
-    for series in series_of(column):
+    for series in series_of(timeline):
         if any(series.latest.run is run for run in runs):
             by_workload[_workload(series)].append(series)
     stopped, fresh = [], {}
@@ -205,17 +212,17 @@ def _unwatched(column: Timeline) -> Iterator[SpeedFlag]:
             fresh[workload] = newest
     if stopped:
         seen = "timed in earlier runs, and not in the last full one"
-        yield SpeedFlag("no longer timed", column, _named(stopped), seen, column.latest)
+        yield SpeedFlag("no longer timed", timeline, _named(stopped), seen, timeline.latest)
     if fresh:
         machine = next(iter(fresh.values())).machine.name
         seen = f"no earlier figure on {machine} with the same settings, so none was compared"
-        yield SpeedFlag("no history", column, _named(list(fresh)), seen, column.latest)
+        yield SpeedFlag("no history", timeline, _named(list(fresh)), seen, timeline.latest)
 
 
-def _base(series: SpeedSeries) -> str:
-    """The torch of the earlier figures, if it is another and can be had; else the nearest release.
+def _base_release(series: SpeedSeries) -> str:
+    """The release to time against: that of the earlier figures, or else the nearest one.
 
-    Indexes drop their nightly builds.
+    The earlier one is no use if it is the same, or a nightly build, which indexes do not keep.
     """
     *earlier, now = (reading.run.environment.release for reading in series.readings)
     if others := [each for each in earlier if each != now and "dev" not in each]:

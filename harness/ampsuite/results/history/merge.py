@@ -1,4 +1,4 @@
-"""The one place where records are merged. `compare`, the nightly and the report all read it."""
+"""Reads records, and groups them into one timeline for each environment."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -25,29 +25,29 @@ SHIPPED_FOLDER = "recorded"
 # Shorter than a day, and longer than the hours between the starts of one night's jobs.
 _NIGHT = timedelta(hours=12)
 
-_Place = tuple[str, str]  # release or channel; hardware
+_Key = tuple[str, str]  # the release or channel, and the hardware
 T = TypeVar("T")
 
 
 class History:
-    """Columns and their runs, and what is wrong with the input.
+    """Every run that was read, and what was wrong with the input.
 
-    Curves and notes are most of a record. They are kept only if `details` is set, and then only
-    for a column's last complete run and those since, so memory barely grows with the nights.
+    Curves and notes are most of a record. They are kept only if `details` is set, and then only for
+    an environment's last complete run and those since, so memory barely grows with the nights.
     """
 
     def __init__(self, records: Iterable[Record] = (), *, details: bool = False) -> None:
         self.entries: list[StoredRun] = []
-        self.problems: list[Problem] = []  # those that belong to no column
+        self.problems: list[Problem] = []  # those that belong to no one environment
         self._details = details
-        self._detailed: dict[tuple[_Place, str], list[StoredRun]] = defaultdict(list)
+        self._detailed: dict[tuple[_Key, str], list[StoredRun]] = defaultdict(list)
         self._seen: set[object] = set()
-        self._last: dict[object, Any] = {}
+        self._interned_values: dict[object, Any] = {}
         for record in records:
             self.add(StoredRun(record))
 
     def read(self, path: Path, night: int = 0) -> None:
-        """Adds a record, or a folder of them. A later night wins, whatever the records' dates."""
+        """Adds a record, or a folder of them. A later `night` wins, whatever the records' dates."""
         for file, record, digest in open_records(path, self.complain):
             shipped = SHIPPED_FOLDER in file.relative_to(path.parent).parts[:-1]
             identity = digest, record.environment.runner, shipped
@@ -56,19 +56,21 @@ class History:
                 self.add(StoredRun(record, file, night, shipped))
 
     def complain(self, complaint: str) -> None:
+        """Notes a file that could not be read. It keeps the gate from passing."""
         self.problems.append(Problem("unreadable", complaint, "an unreadable file"))
 
     def add(self, entry: StoredRun) -> None:
+        """Adds one run, and drops the details that it makes obsolete."""
         self.entries.append(entry)
         record = entry.record
-        texts = {name: self._shared(name, text) for name, text in record.cases.items()}
+        texts = {name: self._interned(name, text) for name, text in record.cases.items()}
         figures = [replace(figure, step_seconds=[]) for figure in record.throughput]
         if sweep := record.sweep:
-            facts = self._shared((_place(record), sweep.hardware, "facts"), sweep.facts)
-            found = self._shared((_place(record), sweep.hardware, "findings"), sweep.findings)
+            facts = self._interned((_key(record), sweep.hardware, "facts"), sweep.facts)
+            found = self._interned((_key(record), sweep.hardware, "findings"), sweep.findings)
             sweep = replace(sweep, facts=facts, findings=found)
         entry.record = replace(record, cases=texts, throughput=figures, sweep=sweep)
-        runs = self._detailed[_place(record), _build(record)]
+        runs = self._detailed[_key(record), _build(record)]
         runs.append(entry)
         runs.sort(key=lambda run: run.order)
         complete = [n for n, run in enumerate(runs) if is_complete(run.record)]
@@ -76,18 +78,20 @@ class History:
             self._drop_details(runs.pop(0))
 
     def _drop_details(self, entry: StoredRun) -> None:
-        place = _place(entry.record)
+        key = _key(entry.record)
         results = [
-            self._shared((place, result.id), replace(result, curves={}, notes={}, seconds=0.0))
+            self._interned((key, result.id), replace(result, curves={}, notes={}, seconds=0.0))
             for result in entry.record.results
         ]
         entry.record = replace(entry.record, results=results)
 
-    def _shared(self, key: object, value: T) -> T:
-        """Most things are the same as the night before, and are then held once."""
-        if self._last.get(key) != value:
-            self._last[key] = value
-        shared: T = self._last[key]
+    def _interned(self, key: object, value: T) -> T:
+        """The last value under this key if it is equal, so that what repeats each night is held
+        once.
+        """
+        if self._interned_values.get(key) != value:
+            self._interned_values[key] = value
+        shared: T = self._interned_values[key]
         return shared
 
     def timelines(self) -> list[Timeline]:
@@ -97,7 +101,7 @@ class History:
         return PairedTimings(self.entries)
 
     def comparisons(self) -> list[Record]:
-        """The records of `ampsuite ab`, newest first. Of those that repeat another, the last."""
+        """The records of paired timings, newest first. Of repeats of one timing, only the last."""
         latest = {}
         for entry in sorted(self.entries, key=lambda entry: entry.order):
             if paired := entry.record.comparison:
@@ -109,7 +113,7 @@ class History:
         return [entry.record for entry in ordered]
 
     def is_earlier(self) -> Callable[[Record], bool]:
-        """A test of whether one of these records is older than the newest night."""
+        """A test of whether one of this history's records is older than its newest night."""
         night = max((entry.night for entry in self.entries), default=0)
         newest = max((started(e.record) for e in self.entries if not e.misdated), default=UNDATED)
         earlier = {
@@ -120,64 +124,66 @@ class History:
         return lambda record: id(record) in earlier
 
     def general_problems(self) -> list[Problem]:
-        """All that is wrong and belongs to no column."""
+        """What is wrong and belongs to no one environment: unreadable files and failed timings."""
         timings = filter(None, map(timing_problem, self.comparisons()))
         return list(dict.fromkeys([*self.problems, *timings]))
 
 
 def build_timelines(entries: Iterable[StoredRun]) -> list[Timeline]:
-    """Grouped by hardware (CPU, GPUs, profiles), oldest release first."""
-    places: dict[_Place, list[StoredRun]] = defaultdict(list)
+    """One for each environment: the CPU's, then GPUs', then profiles', oldest release first."""
+    groups: dict[_Key, list[StoredRun]] = defaultdict(list)
     for entry in entries:
         if not entry.record.comparison:
-            places[_place(entry.record)].append(entry)
-    columns = [
-        column for (name, _), runs in places.items() for column in _of_place(name, _own_first(runs))
+            groups[_key(entry.record)].append(entry)
+    timelines = [
+        timeline
+        for (name, _), runs in groups.items()
+        for timeline in _split_by_build(name, _without_replaced_shipped(runs))
     ]
-    for column in columns:
-        column.has_worked |= any(o.has_worked for o in with_identified_gpu(column, columns))
+    kept = []
+    for timeline in timelines:
+        # A CUDA run that broke before it could name its GPU counts until a later one gets further.
+        identified = with_identified_gpu(timeline, timelines)
+        timeline.has_worked |= any(other.has_worked for other in identified)
+        if not any(other.entries[-1].order > timeline.entries[-1].order for other in identified):
+            kept.append(timeline)
     return sorted(
-        (
-            column
-            for column in columns
-            if not any(
-                other.entries[-1].order > column.entries[-1].order
-                for other in with_identified_gpu(column, columns)
-            )
-        ),
-        key=lambda c: (c.is_profile, c.environment.device != "cpu", c.hardware, *version_order(c)),
+        kept,
+        key=lambda t: (t.is_profile, t.environment.device != "cpu", t.hardware, *version_order(t)),
     )
 
 
-def version_order(column: Timeline) -> tuple[object, ...]:
-    environment = column.environment
-    return release_order(environment.release), environment.channel or "", column.label
+def version_order(timeline: Timeline) -> tuple[object, ...]:
+    """A sort key: releases in order, then channels."""
+    environment = timeline.environment
+    return release_order(environment.release), environment.channel or "", timeline.label
 
 
-def with_identified_gpu(column: Timeline, others: Iterable[Timeline]) -> list[Timeline]:
-    """If the column is a CUDA run that broke before it could name its GPU: those that did."""
-    if column.results or column.environment.hardware != "cuda":
+def with_identified_gpu(timeline: Timeline, others: Iterable[Timeline]) -> list[Timeline]:
+    """For a CUDA run that broke before it could name its GPU, the same release's runs that did."""
+    if timeline.results or timeline.environment.hardware != "cuda":
         return []
     return [
         other
         for other in others
         if other.environment.gpu
-        and (other.release, other.environment.device) == (column.release, "cuda")
-        and column.environment.runner in (None, other.environment.runner)
+        and (other.release, other.environment.device) == (timeline.release, "cuda")
+        and timeline.environment.runner in (None, other.environment.runner)
     ]
 
 
-def _place(record: Record) -> _Place:
+def _key(record: Record) -> _Key:
     environment = record.environment
     return environment.channel or environment.release, hardware_of(environment)
 
 
 def _build(record: Record) -> str:
+    """The full version, such as 2.4.1+cu121. A channel is one environment whatever its build."""
     return "" if record.environment.channel else record.environment.torch
 
 
-def _own_first(runs: list[StoredRun]) -> list[StoredRun]:
-    """A shipped run only fills in what the user's own runs of the same build left out."""
+def _without_replaced_shipped(runs: list[StoredRun]) -> list[StoredRun]:
+    """A run shipped with ampsuite only fills in what the user's runs of that build left out."""
     own = [run for run in runs if not run.shipped]
     if any(is_complete(run.record) for run in own):
         return own
@@ -185,8 +191,11 @@ def _own_first(runs: list[StoredRun]) -> list[StoredRun]:
     return [run for run in runs if not own or _build(run.record) in builds]
 
 
-def _of_place(name: str, runs: list[StoredRun]) -> Iterator[Timeline]:
-    """A failed install does not know its build, so its record joins the builds that ran."""
+def _split_by_build(name: str, runs: list[StoredRun]) -> Iterator[Timeline]:
+    """A timeline for each build of one release.
+
+    A failed install does not know its build, so its record joins all the builds that ran.
+    """
     working = {_build(run.record) for run in runs if ran_something(run.record)}
     for build in sorted(working) or [name]:
         own = [run for run in runs if _build(run.record) not in working - {build}]

@@ -16,6 +16,8 @@ _Side = tuple[str, str | None]  # the build of torch; the environment's name, if
 
 
 class Workload(NamedTuple):
+    """What one ratio is about. Records store it as one string, such as "fused-adam fp16"."""
+
     name: str  # as in `Throughput.workload`
     precision: str  # empty for a step of `ab --step`
 
@@ -30,7 +32,7 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class StepRatio:
-    """One workload's step time on `new` over that on `old`. Both say where it was timed."""
+    """One workload's step time on `new` over that on `old`."""
 
     old: Environment
     new: Environment
@@ -58,7 +60,10 @@ class StepRatio:
         return replace(self, old=self.new, new=self.old, verdict=verdict, interval=interval)
 
     def then(self, other: "StepRatio") -> "StepRatio":
-        """The product of two ratios. Their errors are independent, and add in quadrature."""
+        """The ratio from this one's old side to the other's new side.
+
+        The two errors are independent, so their logarithms add in quadrature.
+        """
         margin = max(self.margin, other.margin)
         runs = self.runs + other.runs
         a, b = self.interval, other.interval
@@ -74,7 +79,7 @@ class StepRatio:
 
 
 class PairedTimings:
-    """Every paired timing of a history, to be asked about any two of its columns."""
+    """Every paired timing of a history, from which the ratio of any two environments follows."""
 
     def __init__(self, entries: Iterable[StoredRun] = ()) -> None:
         found: dict[tuple[str, _Side, _Side, Workload], list[StepRatio]] = defaultdict(list)
@@ -91,13 +96,13 @@ class PairedTimings:
                 self._to[hardware, each.new.release].append((workload, each))
 
     def between(self, old: Timeline, new: Timeline) -> dict[Workload, StepRatio]:
-        """Empty unless the columns are two builds of torch on the same hardware."""
+        """The best ratio for each workload. Empty unless the two ran on the same hardware."""
         if old.hardware != new.hardware:
             return {}
         return self.against(old.environment, new)
 
     def against(self, old: Environment, new: Timeline) -> dict[Workload, StepRatio]:
-        """The same, for an old side that need have no column."""
+        """The same, for an old side that was only timed, and so may have no timeline."""
         if _same_build(old, new.environment):
             return {}
         first_legs = defaultdict(list)
@@ -110,34 +115,40 @@ class PairedTimings:
             for first in first_legs[workload, _side(last.old)]:
                 if same_machine(first.new, last.new):
                     paths[workload].append(first.then(last))
-        return {w: max(paths[w], key=lambda ratio: _merit(ratio, new)) for w in sorted(paths)}
+        return {w: max(paths[w], key=lambda ratio: _preference(ratio, new)) for w in sorted(paths)}
 
-    def reference(self, column: Timeline) -> Environment | None:
-        """The release that most others were timed against on the column's hardware."""
-        ratios = [each for each in self._measured[column.hardware] if _applies(each, column)]
+    def reference(self, timeline: Timeline) -> Environment | None:
+        """The release that most others were timed against on this hardware."""
+        ratios = [each for each in self._measured[timeline.hardware] if _applies(each, timeline)]
         ratios = [each for each in ratios if not each.runs[0].shipped] or ratios
         partners = Counter(old for old, _ in {(_side(r.old), _side(r.new)) for r in ratios})
         best = max(ratios, key=lambda r: (partners[_side(r.old)], r.runs[0].order), default=None)
         return best.old if best else None
 
-    def to_reference(self, column: Timeline) -> dict[Workload, StepRatio]:
-        """For the reference itself, a ratio of 1 for each workload that was timed on it."""
-        reference = self.reference(column)
+    def to_reference(self, timeline: Timeline) -> dict[Workload, StepRatio]:
+        """The ratios to `reference`. For the reference itself they are exactly 1."""
+        reference = self.reference(timeline)
         if reference is None:
             return {}
-        if not _same_build(reference, column.environment):
-            return self.against(reference, column)
+        if not _same_build(reference, timeline.environment):
+            return self.against(reference, timeline)
         return {
             workload: replace(ratio, old=ratio.new, verdict="same", interval=Interval(1, 1, 1))
-            for workload, ratio in self._ending_at(reference, column)
+            for workload, ratio in self._ending_at(reference, timeline)
             if ratio.interval
         }
 
-    def _ending_at(self, side: Environment, column: Timeline) -> list[tuple[Workload, StepRatio]]:
+    def workloads(self, timeline: Timeline) -> set[Workload]:
+        """Those that were timed in this environment, against any other."""
+        ratios = self._ending_at(timeline.environment, timeline)
+        return {workload for workload, ratio in ratios if ratio.interval}
+
+    def _ending_at(self, side: Environment, timeline: Timeline) -> list[tuple[Workload, StepRatio]]:
+        """The measured ratios, and their inverses, that have this build as their new side."""
         return [
             (workload, ratio)
-            for workload, ratio in self._to[column.hardware, side.release]
-            if _same_build(ratio.new, side) and _applies(ratio, column)
+            for workload, ratio in self._to[timeline.hardware, side.release]
+            if _same_build(ratio.new, side) and _applies(ratio, timeline)
         ]
 
 
@@ -145,8 +156,7 @@ def _ratios(entry: StoredRun) -> Iterator[tuple[Workload, StepRatio]]:
     paired, new = entry.record.comparison, entry.record.environment
     if paired is None:
         return
-    # A runner's label may have come from the record's folder, and then only the new side has it.
-    old = replace(paired.base, runner=new.runner)
+    old = replace(paired.base, runner=new.runner)  # both sides ran on one machine
     for each in paired.ratios:
         interval = _interval(each)
         verdict = each.verdict if interval or each.verdict == "inconclusive" else "error"
@@ -155,6 +165,7 @@ def _ratios(entry: StoredRun) -> Iterator[tuple[Workload, StepRatio]]:
 
 
 def _interval(ratio: Ratio) -> Interval | None:
+    """None if the workload was not timed, or its figures are too extreme to compute with."""
     if ratio.ratio is None or ratio.verdict == "error":
         return None
     values = ratio.ratio, ratio.low or ratio.ratio, ratio.high or ratio.ratio
@@ -183,14 +194,17 @@ def _same_build(a: Environment, b: Environment) -> bool:
     return alike and _side(a)[1] == _side(b)[1]
 
 
-def _applies(ratio: StepRatio, column: Timeline) -> bool:
-    """What was shipped with the suite says nothing of a user's other processor."""
-    is_foreign = ratio.runs[0].shipped and not column.is_shipped
-    return not is_foreign or same_machine(ratio.new, column.environment)
+def _applies(ratio: StepRatio, timeline: Timeline) -> bool:
+    """A timing shipped with ampsuite says nothing of a user's different processor."""
+    is_foreign = ratio.runs[0].shipped and not timeline.is_shipped
+    return not is_foreign or same_machine(ratio.new, timeline.environment)
 
 
-def _merit(ratio: StepRatio, column: Timeline) -> tuple[object, ...]:
-    """A column of hosted runners meets several processors. Its latest one comes first."""
-    here = same_machine(ratio.new, column.environment)
+def _preference(ratio: StepRatio, timeline: Timeline) -> tuple[object, ...]:
+    """Ranks ratios: a clear verdict, then the latest processor, then recent, then direct.
+
+    Hosted runners put one environment on several processors.
+    """
+    here = same_machine(ratio.new, timeline.environment)
     timed = ratio.interval is not None
     return ratio.is_decided, timed, here, min(run.order for run in ratio.runs), not ratio.through

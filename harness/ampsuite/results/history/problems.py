@@ -1,4 +1,4 @@
-"""What can be wrong with a run, apart from its verdicts."""
+"""Questions about one record: when and where it ran, and why it may give no full answer."""
 
 import functools
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ ProblemKind = Literal[
     "untimed",
     "unswept",
 ]
-_WORDS: dict[ProblemKind, str] = {
+_DESCRIPTIONS: dict[ProblemKind, str] = {
     "silent": "it never reported",
     "environment": "the environment is broken",
     "gpu-unsupported": "this release cannot use the GPU",
@@ -41,19 +41,20 @@ _WORDS: dict[ProblemKind, str] = {
 
 @dataclass(frozen=True)
 class Problem:
-    """A reason why something that was expected has not been seen."""
+    """Why something that was expected was not seen. A problem is never a verdict on torch."""
 
     kind: ProblemKind
     detail: str = ""
-    subject: str = ""  # what it is about, where that is not a column
+    subject: str = ""  # what it is about, if not the environment that it is listed under
 
     def __str__(self) -> str:
         if self.kind == "unreadable":
             return self.detail
-        return f"{_WORDS[self.kind]}: {self.detail}" if self.detail else _WORDS[self.kind]
+        return ": ".join(filter(None, (_DESCRIPTIONS[self.kind], self.detail)))
 
 
 def started(record: Record) -> datetime:
+    """When the run started, in UTC, or `UNDATED` if its record has no valid time."""
     try:
         time = datetime.fromisoformat(record.started.replace("Z", "+00:00"))
         return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
@@ -62,11 +63,12 @@ def started(record: Record) -> datetime:
 
 
 def is_profile(environment: Environment) -> bool:
+    """Whether it is emulated: a GPU's profile, or `cuda-rules`."""
     return environment.gpu is not None and environment.gpu.emulated
 
 
 def is_gpu_profile(environment: Environment) -> bool:
-    """Such a profile runs a few cases. The rehearsal of CUDA's rules runs them all."""
+    """Whether it stands in for one type of GPU, and so runs few cases. `cuda-rules` runs all."""
     return is_profile(environment) and environment.device != CUDA_RULES
 
 
@@ -77,7 +79,7 @@ def lacks_kernels(environment: Environment) -> bool:
 
 
 def ran_something(record: Record) -> bool:
-    """For a GPU profile, that the wheel has no kernels for it is an answer too."""
+    """Whether any case gave an answer. For a profile, "the wheel has no kernels" is one."""
     is_answer = lacks_kernels(record.environment)
     return any(
         r.id != ENVIRONMENT and (r.verdict != "unsupported" or is_answer) for r in record.results
@@ -91,7 +93,7 @@ def is_team_case(case: str, record: Record) -> bool:
         return True
     if not record.cases or case in _built_in_cases() or case in (ENVIRONMENT, _TIMING):
         return False
-    # One in a family of ours is a built-in case of another release of ampsuite.
+    # An unknown case in a built-in family is a built-in case of another release of ampsuite.
     return text is None or text.family not in FAMILIES
 
 
@@ -101,15 +103,20 @@ def _built_in_cases() -> frozenset[str]:
 
 
 def is_complete(record: Record) -> bool:
+    """Whether the run finished, was not narrowed, and ran at least one case."""
     return not record.partial and not record.selection and ran_something(record)
 
 
 def broken_environment(record: Record) -> Result | None:
+    """The result that says why no case could run, if there is one."""
     return next((r for r in record.results if r.id == ENVIRONMENT and not r.ok), None)
 
 
 def is_superseded(result: Result, run: Record) -> bool:
-    """Whether a result that `run` lacks stood for a failed import or timing that now works."""
+    """Whether a result stood for a failed import or timing that works in `run`.
+
+    Such a result has no successor with the same id, and must not be reported as missing.
+    """
     if result.scenario or result.verdict not in ("error", "unsupported"):
         return False
     if result.id == result.case and any(other.case == result.case for other in run.results):
@@ -138,7 +145,10 @@ def run_problem(record: Record) -> Problem | None:
 
 
 def record_problem(record: Record) -> Problem | None:
-    """The same, for a matrix, in which a profile may answer for the wheel's kernels alone."""
+    """Why any record gives no full answer: a run, its sweep, or a paired timing.
+
+    A profile in which no case ran is fine, since it still says whether the wheel has kernels.
+    """
     if record.comparison:
         return timing_problem(record)
     problem = run_problem(record)
@@ -152,7 +162,7 @@ def sweep_problem(record: Record) -> Problem | None:
 
 
 def timing_problem(record: Record) -> Problem | None:
-    """Why a record of `ampsuite ab` gives no full answer."""
+    """Why the record of a paired timing gives no full answer."""
     assert record.comparison is not None
     ratios = record.comparison.ratios
     subject = f"ab {record.comparison.base.torch} -> {record.environment.torch}"

@@ -1,4 +1,4 @@
-"""What one column's sweeps add up to. A finding stands until a full sweep lacks it."""
+"""One environment's sweeps in order, and the findings that they add up to."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -16,29 +16,34 @@ baselines = functools.cache(known_findings.baselines)
 
 @dataclass(frozen=True)
 class CurrentFinding:
+    """A finding, how it relates to the baselines, and the run that last showed it."""
+
     finding: SweepFinding
     status: Status
     source: Record
 
 
 class SweepHistory:
+    """A finding is current until a full sweep of its mode no longer shows it."""
+
     def __init__(self, records: list[Record]) -> None:
         """Records that hold a sweep, oldest first."""
         self.findings: dict[str, CurrentFinding] = {}
         self.hardware = ""
-        self.whole: dict[str, Record] = {}  # the modes that were swept in full on this hardware
+        self.whole: dict[str, Record] = {}  # by mode, the last full sweep on this hardware
         self.gone: set[str] = set()  # in the baseline, and not found
         self.facts: dict[str, str] = {}
         self._records = records
         self._first_facts: dict[str, tuple[dict[str, str], Record]] = {}  # by hardware
         # By hardware, release and mode: the last full sweep that showed nothing more than before.
         self._past: dict[tuple[str, str, str], Record] = {}
-        self._unfinished: list[tuple[Sweep, Record]] = []
+        self._unfinished: list[tuple[Sweep, Record]] = []  # with problems, and not yet redone
         for record in records:
-            self._lay(_reviewed_since(record), record)
+            self._apply(_with_todays_baselines(record), record)
 
     @property
     def first_facts(self) -> dict[str, str]:
+        """Each fact as it was first seen on the present hardware."""
         return self._first_facts[self.hardware][0]
 
     @property
@@ -53,19 +58,23 @@ class SweepHistory:
 
     @property
     def needed_runs(self) -> list[Record]:
-        """The runs without which this would read differently."""
+        """The runs without which this history would read differently."""
         first_facts, first = self._first_facts[self.hardware]
-        moved = any(first_facts[name] != fact for name, fact in self.facts.items())
+        facts_changed = any(first_facts[name] != fact for name, fact in self.facts.items())
         return [
             *(each.source for each in self.findings.values()),
             *(record for _, record in self._unfinished),
             *self.current_runs,
             *self._past.values(),
-            *[first] * moved,
+            *([first] if facts_changed else []),
         ]
 
     def could_show(self, other: CurrentFinding) -> bool:
-        """Not if this release lacks the way, or the subjects: those with a fact only there."""
+        """Whether a finding from another environment would have been found here too.
+
+        Not if its mode was not swept in full, or if this release lacks its transform or all its
+        subjects. A subject is taken to be lacking if only the other side has a fact about it.
+        """
         finding, sweep = other.finding, other.source.sweep
         assert sweep is not None
         own = self.whole[finding.mode].sweep if finding.mode in self.whole else None
@@ -75,9 +84,15 @@ class SweepHistory:
         is_lacking = all(key in sweep.facts and key not in self.facts for key in keys)
         return not (is_lacking and "eager" in self.whole)
 
-    def _arrived(self, sweep: Sweep, record: Record, whole: list[str]) -> list[SweepFinding]:
-        """Without a baseline of its own, a column is also held to what it showed before."""
-        arrived = []
+    def _not_seen_before(
+        self, sweep: Sweep, record: Record, whole: list[str]
+    ) -> list[SweepFinding]:
+        """The findings that this environment's own earlier sweep did not show.
+
+        Hardware with no baseline of its own borrows the others', which may list bugs that it never
+        had. So it is also compared with its own past. `whole` are the modes swept in full.
+        """
+        new = []
         for mode in sweep.modes:
             key = sweep.hardware, record.environment.release, mode
             if _has_own_baseline(sweep, mode):
@@ -87,22 +102,23 @@ class SweepHistory:
             before = _subjects(past or sweep)
             more = {name for name, _ in _subjects(sweep) - before}
             found = [each for each in sweep.findings if each.mode == mode and each.id in more]
-            # A newer ampsuite may sweep in more ways, and has the baselines for them.
+            # A newer ampsuite may have more transforms, and has the baselines for them.
             if past and past.ways:
                 found = [f for f in found if not f.known or sweep.way_of(f) in past.ways]
             if mode in whole and not found:
                 self._past[key] = record
-            arrived += found
-        return arrived
+            new += found
+        return new
 
     @staticmethod
-    def _is_unanswered(standing: CurrentFinding, sweep: Sweep) -> bool:
-        """Whether it was new on other hardware, and this has no baseline of its own to clear it."""
-        assert standing.source.sweep is not None
-        is_elsewhere = standing.source.sweep.hardware != sweep.hardware
-        return is_elsewhere and not _has_own_baseline(sweep, standing.finding.mode)
+    def _is_unresolved(current: CurrentFinding, sweep: Sweep) -> bool:
+        """Whether a new finding came from other hardware, and this has no baseline to clear it."""
+        assert current.source.sweep is not None
+        is_elsewhere = current.source.sweep.hardware != sweep.hardware
+        return is_elsewhere and not _has_own_baseline(sweep, current.finding.mode)
 
-    def _lay(self, sweep: Sweep, record: Record) -> None:
+    def _apply(self, sweep: Sweep, record: Record) -> None:
+        """Updates the current findings and facts with the next sweep."""
         whole = [] if sweep.selection or sweep.problems else sweep.modes
         if sweep.hardware != self.hardware:
             # Processors differ in what they show, so only what was a regression carries over.
@@ -112,14 +128,14 @@ class SweepHistory:
             name: each
             for name, each in self.findings.items()
             if each.finding.mode not in whole
-            or (each.status == "new" and self._is_unanswered(each, sweep))
+            or (each.status == "new" and self._is_unresolved(each, sweep))
         }
-        arrived = self._arrived(sweep, record, whole)
+        new = self._not_seen_before(sweep, record, whole)
         for finding in sweep.findings:
-            status = "new" if finding in arrived else _status(finding, sweep)
-            standing = CurrentFinding(finding, status, record)
-            if standing.status != "unreviewed" or finding.id not in self.findings:
-                self.findings[finding.id] = standing
+            status = "new" if finding in new else _status(finding, sweep)
+            current = CurrentFinding(finding, status, record)
+            if current.status != "unreviewed" or finding.id not in self.findings:
+                self.findings[finding.id] = current
         self.whole |= dict.fromkeys(whole, record)
         earlier = {name for name in self.gone if name.partition("-")[0] not in whole}
         self.gone = (earlier | {*sweep.gone}) - self.findings.keys()
@@ -130,10 +146,13 @@ class SweepHistory:
             (old, its_record)
             for old, its_record in self._unfinished
             if not (set(old.modes) <= set(sweep.modes) and sweep.selection in ("", old.selection))
-        ] + [(sweep, record)] * bool(sweep.problems)
+        ]
+        if sweep.problems:
+            self._unfinished.append((sweep, record))
 
 
 def sweep_history(records: list[Record]) -> SweepHistory | None:
+    """None if no record has a sweep."""
     with_a_sweep = [record for record in records if record.sweep]
     return SweepHistory(with_a_sweep) if with_a_sweep else None
 
@@ -149,11 +168,12 @@ def _has_own_baseline(sweep: Sweep, mode: str) -> bool:
 
 
 def _subjects(sweep: Sweep) -> set[tuple[str, str]]:
+    """Each finding's id with each of its subjects, so that a bug that spreads counts as new."""
     return {(each.id, name) for each in sweep.findings for name in (each.subject, *each.also)}
 
 
-def _reviewed_since(record: Record) -> Sweep:
-    """A sweep that had no baseline when it ran is held to those that there are now."""
+def _with_todays_baselines(record: Record) -> Sweep:
+    """A sweep that had no baseline when it ran is judged against those that exist now."""
     sweep = record.sweep
     assert sweep is not None
     if sweep.baselines:

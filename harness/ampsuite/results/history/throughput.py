@@ -1,4 +1,8 @@
-"""Each workload's figures over the nights, and the rule by which the last of them is suspect."""
+"""Each workload's throughput from run to run, and the rule for a suspected slowdown.
+
+These figures come from separate runs, so they only raise a suspicion. A paired timing confirms it.
+docs/compare.md gives the rule's limits.
+"""
 
 import functools
 import statistics
@@ -13,7 +17,7 @@ from ampsuite.results.records.schema import Environment, Record, Throughput
 
 Measure = Literal["rate", "calibrated", "speed_up", "memory"]  # attributes of a `Reading`
 
-_PAST_RUNS = 14  # the last figure is held to the median of these
+_PAST_RUNS = 14  # the last figure is compared with the median of this many
 ENOUGH_RUNS = 7  # to know how steady a series is
 # The least and the most by which a rate has to fall. Noise must not hide a halving.
 _LEAST_DROP, _MOST_DROP = 1.25, 1.5
@@ -27,6 +31,8 @@ class Machine(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """All that must be the same for two figures to be comparable, but machine and precision."""
+
     case: str
     name: str
     size: str
@@ -37,6 +43,8 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
+    """One throughput figure, with the measures that follow from it."""
+
     run: Record
     figure: Throughput
     fp32: Throughput | None  # of the same run
@@ -51,24 +59,28 @@ class Reading:
 
     @property
     def speed_up(self) -> float | None:
-        """`times_fp32`, allowing for a change in the machine's pace between the two timings."""
+        """`times_fp32`, corrected for a change in the machine's speed between the two timings."""
         if not (self.fp32 and self.times_fp32):
             return None
-        paces = _sane(self.figure.yardstick), _sane(self.fp32.yardstick)
-        return self.times_fp32 * (paces[0] / paces[1] if paces[0] and paces[1] else 1)
+        calibrations = _usable(self.figure.yardstick), _usable(self.fp32.yardstick)
+        return self.times_fp32 * (
+            calibrations[0] / calibrations[1] if calibrations[0] and calibrations[1] else 1
+        )
 
     @property
     def calibrated(self) -> float | None:
-        """Samples in the time of the runner's yardstick."""
-        return _sane(self.rate * self.figure.yardstick)
+        """The rate, corrected for the machine's speed: samples in the time of a fixed sum."""
+        return _usable(self.rate * self.figure.yardstick)
 
     @property
     def memory(self) -> float | None:
-        return _sane(self.figure.peak_memory_bytes)
+        return _usable(self.figure.peak_memory_bytes)
 
 
 @dataclass(frozen=True)
 class Suspicion:
+    """A measure whose last value is far from its median."""
+
     measure: Measure
     usual: float
     now: float
@@ -77,14 +89,14 @@ class Suspicion:
 
 @dataclass(frozen=True, eq=False)
 class SpeedSeries:
-    """Figures of one column that agree in machine, workload, precision and switches."""
+    """One environment's figures that agree in machine, setup and precision."""
 
     timeline: Timeline
     machine: Machine
     setup: Setup
     precision: str
     readings: list[Reading]  # oldest first
-    standing: bool = True  # no later run has timed the whole suite without it
+    standing: bool = True  # False once a complete run no longer has it
 
     @property
     def latest(self) -> Reading:
@@ -97,6 +109,7 @@ class SpeedSeries:
         return list(filter(None, (self._slowdown(), self._growth())))
 
     def _slowdown(self) -> Suspicion | None:
+        """A fall in the rate, or a smaller one that the ratio to fp32 bears out."""
         rate = self._against_the_past("calibrated") or self._against_the_past("rate")
         if rate is None:
             return None
@@ -119,13 +132,14 @@ class SpeedSeries:
         return Suspicion(measure, statistics.median(past), now, len(past)) if past and now else None
 
     def _has_dropped(self, seen: Suspicion) -> bool:
-        """By three times the range of its past, in logarithms."""
+        """Whether it fell by three times its past range, in logarithms, within fixed bounds."""
         past = self._past(seen.measure)
         noise = (max(past) / min(past)) ** 3 if len(past) >= ENOUGH_RUNS else _MOST_DROP
         return seen.usual / seen.now >= min(max(noise, _LEAST_DROP), _MOST_DROP)
 
 
 def machine_of(environment: Environment) -> Machine:
+    """The GPU or the processor model, as it is shown beside a figure."""
     if environment.gpu:
         return Machine(False, hardware_of(environment))
     if environment.device == "cpu":
@@ -138,13 +152,19 @@ def machine_of(environment: Environment) -> Machine:
     return Machine(False, environment.device)
 
 
-def speed_series(columns: Iterable[Timeline]) -> list[SpeedSeries]:
-    return [series for column in columns if not column.is_profile for series in series_of(column)]
+def speed_series(timelines: Iterable[Timeline]) -> list[SpeedSeries]:
+    """The series of all these environments. Emulated ones have no speed."""
+    return [
+        series
+        for timeline in timelines
+        if not timeline.is_profile
+        for series in series_of(timeline)
+    ]
 
 
-@functools.lru_cache(maxsize=256)  # the report holds each column to every other
-def series_of(column: Timeline) -> list[SpeedSeries]:
-    timed = [entry for entry in column.entries if entry.record.throughput]
+@functools.lru_cache(maxsize=256)  # the site compares each environment with every other
+def series_of(timeline: Timeline) -> list[SpeedSeries]:
+    timed = [entry for entry in timeline.entries if entry.record.throughput]
     # A shipped figure comes from another machine, whatever its processor is called.
     runs = [entry.record for entry in timed if entry.shipped == timed[-1].shipped]
     found: dict[tuple[Machine, Setup, str], list[Reading]] = defaultdict(list)
@@ -152,18 +172,18 @@ def series_of(column: Timeline) -> list[SpeedSeries]:
     for run in runs:
         if is_complete(run):
             standing.clear()
-        # A record from before processors had an id joins the latest that it may have run on.
+        # A record with no processor id joins the latest processor that it may have run on.
         alike = (r.environment for r in runs[::-1] if same_machine(r.environment, run.environment))
         machine = machine_of(run.environment if run.environment.cpu_id else next(alike))
         for (setup, precision), reading in _readings(run).items():
             key = machine, setup, precision
             found[key].append(reading)
             standing.add(key)
-    return [SpeedSeries(column, *key, found[key], key in standing) for key in sorted(found)]
+    return [SpeedSeries(timeline, *key, found[key], key in standing) for key in sorted(found)]
 
 
 def _readings(run: Record) -> dict[tuple[Setup, str], Reading]:
-    figures = {(_setup(f), f.precision): f for f in run.throughput if _sane(f.samples_per_s)}
+    figures = {(_setup(f), f.precision): f for f in run.throughput if _usable(f.samples_per_s)}
     readings = {}
     for (setup, precision), figure in figures.items():
         base = figures.get((setup, "fp32")) if precision != "fp32" else None
@@ -176,6 +196,6 @@ def _setup(f: Throughput) -> Setup:
     return Setup(f.case, f.workload or f.case, f.size, f.batch, f.threads, switches)
 
 
-def _sane(value: float) -> float | None:
+def _usable(value: float) -> float | None:
     """None for what was not measured, or is too far out to be divided."""
     return value if 1e-30 < value < 1e30 else None

@@ -1,4 +1,4 @@
-"""One column's runs, and what they add up to."""
+"""One environment's runs in order, and the results that they add up to."""
 
 import functools
 from collections import defaultdict
@@ -30,41 +30,50 @@ class StoredRun:
     record: Record
     path: Path | None = None
     night: int = 0
-    shipped: bool = False  # with the suite, and not made by its user
+    shipped: bool = False  # it came with ampsuite, and was not made by the user
 
     @property
     def rank(self) -> tuple[bool, int]:
-        """What is known of its place in time without trusting a clock."""
+        """What orders runs without trusting a clock: shipped ones first, then by night."""
         return not self.shipped, self.night
 
     @functools.cached_property
     def misdated(self) -> bool:
+        """Whether it is undated, or dated in the future."""
         return not UNDATED < started(self.record) <= datetime.now(timezone.utc) + _CLOCK_SKEW
 
     @functools.cached_property
     def order(self) -> tuple[object, ...]:
-        """Where the dates cannot say which run is later, a failure is taken to be."""
+        """A sort key. Where the dates cannot say which run is later, the failing one is."""
         failing = not all(result.ok for result in self.record.results)
         doubt = (1 if failing else -1) if self.misdated else 0
         return self.rank, doubt, started(self.record), failing
 
 
 def hardware_of(environment: Environment) -> str:
-    """With the runner's label, which keeps two machines with the same GPU apart."""
+    """The hardware's name with the runner's label, which tells two machines with one GPU apart."""
     label = environment.runner
     return f"{environment.hardware} [{label}]" if label else environment.hardware
 
 
 def same_machine(a: Environment, b: Environment) -> bool:
-    """Whether speeds compare. Virtual machines give different processors one name."""
+    """Whether timings from the two are comparable.
+
+    Virtual machines give different processors one name, so a CPU is also identified by its model
+    number and its native precisions.
+    """
     if hardware_of(a) != hardware_of(b):
         return False
-    ids = {a.cpu_id, b.cpu_id} - {None}  # older records have none
+    ids = {a.cpu_id, b.cpu_id} - {None}  # an unknown id matches any
     return a.device != "cpu" or ((a.cpu, a.cpu_native) == (b.cpu, b.cpu_native) and len(ids) < 2)
 
 
 class Timeline:
-    """A result stands until a later run gives another, so a run can only mend what it ran."""
+    """The state of one environment after all its runs.
+
+    A result is current until a later run gives another. So a narrowed or interrupted run changes
+    only the results that it has, and cannot hide a failure that it did not rerun.
+    """
 
     def __init__(self, label: str, entries: list[StoredRun]) -> None:
         self.label = label  # the release or channel; the build, where the release has several
@@ -78,7 +87,7 @@ class Timeline:
         self._first_facts: dict[str, tuple[dict[str, str], StoredRun]] = {}
         self._ran = [entry for entry in self.entries if ran_something(entry.record)]
         for entry in self._ran:
-            self._lay(entry)
+            self._apply(entry)
         self.environment = (self._ran or self.entries)[-1].record.environment
         self.release = self.environment.channel or self.environment.release
         self.hardware = hardware_of(self.environment)
@@ -90,12 +99,13 @@ class Timeline:
 
     @property
     def is_shipped(self) -> bool:
-        """The user has not run it."""
+        """Whether only ampsuite's own records have this environment."""
         return self.entries[-1].shipped
 
-    def _lay(self, entry: StoredRun) -> None:
+    def _apply(self, entry: StoredRun) -> None:
+        """Updates the current results with the next run."""
         run = entry.record
-        # Should one run hold an id twice, the result that is not ok must not be hidden.
+        # If one run holds an id twice, the result that is not ok must not be hidden.
         given = {r.id: r for r in run.results} | {r.id: r for r in run.results if not r.ok}
         given.pop(ENVIRONMENT, None)
         for name, result in (self.results | self.lost).items():
@@ -103,10 +113,12 @@ class Timeline:
                 self.results.pop(name, None)
                 self.lost.pop(name, None)
                 self._source.pop(name, None)
-        for name in [] if run.partial else sorted(self.results.keys() - given - {*run.too_slow}):
-            if run.selection in ("", self._source[name].record.selection):
-                self._lose(name)
-                del self.results[name], self._source[name]
+        if not run.partial:
+            for name in sorted(self.results.keys() - given - {*run.too_slow}):
+                # It is missing only if this run's selection would have included it.
+                if run.selection in ("", self._source[name].record.selection):
+                    self._lose(name)
+                    del self.results[name], self._source[name]
         for name, result in given.items():
             if result.verdict != "unsupported":
                 self.lost.pop(name, None)
@@ -117,12 +129,13 @@ class Timeline:
             self.results[name], self._source[name] = result, entry
 
     def _lose(self, name: str) -> None:
+        """Remembers a result's last answer, before it goes missing or is skipped."""
         if self.results[name].verdict != "unsupported":
             self.lost[name], self._lost_source[name] = self.results[name], self._source[name]
 
     @functools.cached_property
     def before(self) -> "Timeline | None":
-        """The column as it stood before its latest run, if a case had run by then."""
+        """The timeline before its latest run, if a case had run by then."""
         earlier = self.entries[:-1]
         return Timeline(self.label, earlier) if self._ran and self._ran[0] in earlier else None
 
@@ -141,33 +154,33 @@ class Timeline:
         return self._source[result.id].record
 
     def source_of(self, name: str) -> Record:
-        """The run that a result or a sweep's finding stands on; else the latest."""
+        """The run that a result or a sweep's finding comes from, or else the latest run."""
         if self.sweeps and name in self.sweeps.findings:
             return self.sweeps.findings[name].source
         return self._source[name].record if name in self._source else self.latest
 
     @functools.cached_property
     def current_runs(self) -> list[StoredRun]:
-        """The runs that the standing results come from, oldest first."""
+        """The runs that the current results come from, oldest first."""
         sources = set(self._source.values())
         return [entry for entry in self.entries if entry in sources]
 
     @functools.cached_property
     def needed_runs(self) -> set[StoredRun]:
-        """The runs without which the column would read differently."""
-        moved = {
+        """The runs without which the timeline would read differently. Pruning keeps these."""
+        first_facts = {
             entry
             for name, (facts, entry) in self._first_facts.items()
             if name in self.results and self.results[name].facts != facts
         }
         lost = {self._lost_source[name] for name in self.lost}
-        sweeps = set(map(id, self.sweeps.needed_runs if self.sweeps else []))
-        swept = {entry for entry in self.entries if id(entry.record) in sweeps}
-        return {*self._recent, *self.current_runs, *moved, *lost, *swept}
+        sweep_ids = set(map(id, self.sweeps.needed_runs if self.sweeps else []))
+        sweeps = {entry for entry in self.entries if id(entry.record) in sweep_ids}
+        return {*self._recent, *self.current_runs, *first_facts, *lost, *sweeps}
 
     @functools.cached_property
     def current(self) -> Record:
-        """The standing results as one record. It is partial or narrowed only if all runs were."""
+        """The current results as one record. It is partial or narrowed only if all runs were."""
         runs = [entry.record for entry in self._ran]
         if not runs:
             return self.latest
@@ -184,12 +197,12 @@ class Timeline:
 
     @functools.cached_property
     def last_known(self) -> Record:
-        """`current`, with the last answer of each result that it has lost."""
+        """`current`, with the last answer of each result that is now missing or skipped."""
         return replace(self.current, results=list((self.results | self.lost).values()))
 
     @functools.cached_property
     def baseline(self) -> Record:
-        """`last_known`, with each result's facts as first seen. Later runs are held to this."""
+        """`last_known`, with each result's facts as first seen. Later nights compare with this."""
         results = [
             replace(r, facts=self._first_facts[r.id][0]) if r.id in self._first_facts else r
             for r in self.last_known.results
@@ -213,17 +226,18 @@ class Timeline:
 
     @functools.cached_property
     def problems(self) -> list[Problem]:
-        """What no later run has made good."""
+        """The problems that no later run has resolved."""
         if self.unusable:
             return []
-        unmended: dict[str | None, Problem] = {}  # by the selection that has to run again
+        unresolved: dict[str | None, Problem] = {}  # by the selection to rerun; None: any
         for run in (entry.record for entry in self._recent):
             if ran_something(run):
-                unmended.pop(None, None)
-                unmended.pop(run.selection, None)
+                unresolved.pop(None, None)
+                unresolved.pop(run.selection, None)
             if problem := run_problem(run):
-                any_run_mends = problem.kind in ("environment", "gpu-unsupported", "nothing-ran")
-                unmended[None if any_run_mends else run.selection] = problem
+                any_run_resolves = problem.kind in ("environment", "gpu-unsupported", "nothing-ran")
+                unresolved[None if any_run_resolves else run.selection] = problem
+        # A wrong date matters only where dates decide the order: among runs of the same rank.
         ranks = [entry.rank for entry in self.entries]
         misdated = [
             Problem("misdated", entry.path.name if entry.path else entry.record.started)
@@ -231,4 +245,4 @@ class Timeline:
             if entry.misdated and entry.rank >= self._recent[0].rank and ranks.count(entry.rank) > 1
         ]
         unswept = self.sweeps.problems if self.sweeps else []
-        return list(dict.fromkeys([*unmended.values(), *misdated, *unswept]))
+        return list(dict.fromkeys([*unresolved.values(), *misdated, *unswept]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ampsuite.common.releases import RELEASES, release_order
-from ampsuite.results.formatting import counted
+from ampsuite.common.text import counted
 from ampsuite.results.gate.accepted import Accepted, reason_for
 from ampsuite.results.gate.changes import Change, missing
 from ampsuite.results.gate.decision import outstanding

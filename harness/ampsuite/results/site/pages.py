@@ -12,7 +12,8 @@ from ampsuite import __version__
 from ampsuite.causes import CAUSES, FAMILIES
 from ampsuite.common.gpus import PRECISIONS
 from ampsuite.common.releases import release_order
-from ampsuite.results.formatting import counted, memory, rate
+from ampsuite.common.text import counted
+from ampsuite.results.formatting import memory, rate
 from ampsuite.results.gate.accepted import Accepted
 from ampsuite.results.gate.changes import changed_sweep_facts
 from ampsuite.results.gate.compare import hardware_name

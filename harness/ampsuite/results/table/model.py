@@ -1,8 +1,7 @@
-"""The main table: scenario by torch release by hardware, with a verdict and a throughput in each
-cell. The report, the terminal and the exports all read it from here.
+"""The table's rows, columns and cells.
 
-A row is one of the five forum scenarios, or a case of the team's own, in one precision. A case has
-several results in a precision, and its cell shows the most serious of them.
+A row is one of the five forum scenarios, or a team's own case, in one precision. A column is an
+environment. A case has several results in a precision, and its cell shows the most serious.
 """
 
 import functools
@@ -90,12 +89,16 @@ class Cell:
 
 
 class Table:
+    """The main table of a history."""
+
     def __init__(self, history: History) -> None:
         self.recorded = history.timelines()
         real = [column for column in self.recorded if column.environment.device == "cuda"]
         # A profile's column, and that of the real GPU which takes its place.
         self.replaced = {p: gpu for p in self.recorded for gpu in real if _replaces(gpu, p)}
-        self.columns = sorted((c for c in self.recorded if c not in self.replaced), key=_place)
+        self.columns = sorted(
+            (c for c in self.recorded if c not in self.replaced), key=_column_order
+        )
         self._timings = history.timings()
         texts: dict[str, CaseText] = {}
         for entry in sorted(history.entries, key=lambda entry: entry.order):
@@ -126,7 +129,10 @@ class Table:
         return dict(found)
 
     def precision_of(self, result: Result) -> str:
-        """A row's result that names none is in fp16, unless its variant is a precision."""
+        """The row that a result belongs to, or "" if it belongs to all, as a failed import does.
+
+        A scenario that lists no precisions runs in fp16, unless its variant is named after one.
+        """
         if result.precision or result.case not in self.cases or result.id == result.case:
             return result.precision
         named = re.search(rf"[-\[]({'|'.join(PRECISIONS)})\]$", result.id)
@@ -143,7 +149,7 @@ class Table:
             for workload, speed in self.speeds[column].items()
             if (speed.reading.figure.case, workload.precision) == (case, precision)
         ]
-        status, result, reason = _judge(case, results, column)
+        status, result, reason = _cell_status(case, results, column)
         if not results and speeds and precision == "fp32":
             status = "reference"
         slower = [s.step for s in speeds if s.step and s.step.verdict == "slower"]
@@ -160,10 +166,14 @@ class Table:
         """Each workload's step time over that of the nearest older release that timed it."""
         found: dict[Timeline, dict[Workload, StepRatio]] = {column: {} for column in self.columns}
         for group in self.by_hardware.values():
-            for place, column in enumerate(group if not group[0].is_profile else []):
-                for older in group[:place]:
-                    ratios = self._timings.between(older, column)
-                    found[column] |= {name: each for name, each in ratios.items() if each.interval}
+            for place, column in enumerate(group):
+                wanted = set() if column.is_profile else self._timings.workloads(column)
+                for older in reversed(group[:place]):
+                    if wanted <= found[column].keys():  # usually after the first
+                        break
+                    for workload, ratio in self._timings.between(older, column).items():
+                        if ratio.interval:
+                            found[column].setdefault(workload, ratio)
         return found
 
     def _speeds(self, column: Timeline) -> dict[Workload, Speed]:
@@ -188,27 +198,27 @@ class Table:
 
     @functools.cached_property
     def _readings(self) -> dict[Timeline, dict[Workload, Reading]]:
-        """The figures that stand, in the order in which their runs timed them."""
+        """The current figures, in the order in which their runs timed them."""
         found: dict[Timeline, dict[Workload, Reading]] = {column: {} for column in self.columns}
         standing = [series for series in speed_series(self.columns) if series.standing]
-        for series in sorted(standing, key=lambda s: _when(s.timeline, s.latest)):
+        for series in sorted(standing, key=lambda s: _timing_order(s.timeline, s.latest)):
             found[series.timeline][Workload(series.setup.name, series.precision)] = series.latest
         return found
 
 
-def _when(column: Timeline, reading: Reading) -> tuple[int, int]:
+def _timing_order(column: Timeline, reading: Reading) -> tuple[int, int]:
     run = next(n for n, entry in enumerate(column.entries) if entry.record is reading.run)
     return run, reading.run.throughput.index(reading.figure)
 
 
-def _place(column: Timeline) -> tuple[object, ...]:
+def _column_order(column: Timeline) -> tuple[object, ...]:
     device = column.environment.device
     profile = list(PROFILES).index(device) if device in PROFILES else len(PROFILES)
     return column.is_profile, device == "cpu", profile, column.hardware, *version_order(column)
 
 
 def _replaces(gpu: Timeline, profile: Timeline) -> bool:
-    """It is of the profile's type, and ran the same scenarios on the same release."""
+    """Whether a real GPU is of the profile's type, and ran its scenarios on the same release."""
     if not profile.is_gpu_profile or gpu.label != profile.label:
         return False
     is_its_type = profile.environment.device in re.split(r"\W+", gpu.environment.hardware.lower())
@@ -216,7 +226,9 @@ def _replaces(gpu: Timeline, profile: Timeline) -> bool:
     return is_its_type and bool(gpu.results) and scenarios <= gpu.by_case.keys()
 
 
-def _judge(case: str, results: list[Result], column: Timeline) -> tuple[str, Result | None, str]:
+def _cell_status(
+    case: str, results: list[Result], column: Timeline
+) -> tuple[str, Result | None, str]:
     """The cell's status, the result that decides it, and why nothing ran if nothing did."""
     gpu, broken = column.environment.gpu, broken_environment(column.latest)
     if broken and (column.unusable or not results):

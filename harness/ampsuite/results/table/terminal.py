@@ -36,7 +36,8 @@ def table_lines(table: Table, columns: Sequence[Timeline]) -> list[str]:
 def _text(cell: Cell) -> str:
     status = cell.status
     words = status.short.upper() if status.unexpected else _FAILS.get(status.id, status.short)
-    words += "*" * (cell.emulated and not cell.column.is_profile)
+    if cell.emulated and not cell.column.is_profile:
+        words += "*"
     speed = f"\t{rate(cell.speed.rate)}/s" if cell.speed else ""
     step = cell.slower.interval if cell.slower else None
     return words + (f", {step.ratio:.2f}x SLOWER" if step else "") + speed
