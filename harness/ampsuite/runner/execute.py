@@ -120,7 +120,7 @@ def _rules_of(profile: str | None) -> contextlib.AbstractContextManager[None]:
 
 def _why_not_emulated(trial: Trial, run: Run) -> str | None:
     if needs.cuda in trial.needs and trial.cause == "torch-bug":
-        return "the bug is in code that only a card runs"
+        return "the bug is in code that only a GPU runs"
     try:
         with emulated_cuda():
             return why_unsupported(trial, run)
@@ -262,7 +262,7 @@ class Attempt:
         if "reference" not in self.traces or not self.criterion.exact or self.criterion.equal_bits:
             return {}
         share = f"{self.criterion.tolerance:.0%} of the distance that they moved"
-        return {"weights held to": f"{share}, since a card does not promise equal bits"}
+        return {"weights held to": f"{share}, since a GPU does not promise equal bits"}
 
 
 def _needs_a_gpu_to_confirm(trial: Trial) -> bool:

@@ -16,7 +16,7 @@ import torch
 
 from ampsuite.case import Outcome, Raises, Symptom
 from ampsuite.case.trace import Failure, Trace
-from ampsuite.results.records.schema import Verdict
+from ampsuite.results.records.schema import REFERENCE_DOES_NOT_LEARN, Verdict
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class TrainingCriterion:
 
     def shortfall(self, trace: Trace) -> Shortfall | None:
         """The first reason why this run does not count as training, or None if it does."""
-        reference, both = self.reference, f"{trace}; its twin: {self.reference}"
+        reference, both = self.reference, f"{trace}; reference run: {self.reference}"
         if trace.failure:
             return raised(trace.failure)
         if not trace.finite:
@@ -72,15 +72,16 @@ class TrainingCriterion:
         if trace.applied < max(1, len(trace.moved) / 2):
             return Shortfall(str(trace), "most of its steps move no weight")
         if not self.learns:
-            symptom = "its twin does not learn"
+            symptom = REFERENCE_DOES_NOT_LEARN
             return Shortfall(f"{symptom} ({reference})", symptom, reference.failure)
         if not self.share_used(trace) <= 1:
-            return Shortfall(both, "its loss ends away from its twin's")
+            return Shortfall(both, "its loss ends away from the reference run's")
         if self.exact and not self._same_weights(trace):
-            symptom, gap = "its weights differ from its twin's", trace.weights - reference.weights
+            symptom = "its weights differ from the reference run's"
+            gap = trace.weights - reference.weights
             return Shortfall(f"{symptom} by up to {gap.abs().max():.3g}", symptom)
         if self.exact and not self._same_state(trace):
-            symptom = "its scaler's state differs from its twin's"
+            symptom = "its scaler's state differs from the reference run's"
             return Shortfall(f"{symptom}: {both}", symptom)
         if trace.peer is not None and not torch.allclose(trace.weights, trace.peer.weights):
             symptom = "the two ranks end with different weights"
@@ -126,7 +127,7 @@ def judge_tuning(criterion: TrainingCriterion, perturbed: Trace | None) -> Judge
         if not reference.applied:
             change = "No weight moves: check the learning rate, and what the optimizer holds"
         advice = f"{name} does not learn ({reference}). {change}."
-        return Judgement("error", advice, grounds=Shortfall(advice, "its twin does not learn"))
+        return Judgement("error", advice, grounds=Shortfall(advice, REFERENCE_DOES_NOT_LEARN))
     if perturbed and not criterion.share_used(perturbed) <= 1:
         advice = (
             f"two fp32 runs whose first weights differ by a rounding error end further apart than "
@@ -160,7 +161,7 @@ def judge_scenario(
 ) -> Judgement:
     """`known` are the symptoms of all releases, which a corrected release must not show."""
     if shortfall := criterion.shortfall(fixed):
-        message = f"the fixed form does not train: {shortfall.message}"
+        message = f"the fixed version does not train: {shortfall.message}"
         return Judgement("fix-broken", message, grounds=shortfall)
     shown = [] if broken.failure else [each for each in known if each.shows(broken, fixed)]
     seen = str(broken) if broken.failure else f"{broken}; fixed: {fixed}"
@@ -175,7 +176,7 @@ def judge_scenario(
         return Judgement("reproduced", seen, True, grounds)
     if grounds:
         return Judgement("changed", seen, True, grounds)
-    return Judgement("vanished", f"the broken form trains: {broken}", False)
+    return Judgement("vanished", f"the broken version trains: {broken}", False)
 
 
 def was_expected(expected: Outcome, failure: Failure | None) -> bool:

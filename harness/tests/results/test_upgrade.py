@@ -89,3 +89,12 @@ def test_a_credential_in_an_old_record_reaches_no_accepted_file(compare, record,
 
 def test_upgrading_twice_changes_nothing():
     assert [upgrade_text(new) for new in REWORDED.values()] == list(REWORDED.values())
+
+
+def test_the_source_uses_each_new_wording_and_no_old_one():
+    """If this fails after a rewording, `REWORDED` needs a row, or old records show a change."""
+    root = Path(__file__).parents[3]
+    files = [*root.glob("harness/ampsuite/**/*.py"), *root.glob("cases/**/*.py")]
+    source = "".join(file.read_text(encoding="utf-8") for file in files if file.stem != "upgrade")
+    assert [new for new in REWORDED.values() if new not in source] == []
+    assert [old for old in REWORDED if old in source] == []

@@ -107,7 +107,7 @@ def test_a_failure_tells_what_was_expected_and_its_rerun_command_works(project):
     status, output = project.run("cases", "-n0", "--no-throughput", "--device=cpu")
     assert status == 1
     assert "expected: nothing raises, and no weight ever moves" in output
-    assert "observed: the broken form trains" in output
+    assert "observed: the broken version trains" in output
     assert (project.folder / "reports" / "index.html").exists()
     text = json.dumps(project.records())
     assert "secret.txt" in text

@@ -84,8 +84,8 @@ def judge(project):
         ("Control('s', trains, needs=[needs.cuda])", "unsupported", "CUDA GPU"),
         ("Control('s', trains, needs=[needs.Library('nowhere')])", "unsupported", "not installed"),
         ("Control('s', trains, card=ANY_CARD)", "unsupported", "--gpu"),
-        ("scenario(trains, trains, RAISES)", "vanished", "the broken form trains"),
-        ("scenario(trains, trains, SILENT)", "vanished", "the broken form trains"),
+        ("scenario(trains, trains, RAISES)", "vanished", "the broken version trains"),
+        ("scenario(trains, trains, SILENT)", "vanished", "the broken version trains"),
         ("scenario(stale, trains, CORRECT)", "regressed", "No inf checks"),
         ("scenario(idles, trains, {'1.13': SILENT, '2.0': CORRECT})", "regressed", "no weight"),
         ("Control('s', crawls)", "regressed", "its twin"),
@@ -131,7 +131,7 @@ def test_a_failure_is_recorded_as_data(judge):
 
 def test_so_is_a_symptom(judge):
     result = judge("Control('s', crawls)")
-    assert (result.raised, result.symptom) == (None, "its loss ends away from its twin's")
+    assert (result.raised, result.symptom) == (None, "its loss ends away from the reference run's")
 
 
 def test_a_newer_release_inherits_the_newest_expectation(judge):

@@ -5,10 +5,11 @@ merged into timelines, the timelines are paired, and each pair is compared.
 """
 
 import functools
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from ampsuite.common.gpus import CUDA_RULES
@@ -43,10 +44,15 @@ from ampsuite.results.history.problems import (
     lacks_kernels,
 )
 from ampsuite.results.history.timeline import StoredRun, Timeline, hardware_of
-from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record
+from ampsuite.results.records.schema import ENVIRONMENT, Environment, Record, Result
 
 # Problems of a run that ended early. The results of earlier runs are still current.
 _INTERRUPTED = ("environment", "gpu-unsupported", "nothing-ran", "cut-short")
+
+# Of a result: all but its measurements, and its facts, which are not hashable.
+_COMPARED_FIELDS = operator.attrgetter(
+    *{field.name for field in fields(Result)} - {"curves", "notes", "seconds", "facts"}
+)
 
 
 def compare_sides(old: str, new: str, reports: Path) -> tuple[list[EnvironmentDiff], list[Problem]]:
@@ -288,12 +294,12 @@ def comparison_key(timeline: Timeline) -> Hashable:
     if not timeline.is_gpu_profile or timeline.sweeps:
         return timeline
     run = timeline.current
-    results = [
-        [replace(result, curves={}, notes={}, seconds=0.0) for result in each]
+    results = tuple(
+        tuple((_COMPARED_FIELDS(result), *result.facts.items()) for result in each)
         for each in (run.results, timeline.baseline.results, timeline.lost.values())
-    ]
+    )
     extent = run.partial, run.selection, run.too_slow, bool(timeline.results)
-    return repr((results, extent, run.throughput, timeline.problems))
+    return results, repr((extent, run.throughput, timeline.problems))
 
 
 def _changes(old: Timeline | None, new: Timeline, needs_old: bool) -> list[Change]:

@@ -103,6 +103,11 @@ class Gate:
         now_shows_a_failure = change.kind == "supported" and change.new == "reproduced"
         return "better" if change.kind in _BETTER and not now_shows_a_failure else "rest"
 
+    @functools.cached_property
+    def grouped(self) -> list[tuple[EnvironmentDiff, Change, Group]]:
+        """`entries`, each with its group."""
+        return [(diff, change, self.group(change)) for diff, change in self.entries()]
+
     def accepting(self, earlier: Sequence[Accepted], reason: str) -> list[Accepted]:
         """Every earlier entry, and one for each change that fails or has been accepted."""
         entries = [sized(entry, self.diffs) for entry in earlier]
@@ -128,7 +133,7 @@ class Gate:
     @functools.cached_property
     def answer(self) -> Literal["yes", "no", "unknown"]:
         """It is "unknown" if all that blocks is something that was not seen."""
-        blocking = [change for _, change in self.entries() if self.group(change) == "blocks"]
+        blocking = [change for _, change, group in self.grouped if group == "blocks"]
         if not all(map(self._is_unanswered, blocking)):
             return "no"
         return "unknown" if blocking else "yes"

@@ -35,9 +35,8 @@ _Section = tuple[
 
 def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
     """The answer in one line, then what qualifies it. `names` replace those of the two releases."""
-    open_changes = [change for _, change in gate.entries() if not change.accepted]
-    passing = [change for change in open_changes if gate.group(change) != "blocks"]
-    lines = [_headline(gate, open_changes, _move(gate, names))]
+    passing = [change for _, change, group in gate.grouped if group in ("better", "rest")]
+    lines = [_headline(gate, passing, _move(gate, names))]
     if failing := sum(
         change.new is not None and change.new not in OK_VERDICTS for change in passing
     ):
@@ -61,14 +60,14 @@ def answer(gate: Gate, names: tuple[str, str] | None = None) -> list[str]:
     return lines
 
 
-def _headline(gate: Gate, open_changes: Sequence[Change], move: str) -> str:
+def _headline(gate: Gate, passing: Sequence[Change], move: str) -> str:
     if gate.answer == "unknown":
         return "No answer: some of what was expected was not seen."
     if gate.answer == "no":
-        count = sum(gate.group(change) == "blocks" for change in open_changes)
+        count = sum(group == "blocks" for _, _, group in gate.grouped)
         verb = "blocks" if count == 1 else "block"
         return f"No: {counted(count, 'change')} {f'{verb} {move}' if move else 'to look into'}."
-    in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in open_changes)
+    in_part = any(c.kind in ("not-compared", "unsupported", "unusable") for c in passing)
     yes = "Yes, in the part that could be compared" if in_part else "Yes"
     return f"{yes}: nothing blocks {move}." if move else f"{yes}: nothing new blocks."
 
@@ -174,10 +173,10 @@ def as_json(gate: Gate) -> str:
             "column": diff.name,
             **dataclasses.asdict(change),
             "finding": change.finding,
-            "group": gate.group(change),
+            "group": group,
             "fails": gate.fails(change),
         }
-        for diff, change in gate.entries()
+        for diff, change, group in gate.grouped
     ]
     data = {
         "answer": gate.answer,
@@ -230,12 +229,13 @@ def stale_line(entry: Accepted) -> str:
 def groups(gate: Gate) -> Iterator[tuple[str, list[_Section]]]:
     """The changes under their titles, and within those under a heading for each kind."""
     found: dict[tuple[Group, Kind], list[tuple[EnvironmentDiff, Change]]] = defaultdict(list)
-    for diff, change in gate.entries():
-        found[gate.group(change), change.kind].append((diff, change))
+    for diff, change, group in gate.grouped:
+        found[group, change.kind].append((diff, change))
     for group, title in _GROUPS.items():
         sections: list[_Section] = []
         for kind, heading in HEADINGS.items():
-            entries = found[group, kind]
+            if not (entries := found.get((group, kind))):
+                continue
             only_counted = kind in _ONLY_COUNTED and group != "blocks"
             if failing := [each for each in entries if only_counted and _is_new_failure(each[1])]:
                 sections.append((f"{heading}, with a known failure ({len(failing)})", failing))

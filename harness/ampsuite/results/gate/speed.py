@@ -122,14 +122,16 @@ def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
     """Suspected slowdowns, found by treating the old side's figures as the new side's past."""
     if old.is_shipped != new.is_shipped:  # another machine, whatever its processor is called
         return
-    for before, now in itertools.product(series_of(old), series_of(new)):
-        alike = (before.setup, before.precision) == (now.setup, now.precision)
-        if alike and same_machine(before.latest.run.environment, now.latest.run.environment):
-            joined = replace(now, readings=[*before.readings, now.latest])
-            past = f"torch {old.environment.release}"
-            # The ratio to fp32 also falls when a release makes fp32 faster.
-            in_speed = (s for s in joined.suspicions if s.measure in ("rate", "calibrated"))
-            yield from (Slowdown(joined, each, past) for each in in_speed)
+    by_work = defaultdict(list)
+    for series in series_of(new):
+        by_work[series.setup, series.precision].append(series)
+    for before in series_of(old):
+        for now in by_work[before.setup, before.precision]:
+            if same_machine(before.latest.run.environment, now.latest.run.environment):
+                joined = replace(now, readings=[*before.readings, now.latest])
+                # Not the ratio to fp32, which also falls when a release makes fp32 faster.
+                if now.standing and (fall := joined.fall_in_rate()):
+                    yield Slowdown(joined, fall, f"torch {old.environment.release}")
 
 
 def _coverage(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -> SpeedCoverage:

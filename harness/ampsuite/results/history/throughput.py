@@ -106,18 +106,20 @@ class SpeedSeries:
     def suspicions(self) -> list[Suspicion]:
         if not self.standing:
             return []
-        return list(filter(None, (self._slowdown(), self._growth())))
+        return list(filter(None, (self.fall_in_rate() or self._lost_speed_up(), self._growth())))
 
-    def _slowdown(self) -> Suspicion | None:
-        """A fall in the rate, or a smaller one that the ratio to fp32 bears out."""
-        rate = self._against_the_past("calibrated") or self._against_the_past("rate")
-        if rate is None:
-            return None
-        if self._has_dropped(rate):
-            return rate
-        ratio = self._against_the_past("speed_up")
-        slower = rate.usual / rate.now >= _DROP_BESIDE_FP32
-        return ratio if ratio and slower and self._has_dropped(ratio) else None
+    def fall_in_rate(self) -> Suspicion | None:
+        rate = self._rate()
+        return rate if rate and self._has_dropped(rate) else None
+
+    def _lost_speed_up(self) -> Suspicion | None:
+        """A smaller fall in the rate, which the ratio to fp32 bears out."""
+        rate, ratio = self._rate(), self._against_the_past("speed_up")
+        is_slower = rate is not None and rate.usual / rate.now >= _DROP_BESIDE_FP32
+        return ratio if ratio and is_slower and self._has_dropped(ratio) else None
+
+    def _rate(self) -> Suspicion | None:
+        return self._against_the_past("calibrated") or self._against_the_past("rate")
 
     def _growth(self) -> Suspicion | None:
         memory = self._against_the_past("memory")
