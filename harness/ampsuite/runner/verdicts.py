@@ -117,6 +117,8 @@ def judge_tuning(criterion: TrainingCriterion, perturbed: Trace | None) -> Judge
     """An error if a team's case could not tell a fault of torch's from its own settings."""
     reference = criterion.reference
     name = "its reference run" if criterion.exact else "its fp32 reference"
+    if reference.failure and criterion.exact:
+        return None  # this reference runs under AMP too, so its failure may well be torch's
     if reference.failure:
         advice = f"{name} fails too, so fix that first: {reference.failure}"
         return Judgement("error", advice, grounds=raised(reference.failure))

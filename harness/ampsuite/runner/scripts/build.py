@@ -134,7 +134,7 @@ def _setting(trial: Trial, found: list[Span]) -> Setting:
 
 
 def _remarks(trial: Trial, setting: Setting) -> list[str]:
-    remarks = ["It needs a CUDA card."] * (setting.device == "cuda")
+    remarks = ["It needs a CUDA GPU."] * (setting.device == "cuda")
     if setting.card:
         where = "Without a card, torch" if setting.any_gpu else "torch"
         remarks.append(f"{where} is told that it has a {setting.card.name}, which is emulated.")
