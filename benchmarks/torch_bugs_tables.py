@@ -1,4 +1,4 @@
-"""Rewrites the lists in docs/torch-bugs.md from the data that the report shows.
+"""Rewrites the lists in docs/torch-bugs.md from the model that the report shows.
 
 python benchmarks/torch_bugs_tables.py [RECORDS...]     # by default, reports/recorded
 """
@@ -6,65 +6,34 @@ python benchmarks/torch_bugs_tables.py [RECORDS...]     # by default, reports/re
 import sys
 from pathlib import Path
 
-from ampsuite.common.releases import release_order
-from ampsuite.results.baselines.known_findings import Triage
 from ampsuite.results.history.merge import History
-from ampsuite.results.site.columns import spans
-from ampsuite.results.site.sweep import build_sweep
-from ampsuite.results.torch_bugs import TorchBug, torch_bugs
+from ampsuite.results.torch_bugs import AREAS, STATUSES, UPSTREAM, TorchBug, torch_bugs
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "torch-bugs.md"
 MARKER = "<!-- The rest is written by benchmarks/torch_bugs_tables.py. -->\n"
 
 
-def section(title: str, header: list[str], rows: list[list[str]]) -> str:
-    if not rows:
-        return ""
-    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows]
-    lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *cells)]
-    return f"\n## {title} ({len(rows)})\n\n{''.join(lines)}"
+def cells(bug: TorchBug) -> dict[str, str]:
+    return {
+        "Bug, and its workaround": f"**{bug.title}.** {bug.workaround}",
+        "Area": AREAS[bug.area],
+        "First seen": bug.first_seen + " (emulated)" * bug.emulated,
+        "Fixed in": bug.fixed_in,
+        "Why not": bug.reason,
+        "Upstream": f"[{bug.report_name}]({bug.report})" if bug.report else UPSTREAM[bug.upstream],
+        "Script": f"`{bug.id}`",
+    }
 
 
-def account(bug: TorchBug) -> str:
-    """A case's title and first paragraph, which holds the way round."""
-    return f"**{bug.text.title}.** " + bug.text.doc.partition("\n\n")[0]
-
-
-def case_sections(bugs: list[TorchBug], releases: list[str]) -> str:
-    def rows(status: str) -> list[list[str]]:
-        return [
-            [
-                f"`{bug.case}`",
-                account(bug),
-                (spans(bug.releases, releases) or "no run") + ", emulated" * bug.emulated,
-            ]
-            for bug in bugs
-            if bug.status == status
-        ]
-
-    header = ["Case", "What happens, and the way round", "Seen in"]
-    return "".join(
-        section(status.capitalize(), header, rows(status))
-        for status in ("alive", "mended", "unverified")
-    )
-
-
-def sweep_sections(findings: dict[str, Triage]) -> str:
-    """A row for each real root."""
-    unreported, others = [], []
-    for name, each in sorted(findings.items()):
-        if each.verdict != "real" or each.same_as:
-            continue
-        row = [f"`{name}`", each.title, each.first_release, each.case and f"`{each.case}`"]
-        if each.upstream == "none found":
-            unreported.append(row)
-        else:
-            others.append([*row, each.upstream or "not searched for"])
-    header = ["Finding", "What happens", "First release", "Case"]
-    return section("Found by the sweep, with no report", header, unreported) + section(
-        "Also found by the sweep", [*header, "Report"], others
-    )
+def section(status: str, bugs: list[TorchBug]) -> str:
+    """A column that is empty in every row is left out."""
+    rows = [cells(bug) for bug in bugs]
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    texts = [[" ".join(row[name].split()).replace("|", r"\|") for name in header] for row in rows]
+    lines = [f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *texts)]
+    title, meaning = STATUSES[status]
+    return f"\n## {title} ({len(bugs)})\n\n{meaning}\n\n{''.join(lines)}"
 
 
 def main(paths: list[Path]) -> None:
@@ -73,11 +42,12 @@ def main(paths: list[Path]) -> None:
         history.read(path)
     if history.problems:
         sys.exit("\n".join(map(str, history.problems)))
-    columns = history.timelines()
-    releases = sorted({column.environment.release for column in columns}, key=release_order)
+    by_status: dict[str, list[TorchBug]] = {}
+    for bug in torch_bugs(history.timelines()):
+        if bug.is_counted:
+            by_status.setdefault(bug.status, []).append(bug)
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    alive = {row.finding.id: row.triage for row in build_sweep(columns).real if row.alive}
-    lists = case_sections(torch_bugs(columns), releases) + sweep_sections(alive)
+    lists = "".join(section(status, bugs) for status, bugs in by_status.items())
     PAGE.write_text(introduction + MARKER + lists, encoding="utf-8")
 
 

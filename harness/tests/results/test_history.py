@@ -52,7 +52,7 @@ def test_a_slow_failure_stands_under_a_run_that_left_it_out(record):
 
 @pytest.mark.parametrize("later", ["2.4.1", "2.5.1"])
 @pytest.mark.parametrize("lesser", [{}, {"bug": "error"}, {"bug": "unsupported"}])
-def test_a_bug_that_was_not_seen_is_not_mended(record, save, front_page, later, lesser):
+def test_a_bug_that_was_not_seen_is_not_fixed(record, save, front_page, later, lesser):
     cases = {"bug": CaseText(family="torch-bugs")}
     runs = (
         record(WORKS | {"bug": "reproduced"}, "2.4.1", cases=cases),
@@ -60,10 +60,11 @@ def test_a_bug_that_was_not_seen_is_not_mended(record, save, front_page, later, 
     )
     save("reports", *runs)
     green, _ = front_page("reports")
-    assert [bug.status for bug in torch_bugs(History(runs).timelines())] == ["alive"]
+    (bug,) = torch_bugs(History(runs).timelines())
+    assert bug.status in ("present", "cannot-run")
     assert green == ((later, lesser) == ("2.5.1", {"bug": "unsupported"}))
     (bug,) = torch_bugs(History([*runs, record({"bug": "absent"}, "2.6.0")]).timelines())
-    assert bug.status == "mended"
+    assert bug.status == "fixed"
 
 
 def test_an_unreadable_record_spoils_the_headline(record, save, front_page):
@@ -144,14 +145,14 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
 
         history = History()
         history.read(root / "all")
-        report = build_overview(history.timelines(), gaps=history.general_problems()).green
+        report = build_overview(history.timelines(), problems=history.general_problems()).green
         columns, _ = compare_sides(str(root / "all/0"), str(root / "all"), root)
         tonight = root / "all" / str(last)
         tonight.mkdir(exist_ok=True)
         nights = Nights(root / "all", last, tonight.rename(root / "tonight"), jobs)
         nightly = Gate(nights.compare(), fail_on=frozenset({"findings", "still-failing"})).passes
         its_report = build_overview(
-            nights.history.timelines(), gaps=nights.history.general_problems()
+            nights.history.timelines(), problems=nights.history.general_problems()
         ).green
 
         assert Gate(columns).passes == report, (trial, stored)

@@ -47,7 +47,7 @@ def test_the_site_holds_what_compare_says_of_every_pair(stored, accepted):
     build_report([Path("reports")], Path("site"), Path("ok.json"))
     data = json.loads(re.search(r"= (.*);", Path("site/assets/compare-data.js").read_text())[1])
     compared = 0
-    for table in (data["releases"], data["columns"]):
+    for table in (data["releases"], data["environments"]):
         for (i, old), (j, new) in itertools.product(enumerate(table["sides"]), repeat=2):
             if (number := table["views"][i][j]) is None:
                 continue
@@ -55,12 +55,12 @@ def test_the_site_holds_what_compare_says_of_every_pair(stored, accepted):
             columns, _ = compare_sides(old["name"], new["name"], Path("reports"))
             gate = Gate(*apply_accepted(columns, accepted))
             said = [line.format(old=old["version"], new=new["version"]) for line in view["answer"]]
-            assert (said, view["tally"]) == (render.answer(gate), render.tally(gate)), (old, new)
+            assert said == render.answer(gate), (old, new)
             assert [
                 (
                     title,
                     heading,
-                    [data["rows"][n][:1] + data["rows"][n][2:4] for _, ns in parts for n in ns],
+                    [data["rows"][n][:3] for _, ns in parts for n in ns],
                 )
                 for title, sections in view["groups"]
                 for heading, parts in sections

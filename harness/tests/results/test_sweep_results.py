@@ -160,28 +160,7 @@ def test_the_report_lists_what_is_new_first_and_each_finding_has_its_script(run,
     save("reports", run(OLD, mended), run(OLD, NEW, torch="2.5.1"))
     green, page = front_page("reports")
     assert (green, "1 new sweep finding" in page) == (False, True)
-    sweep = Path("site/sweep.html").read_text(encoding="utf-8")
-    places = [sweep.index(f"findings/{each.id}.html") for each in (NEW, OLD, mended)]
+    bugs = Path("site/bugs.html").read_text(encoding="utf-8")
+    places = [bugs.index(f"findings/{each.id}.html") for each in (NEW, OLD, mended)]
     assert places == sorted(places)
     assert "# the script" in Path(f"site/findings/{NEW.id}.html").read_text(encoding="utf-8")
-
-
-def test_the_report_lists_a_real_root_once_and_links_its_other_findings(
-    run, save, front_page, monkeypatch, tmp_path
-):
-    twin, meant = finding("twin"), finding("meant")
-    entries = {
-        NEW.id: {"verdict": "real", "upstream": "https://example.org/1", "note": "To file."},
-        twin.id: {"verdict": "real", "same_as": NEW.id},
-        meant.id: {"verdict": "by design"},
-    }
-    (tmp_path / "triage.json").write_text(json.dumps(entries))
-    triage = known_findings.triage(tmp_path)
-    monkeypatch.setattr(known_findings, "triage", lambda: triage)
-    save("reports", run(NEW, twin, meant))
-    front_page("reports")
-    bugs = Path("site/bugs.html").read_text(encoding="utf-8")
-    assert [each.id in bugs for each in (NEW, twin, meant)] == [True, False, False]
-    page = Path(f"site/findings/{twin.id}.html").read_text(encoding="utf-8")
-    assert f"findings/{NEW.id}.html" in page
-    assert ("https://example.org/1" in page, "To file." in page) == (True, False)

@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -29,8 +30,8 @@ from ampsuite.results.records.schema import (
     pack_scripts,
 )
 from ampsuite.results.records.write import write_record
-from ampsuite.results.site.archive import known_cases
 from ampsuite.results.site.build import build_report
+from ampsuite.results.site.cases import known_cases
 
 
 def result(name, verdict="reproduced", evidence="cpu", **fields):
@@ -53,13 +54,13 @@ def site(folder, *records):
 
 @pytest.fixture(scope="session")
 def make():
-    """Builders of results, records, columns and sites."""
+    """Builders of results, records, timelines and sites."""
     return SimpleNamespace(
         result=result,
         run=run,
         cases=lambda *records: known_cases(History(records)),
         site=site,
-        columns=lambda *records: History(records, details=True).timelines(),
+        timelines=lambda *records: History(records, details=True).timelines(),
     )
 
 
@@ -100,7 +101,7 @@ def sample(tmp_path_factory):
         )
 
     speeds = [Throughput("clip", "fp32", 100, spread=0.1), Throughput("clip", "fp16", 250)]
-    card = {"device": "cuda", "gpu": Gpu("NVIDIA A100", "8.0", False, True, ["fp32", "fp16"])}
+    gpu = {"device": "cuda", "gpu": Gpu("NVIDIA A100", "8.0", False, True, ["fp32", "fp16"])}
     halved = [speeds[0], Throughput("clip", "fp16", 125)]
     profile = {"device": "k80", "gpu": Gpu("Tesla K80", "3.7", True, False, ["fp32"])}
     paired = Comparison(Environment("2.9.1", "cpu"), [Ratio("clip", "slower", 1.2, 1.1, 1.3)])
@@ -128,15 +129,23 @@ def sample(tmp_path_factory):
             cases=cases,
             throughput=halved,
         ),
-        run("2.10.0", *results("absent", "reproduced", "gpu")[:2], on=card, **full),
+        run("2.10.0", *results("absent", "reproduced", "gpu")[:2], on=gpu, **full),
         run(
             "2.10.0",
-            result("k80[a]", evidence="emulated", notes={"complaint": "The card is far too old"}),
+            result("k80[a]", evidence="emulated", notes={"complaint": "The GPU is far too old"}),
             on=profile,
         ),
         run("2.10.0", comparison=paired),
         replace(broken, started="2026-03-02T02:00:00Z"),
     )
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """The site of the records that the repository ships."""
+    out = tmp_path_factory.mktemp("recorded")
+    assert build_report([Path(__file__).parents[3] / "reports" / "recorded"], out) == []
+    return out
 
 
 @pytest.fixture(scope="session")

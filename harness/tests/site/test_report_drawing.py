@@ -4,7 +4,7 @@ import re
 from ampsuite.results.records.schema import Curve
 from ampsuite.results.site import plots
 from ampsuite.results.site.addresses import slug
-from ampsuite.results.site.diff import diff_lines, highlight
+from ampsuite.results.site.markup import diff_lines, highlight
 
 
 def heights(plot):

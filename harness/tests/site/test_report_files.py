@@ -87,7 +87,7 @@ def test_a_failed_build_leaves_the_last_report_whole(tmp_path, good, make, monke
     if stage == "reading":
         other.write_text("{")
     elif stage == "rendering":
-        monkeypatch.setattr(pages, "build_overview", full_disk)
+        monkeypatch.setattr(pages, "build_grids", full_disk)
     else:
         monkeypatch.setattr(Path, "replace", full_at_the_front_page)
     with pytest.raises(UserError, match="truncated" if stage == "reading" else "No space"):

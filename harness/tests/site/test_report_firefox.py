@@ -56,12 +56,12 @@ def test_from_a_long_log_to_a_comparison_and_a_script(
     copy = "return navigator.clipboard.writeText(arguments[0])"
     firefox.execute_script(copy, [f"{noise}create_graph=True\n{NO_CHECKS}\n{noise}"], sandbox=None)
     paste()
-    assert find("#found .cause h3").text == "1. graph-detached"
-    find("#found .items a").click()
+    assert find("#found .cause small").text == "graph-detached"
+    find("#found h3 a").click()
     assert find(".lead")
     for move in (firefox.go_back, firefox.refresh):
         move()
-        assert find("#found .cause h3").text == "1. graph-detached"
+        assert find("#found .cause small").text == "graph-detached"
         assert len(find("textarea").get_property("value")) < 20_000
 
     firefox.navigate(f"{root}/compare.html?old=2.9.1&new=2.9.1")
@@ -73,9 +73,9 @@ def test_from_a_long_log_to_a_comparison_and_a_script(
     assert find("output").text == "1 of 4 cases"
 
     firefox.navigate(f"{root}/cases/clip.html")
-    find(".script button").send_keys(Keys.ENTER)
-    until(lambda _: find(".script button").text == "Copied")
-    find(".script a").send_keys(Keys.ENTER)
+    find(".script:last-child button").send_keys(Keys.ENTER)
+    until(lambda _: find(".script:last-child button").text == "Copied")
+    find(".script:last-child a").send_keys(Keys.ENTER)
     saved = downloads / "clip-norm-sgd.py"
     script = until(lambda _: saved.exists() and saved.read_text(encoding="utf-8"))
     saved.unlink()

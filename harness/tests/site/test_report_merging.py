@@ -13,18 +13,17 @@ from ampsuite.results.records.schema import (
     Throughput,
     environment_error,
 )
-from ampsuite.results.site import news
-from ampsuite.results.site.bands import what_changes
-from ampsuite.results.site.columns import trouble
-from ampsuite.results.site.gpu_support import build_gpu_support
+from ampsuite.results.site import overview
+from ampsuite.results.site.cases import build_scenarios
+from ampsuite.results.site.gpus import build_gpu_support
 from ampsuite.results.site.grid import build_grids
 from ampsuite.results.site.overview import build_overview
-from ampsuite.results.site.scenarios import build_scenarios
 from ampsuite.results.site.throughput import build_tables
+from ampsuite.results.site.wording import trouble
 
 
-def verdicts(column):
-    return {name: result.verdict for name, result in column.results.items()}
+def verdicts(timeline):
+    return {name: result.verdict for name, result in timeline.results.items()}
 
 
 def tables_of(records):
@@ -38,8 +37,8 @@ def broken_on(day, torch="2.4.1", device="cpu"):
 
 def test_releases_are_in_version_order_and_builds_apart(make):
     versions = ("2.10.0", "2.9.1+cu126", "2.9.1+cpu", "1.13.1")
-    columns = make.columns(*(make.run(torch, make.result("a")) for torch in versions))
-    assert [c.label for c in columns] == ["1.13.1", "2.9.1+cpu", "2.9.1+cu126", "2.10.0"]
+    timelines = make.timelines(*(make.run(torch, make.result("a")) for torch in versions))
+    assert [c.label for c in timelines] == ["1.13.1", "2.9.1+cpu", "2.9.1+cu126", "2.10.0"]
 
 
 def test_narrowed_and_partial_runs_lie_over_the_last_complete_one_in_any_order(make):
@@ -50,60 +49,60 @@ def test_narrowed_and_partial_runs_lie_over_the_last_complete_one_in_any_order(m
         make.run("2.4.1", make.result("b", "error"), day=4, partial=True),
     ]
     for order in itertools.permutations(runs):
-        (column,) = make.columns(*order)
-        assert verdicts(column) == {"a": "vanished", "b": "error", "c": "reproduced"}
-        assert [item.first.id for item in news.since_last_run([column])] == ["b"]
-        assert trouble(column) == "The run was cut short."
+        (timeline,) = make.timelines(*order)
+        assert verdicts(timeline) == {"a": "vanished", "b": "error", "c": "reproduced"}
+        assert [item.first.id for item in overview.since_last_run([timeline])] == ["b"]
+        assert trouble(timeline) == "The run was cut short."
 
 
 def test_times_are_compared_across_zones(make):
     early = replace(make.run("2.4.1", make.result("a")), started="2026-03-01T09:00:00+08:00")
-    (column,) = make.columns(make.run("2.4.1", make.result("a", "vanished")), early)
-    assert verdicts(column) == {"a": "vanished"}
+    (timeline,) = make.timelines(make.run("2.4.1", make.result("a", "vanished")), early)
+    assert verdicts(timeline) == {"a": "vanished"}
 
 
 def test_a_broken_night_is_flagged_and_hides_no_regression(make):
     good = make.run("2.4.1+cu121", make.result("a", "absent"))
-    (column,) = make.columns(good, broken_on(2))
-    assert "no wheel" in trouble(column)
-    assert news.since_last_run([column]) == []
+    (timeline,) = make.timelines(good, broken_on(2))
+    assert "no wheel" in trouble(timeline)
+    assert overview.since_last_run([timeline]) == []
 
     bad = make.run("2.4.1+cu121", make.result("a", "regressed"), day=4)
-    (column,) = make.columns(good, broken_on(2), broken_on(3), bad)
-    assert trouble(column) == ""
-    assert [item.first.kind for item in news.since_last_run([column])] == ["regressed"]
+    (timeline,) = make.timelines(good, broken_on(2), broken_on(3), bad)
+    assert trouble(timeline) == ""
+    assert [item.first.kind for item in overview.since_last_run([timeline])] == ["regressed"]
 
 
-def test_a_cuda_failure_that_named_no_card_goes_once_a_card_has_run(make):
-    card = make.run("2.4.1", make.result("a"), day=2, on={"device": "cuda", "gpu": Gpu("T4")})
-    assert [c.hardware for c in make.columns(broken_on(1, device="cuda"), card)] == ["T4"]
-    assert len(make.columns(broken_on(3, device="cuda"), card)) == 2
+def test_a_cuda_failure_that_named_no_gpu_goes_once_a_gpu_has_run(make):
+    gpu = make.run("2.4.1", make.result("a"), day=2, on={"device": "cuda", "gpu": Gpu("T4")})
+    assert [c.hardware for c in make.timelines(broken_on(1, device="cuda"), gpu)] == ["T4"]
+    assert len(make.timelines(broken_on(3, device="cuda"), gpu)) == 2
 
 
-def test_a_channel_is_one_column_whose_version_moves(make):
+def test_a_channel_is_one_timeline_whose_version_moves(make):
     on = {"channel": "nightly"}
-    (column,) = make.columns(
+    (timeline,) = make.timelines(
         make.run("2.17.0.dev1", make.result("a"), make.result("b"), on=on),
         make.run("2.17.0.dev2", make.result("a", "vanished"), on=on, day=2, selection="-k a"),
     )
-    assert verdicts(column) == {"a": "vanished", "b": "reproduced"}
-    assert [item.first.kind for item in news.since_last_run([column])] == ["vanished"]
+    assert verdicts(timeline) == {"a": "vanished", "b": "reproduced"}
+    assert [item.first.kind for item in overview.since_last_run([timeline])] == ["vanished"]
 
 
-def test_a_column_that_sat_out_the_last_night_is_named(make):
+def test_a_timeline_that_sat_out_the_last_night_is_named(make):
     runs = make.run("2.4.1", make.result("a")), make.run("2.5.1", make.result("a"), day=2)
     history = History(runs)
-    assert news.left_behind(history.timelines(), history.is_earlier()) == "2.4.1 on cpu"
+    assert overview.left_behind(history.timelines(), history.is_earlier()) == "2.4.1 on the CPU"
 
 
 def test_a_release_with_no_answer_widens_the_step(make):
-    columns = make.columns(
+    timelines = make.timelines(
         make.run("2.3.1", make.result("a"), make.result("b")),
         make.run("2.4.1", make.result("a", "error"), make.result("b")),
         broken_on(1, "2.5.1"),
         make.run("2.6.0", make.result("a", "absent"), make.result("b")),
     )
-    (step,) = news.between_releases(columns, news.along_releases(columns))
+    (step,) = overview.between_releases(timelines, overview.along_releases(timelines))
     assert (step.old, step.new) == ("2.3.1", "2.6.0")
     assert [(item.first.id, item.words) for item in step.items] == [("a", "no longer fails")]
 
@@ -112,8 +111,8 @@ def test_a_case_of_which_only_the_control_ran_gets_no_tick(make):
     run = make.run(
         "2.3.1", make.result("a[control]", "absent"), make.result("a[b]", "unsupported", cause="x")
     )
-    (grid,) = build_grids(make.columns(run), make.cases(run))
-    assert 'class="unsupported"' in grid.sections[0].cases[0].cells
+    (grid,) = build_grids(make.timelines(run), make.cases(run))
+    assert 'class="unsupported"' in grid.cases["a"].cells
 
 
 def test_what_changes_is_what_compare_finds(make):
@@ -130,35 +129,22 @@ def test_what_changes_is_what_compare_finds(make):
         ran("2.10.0", "fp32", symptom="nothing moves"),
         ran("2.11.0", "fp32", raised=Raised("AssertionError", "No checks")),
     )
-    columns, cases = make.columns(*runs), make.cases(*runs)
-    grids = build_grids(columns, cases, news.along_releases(columns))
-    (changing,) = what_changes(grids)
-    ((_, rows),) = changing.sections
-    assert {row.case.id: [(band.words, band.width) for band in row.bands] for row in rows} == {
-        "hidden": [("fails", 2), ("fails another way", 1)],
-        "policy": [("works", 1), ("moved by torch", 2)],
-    }
-    marked = [
-        group.case.id for group in grids[0].sections[0].cases if " step" in group.rows[0].cells
-    ]
+    timelines, cases = make.timelines(*runs), make.cases(*runs)
+    grids = build_grids(timelines, cases, overview.along_releases(timelines))
+    marked = [case for case, group in grids[0].cases.items() if " step" in group.rows[0].cells]
     assert marked == ["hidden", "policy"]
-    (scenario,) = build_scenarios(cases["hidden"], columns)
-    assert [where for _, where in scenario.symptoms] == ["2.9.1, 2.10.0 on cpu", "2.11.0 on cpu"]
-    assert [words for _, words, _ in scenario.reach] == ["fails silently", "raises an error"]
+    (scenario,) = build_scenarios(cases["hidden"], timelines)
+    assert [when for _, when in scenario.symptoms] == ["On torch 2.9.1, 2.10.0", "On torch 2.11.0"]
 
 
-def test_a_variant_that_is_mended_is_not_said_to_fail_and_lends_no_script(make):
+def test_a_variant_that_is_fixed_is_not_said_to_fail_and_lends_no_script(make):
     runs = [
         make.run(torch, make.result("a[s-x]", x, message="m"), make.result("a[s-y]", message="m"))
         for torch, x in (("2.5.1", "reproduced"), ("2.6.0", "absent"))
     ]
-    (scenario,) = build_scenarios(make.cases(*runs)["a"], make.columns(*runs))
+    (scenario,) = build_scenarios(make.cases(*runs)["a"], make.timelines(*runs))
     assert scenario.script_of == "a[s-y]"
-    assert [(state, where) for state, _, where in scenario.reach] == [
-        ("reproduced", "s-x: 2.5.1 on cpu"),
-        ("absent", "s-x: 2.6.0 on cpu"),
-        ("reproduced", "s-y: 2.5.1, 2.6.0 on cpu"),
-    ]
+    assert scenario.affects.startswith("Every release that was tested, 2.5.1, 2.6.0.")
 
 
 def test_a_failure_comes_before_a_control_and_an_empty_note_is_not_shown(make, tmp_path):
@@ -176,8 +162,8 @@ def test_what_did_not_run_is_no_evidence(make):
         make.run("2.4.1", make.result("a", "unsupported", "gpu"), make.result("b")),
         broken_on(1, "2.5.1", "cuda"),
     )
-    overview = build_overview(make.columns(*runs))
-    assert (overview.evidence, overview.unsupported, overview.surprises) == ({"cpu": 1}, 1, [])
+    found = build_overview(make.timelines(*runs))
+    assert (found.evidence, found.unsupported, found.surprises) == ({"cpu": 1}, 1, [])
 
 
 def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
@@ -186,7 +172,7 @@ def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
         return make.run(torch, make.result("a[s-$(x)]"), day=day, cases=cases)
 
     runs = ran("2.4.1", "new", 2), ran("2.5.1", "old", 1)
-    (scenario,) = build_scenarios(make.cases(*runs)["a"], make.columns(*runs))
+    (scenario,) = build_scenarios(make.cases(*runs)["a"], make.timelines(*runs))
     (variant,) = scenario.variants
     assert scenario.text.fixed == "new"
     assert [seen.other_code for seen in variant.observations] == [False, True]
@@ -196,7 +182,7 @@ def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
 def test_an_own_case_has_its_folder_in_each_command_and_its_cause_is_listed(make, tmp_path):
     cases = {"ranker": CaseText("It trains", "ours", folder="amp cases")}
     run = make.run("2.4.1", make.result("ranker[a]", cause="stale-embedding"), cases=cases)
-    (scenario,) = build_scenarios(make.cases(run)["ranker"], make.columns(run))
+    (scenario,) = build_scenarios(make.cases(run)["ranker"], make.timelines(run))
     assert all("'--cases=amp cases'" in command for _, command in scenario.variants[0].commands)
     assert 'id="stale-embedding"' in (make.site(tmp_path, run) / "causes.html").read_text()
 
@@ -220,13 +206,13 @@ def test_only_like_figures_share_a_table_and_a_speed_up_is_within_one_run(make):
     assert [reading.rate for reading in row["fp16"].readings] == [50, 60]
 
 
-def test_cudas_rules_get_a_matrix_of_their_own_and_are_no_card(make):
+def test_cudas_rules_get_a_matrix_of_their_own_and_are_no_gpu(make):
     on = {"device": "cuda-rules", "gpu": Gpu("Emulated CUDA device", emulated=True)}
     runs = make.run("2.4.1", make.result("a")), make.run("2.4.1", make.result("a"), on=on)
-    columns = make.columns(*runs)
-    grids = build_grids(columns, make.cases(*runs))
-    assert [(grid.heads, grid.profiles) for grid in grids] == [([each], False) for each in columns]
-    assert on["gpu"].name not in [card.name for card in build_gpu_support(columns).cards]
+    timelines = make.timelines(*runs)
+    grids = build_grids(timelines, make.cases(*runs))
+    assert [grid.timelines for grid in grids] == [[each] for each in timelines]
+    assert on["gpu"].name not in [row.models[0] for row in build_gpu_support(timelines).rows]
 
 
 def test_a_profile_never_shows_throughput(make):
@@ -246,9 +232,9 @@ def test_figures_of_another_size_or_other_switches_are_kept_apart(make):
 
 
 def test_kernels_come_from_the_wheel_and_a_cpu_build_does_not_know(make):
-    columns = make.columns(
+    timelines = make.timelines(
         make.run("2.8.0+cu128", make.result("a"), on={"arch_flags": ["sm_70", "sm_86"]}),
         make.run("2.9.1+cpu", make.result("a")),
     )
-    cards = {card.name: list(card.kernels.values()) for card in build_gpu_support(columns).cards}
-    assert (cards["Tesla K80"], cards["NVIDIA L4"]) == ([False, None], [True, None])
+    gpus = {row.models[0]: list(row.kernels.values()) for row in build_gpu_support(timelines).rows}
+    assert (gpus["K80"], gpus["L4"]) == ([False, None], [True, None])

@@ -196,7 +196,7 @@ def test_the_package_s_own_data_fits_together():
         name: each for b in known_findings.baselines().values() for name, each in b.findings.items()
     }
     triage = known_findings.triage()
-    assert triage.keys() <= known.keys()
+    assert triage.keys() <= {*known, *map(case_id, case_files())}
     assert {each.case for each in triage.values()} <= {"", *map(case_id, case_files())}
     assert [name for name, each in known.items() if not 0 < len(each.script) <= 30] == []
 

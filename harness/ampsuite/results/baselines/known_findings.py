@@ -76,13 +76,18 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Triage:
+    """A judgement of one finding, or of one case that no finding leads to."""
+
     verdict: Literal["real", "by design"]
-    upstream: str = ""  # the report's address, or "none found"; empty if nobody has searched
-    first_release: str = ""
+    # A report in torch's own trackers, "none found" or "deliberate"; empty if nobody has searched.
+    upstream: str = ""
+    first_release: str = ""  # on which its script fails, where the sweep did not run that release
     title: str = ""
-    note: str = ""  # why it is by design, or a text that is ready to file
-    case: str = ""  # the case that shows a way round it
-    same_as: str = ""  # another finding with the same root, which stands for both
+    note: str = ""  # why it is by design, or the description to file
+    case: str = ""  # the case that shows the same bug
+    same_as: str = ""  # another finding of the same bug, which stands for both
+    area: str = ""  # a key of `torch_bugs.AREAS`
+    workaround: str = ""  # for a bug without a case
 
 
 def baselines(folder: Path = FOLDER) -> dict[str, Baseline]:
@@ -114,7 +119,7 @@ def triage(folder: Path = FOLDER) -> dict[str, Triage]:
             root = roots[each.same_as]
             entries[name] = dataclasses.replace(root, same_as=each.same_as, note=each.note)
         elif each.same_as:
-            raise UserError(f"{path}: {name} is the same as {each.same_as}, which is no root there")
+            raise UserError(f"{path}: {name} is the same as {each.same_as}, which is not triaged")
     return entries
 
 

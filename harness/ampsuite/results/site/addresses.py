@@ -3,9 +3,13 @@
 import functools
 import hashlib
 import re
-from collections.abc import Container
+from collections.abc import Collection, Iterable, Mapping
+
+from markupsafe import Markup
 
 from ampsuite.results.gate.changes import Change
+from ampsuite.results.history.timeline import Timeline
+from ampsuite.results.torch_bugs import TorchBug
 
 CASE_FOLDER = "cases"
 FINDING_FOLDER = "findings"
@@ -33,6 +37,14 @@ def finding_address(finding: str) -> str:
     return f"{FINDING_FOLDER}/{slug(finding)}.html"
 
 
+def bug_address(bug: TorchBug) -> str:
+    return case_address(bug.case) if bug.case else finding_address(bug.id)
+
+
+def anchor(timeline: Timeline) -> str:
+    return slug(f"{timeline.label}-{timeline.hardware}")
+
+
 def short_name(result_id: str, case: str) -> str:
     """What a result's id adds to its case's: "scenario-parameter"."""
     if result_id.startswith(f"{case}[") and result_id.endswith("]"):
@@ -44,17 +56,33 @@ def result_anchor(result_id: str, case: str) -> str:
     return f"result-{slug(short_name(result_id, case))}"
 
 
-def change_address(
-    change: Change, cases: Container[str], findings: Container[str], results: Container[str]
-) -> str:
-    """The nearest that the site has to it; empty for a change to a whole column."""
-    if change.sweep:
-        return finding_address(change.id) if change.id in findings else "sweep.html#swept"
-    if change.case not in cases:
-        return ""
-    anchor = f"#{result_anchor(change.id, change.case)}" if change.id in results else ""
-    return case_address(change.case) + anchor
+def cell_anchors(cells: Iterable[tuple[Timeline, object]], result: str) -> Markup:
+    """Targets for the links from table cells. A page has thousands, which a template is slow at."""
+    return Markup("".join(f'<i id="{result}@{anchor(timeline)}"></i>' for timeline, _ in cells))
 
 
 def is_web_address(text: str) -> bool:
     return re.fullmatch(r"https?://[^\s<>\"]+", text) is not None
+
+
+class Links:
+    """The title and the address under which the site shows what a change is about."""
+
+    def __init__(
+        self, case_titles: Mapping[str, str], bugs: Iterable[TorchBug], results: Collection[str]
+    ) -> None:
+        self._cases, self._results = case_titles, results
+        self._findings = {each.newest.id: bug.title for bug in bugs for each in bug.findings}
+
+    def title(self, change: Change) -> str:
+        titles, name = (self._findings, change.id) if change.sweep else (self._cases, change.case)
+        return titles.get(name) or change.case or change.id
+
+    def address(self, change: Change) -> str:
+        """Empty for a change to a whole environment."""
+        if change.sweep:
+            return finding_address(change.id) if change.id in self._findings else "runs.html"
+        if change.case not in self._cases:
+            return ""
+        target = f"#{result_anchor(change.id, change.case)}" if change.id in self._results else ""
+        return case_address(change.case) + target

@@ -1,23 +1,27 @@
-"""The front page's answer: what needs attention, and on what evidence."""
+"""The front page below the main table: what needs attention, and what has changed."""
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from ampsuite.common.releases import RELEASES, release_order
-from ampsuite.common.text import counted
+from ampsuite.common.text import counted, listed
 from ampsuite.results.gate.accepted import Accepted, reason_for
-from ampsuite.results.gate.changes import Change, missing
+from ampsuite.results.gate.changes import (
+    HEADINGS,
+    Change,
+    changes,
+    differences,
+    missing,
+)
 from ampsuite.results.gate.decision import outstanding
 from ampsuite.results.gate.speed import SpeedFlag
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.problems import Problem, started
 from ampsuite.results.history.timeline import Timeline, hardware_of
-from ampsuite.results.records.schema import Ratio, Record
-from ampsuite.results.site.columns import by_hardware, describe
-from ampsuite.results.site.filters import listed
-from ampsuite.results.site.states import SEVERITY
+from ampsuite.results.records.schema import Ratio, Record, Result
+from ampsuite.results.site.wording import SEVERITY, STATES, by_hardware, describe, places
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,16 @@ class Overview:
     evidence: Counter[str]
     surprises: list[Concern]
     new_findings: list[Concern]  # of the sweep
-    lapses: list[Concern]
+    losses: list[Concern]  # results that went missing, were skipped, or changed their facts
     accepted: int
     troubled: list[Timeline]
-    gaps: list[Problem]
+    problems: list[Problem]
     confirmed: list[tuple[Record, Ratio]]  # slowdowns that `ab` found, and that no flag has
-    flags: list[list[SpeedFlag]]  # each list is of one kind and one column
+    flags: list[list[SpeedFlag]]  # each list is of one kind and one environment
 
     @property
     def green(self) -> bool:
-        wrong = self.surprises, self.new_findings, self.lapses, self.troubled, self.gaps
+        wrong = self.surprises, self.new_findings, self.losses, self.troubled, self.problems
         return bool(self.ran) and not any(wrong)
 
     @property
@@ -60,8 +64,8 @@ class Overview:
             (sum(each.count for each in self.surprises), "unexpected result"),
             (broken, "broken environment"),
             (len(self.troubled) - broken, "incomplete run"),
-            (len(self.gaps), "missing or unreadable record"),
-            (sum(each.count for each in self.lapses), "skipped, missing or changed result"),
+            (len(self.problems), "missing or unreadable record"),
+            (sum(each.count for each in self.losses), "skipped, missing or changed result"),
             (len(self.new_findings), "new sweep finding"),
         )
         nothing = [] if self.ran else ["no case ran"]
@@ -87,49 +91,49 @@ class Overview:
         ]
 
 
-def what_ran(columns: list[Timeline]) -> str:
+def what_ran(timelines: list[Timeline]) -> str:
     """Such as "torch 2.16.0 on the CPU". Profiles are counted, and never named as GPUs."""
-    columns = [column for column in columns if not column.unusable] or columns
-    labels = list(dict.fromkeys(c.label for c in sorted(columns, key=version_order)))
+    timelines = [timeline for timeline in timelines if not timeline.unusable] or timelines
+    labels = list(dict.fromkeys(c.label for c in sorted(timelines, key=version_order)))
     if not labels:
         return "No run of the cases is among these records"
     torch = f"torch {' and '.join(labels)}" if len(labels) < 3 else f"{len(labels)} torch releases"
-    real = dict.fromkeys(column.hardware for column in columns if not column.is_profile)
-    places = ["the CPU" if name == "cpu" else name for name in real]
-    if profiles := {column.hardware for column in columns if column.is_gpu_profile}:
-        places.append(counted(len(profiles), "emulated GPU"))
-    elif any(column.is_profile for column in columns):
-        places.append("emulated CUDA")
-    return f"{torch} on {listed(places)}"
+    real = by_hardware(timeline for timeline in timelines if not timeline.is_profile)
+    names = [places(group) for group in real.values()]
+    if profiles := {timeline.hardware for timeline in timelines if timeline.is_gpu_profile}:
+        names.append(counted(len(profiles), "emulated GPU"))
+    elif any(timeline.is_profile for timeline in timelines):
+        names.append("emulated CUDA")
+    return f"{torch} on {listed(names)}"
 
 
-def next_command(column: Timeline) -> str:
+def next_command(timeline: Timeline) -> str:
     """For a report of one release: the command that compares it with a neighbour."""
-    own = column.environment.release
+    own = timeline.environment.release
     others = [row.torch for row in RELEASES if release_order(row.torch) != release_order(own)]
     pair = sorted([own if "dev" not in own else "nightly", others[-1]], key=release_order)
     return shlex.join(["ampsuite", "matrix", "--torch", ",".join(pair)])
 
 
 def build_overview(
-    columns: list[Timeline],
+    timelines: list[Timeline],
     comparisons: Sequence[Record] = (),
-    gaps: Sequence[Problem] = (),
+    problems: Sequence[Problem] = (),
     accepted: Sequence[Accepted] = (),
     flags: Sequence[SpeedFlag] = (),
 ) -> Overview:
-    results = [result for column in columns for result in column.results.values()]
+    results = [result for timeline in timelines for result in timeline.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
-    found = [(c, change) for c in columns for change in outstanding(c) if change.id]
-    found += _unseen_on_the_newest(columns)
+    found = [(c, change) for c in timelines for change in outstanding(c) if change.id]
+    found += _unseen_on_the_newest(timelines)
     groups: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
-    for column, change in found:
-        if not reason_for(change, column.environment, accepted):
-            groups[change.kind, change.case or change.id].append((column, change))
-    concerns = [_concern(group, columns) for _, group in sorted(groups.items())]
-    lapses = ("missing", "unsupported", "unchecked", "moved")
-    lapsed = [each for each in concerns if each.first.kind in lapses]
-    surprises = [each for each in concerns if each not in lapsed and not each.first.sweep]
+    for timeline, change in found:
+        if not reason_for(change, timeline.environment, accepted):
+            groups[change.kind, change.case or change.id].append((timeline, change))
+    concerns = [_concern(group, timelines) for _, group in sorted(groups.items())]
+    losses = ("missing", "unsupported", "unchecked", "moved")
+    lost = [each for each in concerns if each.first.kind in losses]
+    surprises = [each for each in concerns if each not in lost and not each.first.sweep]
     alike: dict[tuple[str, Timeline], list[SpeedFlag]] = defaultdict(list)
     for flag in flags:
         alike[flag.kind, flag.timeline].append(flag)
@@ -139,21 +143,23 @@ def build_overview(
         failing=len({result.case for result in ran if result.verdict == "reproduced"}),
         evidence=Counter(result.evidence for result in ran),
         surprises=sorted(surprises, key=lambda each: SEVERITY[each.first.new or "not-run"]),
-        new_findings=[each for each in concerns if each not in lapsed and each.first.sweep],
-        lapses=lapsed,
+        new_findings=[each for each in concerns if each not in lost and each.first.sweep],
+        losses=lost,
         accepted=len(found) - sum(map(len, groups.values())),
-        troubled=[column for column in columns if any(not c.id for c in outstanding(column))],
-        gaps=list(gaps),
-        confirmed=list(_found_by_ab(comparisons, columns)),
+        troubled=[
+            timeline for timeline in timelines if any(not c.id for c in outstanding(timeline))
+        ],
+        problems=list(problems),
+        confirmed=list(_found_by_ab(comparisons, timelines)),
         flags=sorted(alike.values(), key=lambda group: group[0].kind != "slower"),
     )
 
 
 def _found_by_ab(
-    comparisons: Sequence[Record], columns: list[Timeline]
+    comparisons: Sequence[Record], timelines: list[Timeline]
 ) -> Iterator[tuple[Record, Ratio]]:
-    """Where both sides have a column, the flags already hold each release to the one before."""
-    known = {(column.environment.torch, column.hardware) for column in columns}
+    """Where both sides ran the cases too, the flags already compare each with the one before."""
+    known = {(timeline.environment.torch, timeline.hardware) for timeline in timelines}
     for record in comparisons:
         paired, new = record.comparison, record.environment
         assert paired is not None
@@ -162,9 +168,9 @@ def _found_by_ab(
             yield from ((record, ratio) for ratio in paired.ratios if ratio.verdict == "slower")
 
 
-def _unseen_on_the_newest(columns: list[Timeline]) -> Iterator[tuple[Timeline, Change]]:
+def _unseen_on_the_newest(timelines: list[Timeline]) -> Iterator[tuple[Timeline, Change]]:
     """Results that the release before has, and that a full run of the newest one lacks."""
-    for group in by_hardware([column for column in columns if column.results]).values():
+    for group in by_hardware([timeline for timeline in timelines if timeline.results]).values():
         newest, run = group[-1], group[-1].current
         if len(group) > 1 and not run.partial and not run.selection:
             known = {*newest.results, *newest.lost, *run.too_slow}
@@ -172,12 +178,148 @@ def _unseen_on_the_newest(columns: list[Timeline]) -> Iterator[tuple[Timeline, C
             yield from ((newest, missing(r)) for r in lacking if r.verdict != "unsupported")
 
 
-def _concern(group: list[tuple[Timeline, Change]], columns: list[Timeline]) -> Concern:
+def _concern(group: list[tuple[Timeline, Change]], timelines: list[Timeline]) -> Concern:
     return Concern(
         first=group[-1][1],
         ids={change.id for _, change in group},
         count=len(group),
-        where=describe({column for column, _ in group}, columns),
+        where=describe({timeline for timeline, _ in group}, timelines),
         emulated=any(change.emulated for _, change in group),
-        run=max((column.source_of(change.id) for column, change in group), key=started),
+        run=max((timeline.source_of(change.id) for timeline, change in group), key=started),
+    )
+
+
+Step = tuple[Timeline, Timeline, Change]  # old, new
+
+_UNEXPECTED = {name for name, state in STATES.items() if state.unexpected}
+# Kind of change -> the state that colours it, and its words. Other kinds are not news here.
+_BETWEEN_RELEASES = {
+    "regressed": ("present", "now fails"),
+    "vanished": ("absent", "no longer fails"),
+    "changed": ("present", "fails differently"),
+    "fix-broken": ("fix-broken", "fix stops working"),
+    "moved": ("unsupported", "behaviour changed"),
+    "unsupported": ("unsupported", "no longer runs"),
+    "recovered": ("absent", "as expected again"),
+}
+_BETWEEN_RUNS = {
+    **_BETWEEN_RELEASES,
+    "error": ("error", "now crashes"),
+    "missing": ("unsupported", "missing"),
+    "supported": ("unsupported", "now runs"),
+    "added": ("unsupported", "new"),
+    "gone": ("absent", "gone"),
+}
+
+
+@dataclass
+class Item:
+    """One kind of change to one case."""
+
+    first: Change
+    state: str
+    words: str
+    ids: set[str] = field(default_factory=set)
+    timelines: set[Timeline] = field(default_factory=set)
+    emulated: bool = False
+    where: str = ""
+
+    @property
+    def run(self) -> Record:
+        return max((timeline.latest for timeline in self.timelines), key=started)
+
+
+@dataclass(frozen=True)
+class ReleaseStep:
+    old: str
+    new: str
+    items: list[Item]
+
+
+def since_last_run(timelines: list[Timeline]) -> list[Item]:
+    found = [
+        (timeline, change)
+        for timeline in timelines
+        if timeline.before
+        for change in changes(timeline.before.last_known, timeline.latest)
+    ]
+    items = _group(found, _BETWEEN_RUNS)
+    for item in items:
+        item.where = describe(item.timelines, timelines)
+    return items
+
+
+def left_behind(timelines: list[Timeline], is_earlier: Callable[[Record], bool]) -> str:
+    """The environments that did not run in the latest night, in words."""
+    return describe({timeline for timeline in timelines if is_earlier(timeline.latest)}, timelines)
+
+
+def along_releases(timelines: list[Timeline]) -> list[Step]:
+    """What `compare` finds from each release to the next, on each kind of hardware."""
+    return [
+        step
+        for group in by_hardware(timelines).values()
+        for step in _along(group)
+        if step[2].kind in _BETWEEN_RELEASES and step[2].id
+    ]
+
+
+def between_releases(timelines: list[Timeline], along: list[Step]) -> list[ReleaseStep]:
+    """Newest first."""
+    only_cpu = {timeline.hardware for timeline in timelines if not timeline.is_profile} == {"cpu"}
+    steps: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
+    for old, new, change in along:
+        steps[old.label, new.label].append((new, change))
+    found = []
+    for (old_label, new_label), pairs in sorted(
+        steps.items(), key=lambda step: version_order(step[1][0][0]), reverse=True
+    ):
+        items = _group(pairs, _BETWEEN_RELEASES)
+        for item in items:
+            shown = [timeline for timeline in timelines if timeline in item.timelines]
+            on_the_cpu = any(timeline.hardware == "cpu" for timeline in shown)
+            item.where = "" if only_cpu and on_the_cpu else places(shown)
+        found.append(ReleaseStep(old_label, new_label, items))
+    return found
+
+
+def _along(timelines: list[Timeline]) -> Iterator[Step]:
+    """Compares each result with the nearest older release that has an answer for it.
+
+    So a release that crashed, or ran only some cases, widens a step and does not hide it.
+    """
+    answered: dict[str, Timeline] = {}
+    for previous, timeline in zip([None, *timelines], timelines, strict=False):
+        shares: dict[Timeline, list[Result]] = defaultdict(list)
+        for result in timeline.results.values():
+            old = answered.get(result.id)
+            has_answer = result.verdict not in ("unsupported", "error")
+            if old and (has_answer or old is previous):
+                shares[old].append(result)
+            if has_answer:
+                answered[result.id] = timeline
+        for old, results in shares.items():
+            before = replace(old.current, results=[old.results[r.id] for r in results])
+            for change in differences(before, replace(timeline.current, results=results)):
+                yield old, timeline, change
+
+
+def _group(found: list[tuple[Timeline, Change]], wording: dict[str, tuple[str, str]]) -> list[Item]:
+    items: dict[tuple[str, str, str], Item] = {}
+    for timeline, change in found:
+        if change.kind not in wording or not change.id:
+            continue
+        state, words = wording[change.kind]
+        if change.new == change.kind != "unsupported":  # the cases did not expect it
+            state, words = change.kind, f"{words}, unexpectedly"
+        item = items.setdefault(
+            (change.kind, state, change.case or change.id), Item(change, state, words)
+        )
+        item.ids.add(change.id)
+        item.timelines.add(timeline)
+        item.emulated |= change.emulated
+    order = list(HEADINGS)
+    return sorted(
+        items.values(),
+        key=lambda i: (i.state not in _UNEXPECTED, order.index(i.first.kind), i.first.case),
     )

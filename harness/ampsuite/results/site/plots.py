@@ -10,7 +10,7 @@ from ampsuite.results.formatting import memory, rate
 from ampsuite.results.history.problems import started
 from ampsuite.results.history.throughput import Measure, SpeedSeries
 from ampsuite.results.records.schema import Curve
-from ampsuite.results.site.filters import day
+from ampsuite.results.site.markup import day
 
 # The drawing area inside a plot's viewBox of 360 by 130.
 LEFT, RIGHT, TOP, BOTTOM = 58, 352, 16, 108
@@ -18,7 +18,7 @@ LEFT, RIGHT, TOP, BOTTOM = 58, 352, 16, 108
 
 @dataclass(frozen=True)
 class Plot:
-    form: str
+    version: str  # "broken" or "fixed"
     steps: int
     line: str
     skipped: str
@@ -41,7 +41,7 @@ class NightsPlot:
 
 _MEASURES: dict[Measure, str] = {
     "rate": "Samples a second",
-    "calibrated": "The same, at the machine's usual pace",
+    "calibrated": "The same, corrected for the machine's own speed",
     "speed_up": "Ratio to fp32",
     "memory": "Peak memory",
 }
@@ -65,18 +65,18 @@ class _Axis:
 
 def plot_rows(curves: dict[str, Curve]) -> list[tuple[str, list[Plot]]]:
     """Loss, then loss scale. The plots in a row share both axes, broken before fixed."""
-    forms = sorted(curves.items(), key=lambda item: item[0] != "broken")
-    steps = max(max(len(curve.loss), len(curve.scale)) for _, curve in forms)
+    versions = sorted(curves.items(), key=lambda item: item[0] != "broken")
+    steps = max(max(len(curve.loss), len(curve.scale)) for _, curve in versions)
     rows = []
     for title, name in (("Loss", "loss"), ("Loss scale", "scale")):
-        series = [(form, getattr(curve, name), curve.skipped) for form, curve in forms]
+        series = [(version, getattr(curve, name), curve.skipped) for version, curve in versions]
         if not any(values for _, values, _ in series):
             continue
         finite = [value for _, values, _ in series for value in values if value is not None]
         axis = _axis(finite, prefer_log=name == "scale")
         plots = [
-            _plot(form, values, skipped, steps, axis, name == "scale")
-            for form, values, skipped in series
+            _plot(version, values, skipped, steps, axis, name == "scale")
+            for version, values, skipped in series
         ]
         rows.append((f"{title} (log)" if axis.log else title, plots))
     return rows
@@ -87,10 +87,10 @@ def nights_plots(series: Sequence[SpeedSeries]) -> list[NightsPlot]:
     runs = sorted({id(r.run): r.run for s in series for r in s.readings}.values(), key=started)
     step = (RIGHT - LEFT) / len(runs)
     across = {id(run): f"{LEFT + (number + 0.5) * step:.0f}" for number, run in enumerate(runs)}
-    sticks = [r.figure.yardstick for s in series for r in s.readings if r.calibrated]
+    calibrations = [r.figure.yardstick for s in series for r in s.readings if r.calibrated]
     found = []
     for measure, title in _MEASURES.items():
-        unit = statistics.median(sticks) if measure == "calibrated" and sticks else 1
+        unit = statistics.median(calibrations) if measure == "calibrated" and calibrations else 1
         points = {
             s: [(across[id(r.run)], v / unit) for r in s.readings if (v := getattr(r, measure))]
             for s in series
@@ -120,7 +120,7 @@ def _axis(values: list[float], prefer_log: bool) -> _Axis:
 
 
 def _plot(
-    form: str,
+    version: str,
     values: list[float | None],
     skipped: list[int],
     steps: int,
@@ -142,7 +142,7 @@ def _plot(
     if say_end and values and values[-1] is not None:
         summary.append(f"ends at {_short(values[-1])}")
     return Plot(
-        form=form,
+        version=version,
         steps=steps,
         line="".join(line),
         skipped=_bands(skips, width, TOP, BOTTOM),

@@ -44,7 +44,7 @@ def _table(workload: Setup, series: list[SpeedSeries]) -> Table:
     return Table(
         workload,
         [each for each in _PRECISIONS if each in present] + sorted(present - {*_PRECISIONS}),
-        {column: rows[column] for column in sorted(rows, key=version_order, reverse=True)},
+        {timeline: rows[timeline] for timeline in sorted(rows, key=version_order, reverse=True)},
         max(each.latest.rate for each in series),
         any(each.suspicions for each in series),
     )

@@ -9,30 +9,30 @@
   const command = (names) => `ampsuite compare ${names.map(quoted).join(" ")}`;
 
   function verdictCell(verdict, side) {
-    const [glyph, words] = COMPARE.states[verdict] ?? ["", "no result"];
-    const cell = element("td", {}, element("span", { className: `badge ${verdict ?? "not-run"}`, title: verdict ?? "" }, `${glyph} ${words}`));
+    const words = COMPARE.states[verdict] ?? (verdict === "not-found" ? "not found" : "no result");
+    const cell = element("td", {}, element("span", { className: `badge ${verdict ?? "not-run"}`, title: verdict ?? "" }, words));
     cell.dataset.side = side;
     return cell;
   }
 
   function row(number, titles) {
-    const [id, address, before, after, marks, detail] = COMPARE.rows[number];
+    const [id, before, after, title, address, marks, detail] = COMPARE.rows[number];
     if (!id) return element("tr", {}, element("td", { colSpan: 3 }, element("samp", {}, detail)));
     const tags = marks.flatMap((mark) => [" ", element("span", { className: "tag" }, mark)]);
-    const name = address ? element("a", { href: address }, id) : id;
+    const name = element(address ? "a" : "span", address ? { href: address } : {}, ...inline(title));
     const verdicts = before || after ? [before, after].map((each, i) => verdictCell(each, titles[i])) : [];
     return element("tr", {},
-      element("th", { scope: "row", colSpan: verdicts.length ? 1 : 3 }, name, ...tags, element("small", {}, detail)),
+      element("th", { scope: "row", colSpan: verdicts.length ? 1 : 3 }, name, ...tags, element("small", {}, [title !== id && id, detail].filter(Boolean).join(": "))),
       ...verdicts);
   }
 
   function section([heading, parts], open, titles) {
-    if (!parts.length) return element("p", { className: "variant" }, element("b", {}, heading));
-    const tables = parts.map(([column, rows]) => element("table", { className: "data sides" },
+    if (!parts.length) return element("p", { className: "fold" }, element("b", {}, heading));
+    const tables = parts.map(([environment, rows]) => element("table", { className: "data sides" },
       element("thead", {}, element("tr", {},
-        ...[column, ...titles].map((title) => element("th", { scope: "col" }, title)))),
+        ...[environment, ...titles].map((title) => element("th", { scope: "col" }, title)))),
       element("tbody", {}, ...rows.map((number) => row(number, titles)))));
-    return element("details", { className: "variant", open },
+    return element("details", { className: "fold", open },
       element("summary", {}, element("b", {}, heading)), ...tables);
   }
 
@@ -43,7 +43,7 @@
     const answer = element("section", { className: `verdict ${view.verdict}` },
       element("h2", {}, first),
       ...notes.map((note) => element("p", {}, ...inline(note))),
-      element("p", { className: "muted" }, `${view.tally}. From `, ...run(before), " to ", ...run(after), "."),
+      element("p", { className: "muted" }, "From ", ...run(before), " to ", ...run(after), "."),
       element("code", { className: "command" }, command([before.name, after.name])));
     const isShort = (parts) => parts.flatMap(([, rows]) => rows).length <= 12;
     const groups = view.groups.flatMap(([title, sections], place) => [
@@ -58,7 +58,7 @@
   }
 
   function lookUp(names) {
-    const table = names.some((name) => name.includes("@")) ? COMPARE.columns : COMPARE.releases;
+    const table = names.some((name) => name.includes("@")) ? COMPARE.environments : COMPARE.releases;
     const places = names.map((name) => table.sides.findIndex((side) => side.name === name));
     if (places.includes(-1)) {
       const name = names[places.indexOf(-1)].replace("@", " on ");
@@ -66,7 +66,7 @@
     }
     const view = COMPARE.views[table.views[places[0]][places[1]]];
     if (view) return present(view, places.map((place) => table.sides[place]));
-    const why = "A GPU profile runs only a few cases, so choose one on both sides or on neither. CUDA's " +
+    const why = "An emulated GPU runs only a few cases, so choose one on both sides or on neither. CUDA's " +
       `rules are set beside real hardware only within one release. \`${command(names)}\` compares any two.`;
     return [element("p", { className: "note" }, ...inline(why)), []];
   }
@@ -77,9 +77,19 @@
     return names.map((name) => (name.includes("@") ? name : name + on));
   }
 
+  // The command's spellings: "2.4" or "v2.4" for 2.4.1, and hardware in any case.
+  function spelledOut(name) {
+    const [release, ...hardware] = name.trim().split("@");
+    // An address reads the "+" of "2.9.1+cpu" as a space.
+    const version = release.replace(/^v(?=\d)/, "").replace(/^(\d\S*) /, "$1+");
+    const full = [Object.hasOwn(COMPARE.aliases, version) ? COMPARE.aliases[version] : version, ...hardware].join("@");
+    const sides = [...COMPARE.releases.sides, ...COMPARE.environments.sides];
+    return sides.find((side) => side.name.toLowerCase() === full.toLowerCase())?.name ?? full;
+  }
+
   function show() {
     const asked = new URLSearchParams(location.search);
-    const names = completed(SIDES.map((side, i) => asked.get(side) || defaults[i]));
+    const names = completed(SIDES.map((side, i) => asked.get(side) || defaults[i])).map(spelledOut);
     SIDES.forEach((side, i) => {
       const [release, ...hardware] = names[i].split("@");
       form.elements[side].value = release;

@@ -1,15 +1,51 @@
-// The "paste your error" box.
+// The "paste your error" box: takes the text, and shows what ranking.js makes of it.
 "use strict";
+
+// Cuts a long log down to the parts that decide the answer, without holding up the page.
+// `signsIn` lists what a piece of text shows. The excerpt keeps the first piece that shows each,
+// and the start and the end. It is null if `isWanted` turns false on the way.
+async function excerpt(text, signsIn, isWanted) {
+  const PIECE = 4000; // characters
+  const OVERLAP = 600; // a message that straddles two pieces is whole in the second
+  const BUSY_MS = 30;
+
+  // At a line's end if one is near, else at a word's: "loss INF" of "loss INFO" would be a symptom.
+  function boundary(place) {
+    const ahead = text.slice(place, place + 300);
+    const offset = ahead.includes("\n") ? ahead.indexOf("\n") : ahead.search(/\W/);
+    return Math.min(place + Math.max(offset, 0), text.length);
+  }
+
+  const seen = new Set();
+  const kept = []; // [start, end]
+  let busySince = performance.now();
+  for (let start = 0, end = 0; end < text.length; start = boundary(end - OVERLAP)) {
+    end = boundary(start + PIECE);
+    const fresh = signsIn(text.slice(start, end)).filter((sign) => !seen.has(sign));
+    fresh.forEach((sign) => seen.add(sign));
+    if (fresh.length || start === 0 || end === text.length) {
+      if (kept.length && start <= kept.at(-1)[1]) kept.at(-1)[1] = end;
+      else kept.push([start, end]);
+    }
+    if (performance.now() - busySince > BUSY_MS) {
+      await new Promise((resume) => setTimeout(resume));
+      if (!isWanted()) return null;
+      busySince = performance.now();
+    }
+  }
+  return kept.map(([start, end]) => text.slice(start, end)).join("\n[…]\n");
+}
 
 (() => {
   const LONGEST_IN_ADDRESS = 200;
   const LONGEST_IN_BOX = 50_000; // a browser is slow to lay out more
   const LONGEST_LOG = 20_000_000;
-  const CAUSES_IN_FULL = 6;
-  const PAGES_UNFOLDED = 4;
-  const box = document.querySelector("#search textarea");
+  const IN_FULL = 5; // entries; the rest are folded
+  const section = document.getElementById("search");
+  const box = section.querySelector("textarea");
   const results = document.getElementById("found");
   const note = (text) => element("p", { className: "note" }, ...inline(text));
+  const link = (href, text) => element("a", { href }, ...inline(text));
   let loading;
   let edits = 0;
 
@@ -17,79 +53,66 @@
   function loadIndex() {
     loading ??= new Promise((onload, onerror) => {
       document.head.append(element("script", { src: "assets/search-data.js", onload, onerror }));
-    }).then(() => siteIndex(SEARCH), () => {
+    }).then(() => searchIndex(SEARCH), () => {
       loading = undefined;
       results.replaceChildren(note("The search's data did not load. `ampsuite explain` gives the same causes."));
     });
     return loading;
   }
 
-  const causeLink = (id) => element("a", { href: `causes.html#${id}` }, id);
-  const pageLink = (page, anchor) =>
-    element("a", { href: anchor ? `${page.address}#${anchor}` : page.address }, page.id);
-  const quote = (text) => element("samp", {}, text.length > 160 ? `${text.slice(0, 160)}…` : text);
-
-  // A case is linked only with what it really shows.
-  function example(same, like) {
-    if (same) return [pageLink(same.page, same.anchor), " shows this message."];
-    return like ? [pageLink(like.page, like.anchor), " has it in other words: ", quote(like.text)] : [];
-  }
-
-  function causeCard(id, place, clues, shownBy) {
-    const cause = SEARCH.causes.find((each) => each.id === id);
-    const mentions = clues.filter((clue) => clue.causes.includes(id)).map((clue) => clue.title);
-    const facts = [
-      ["Clue", mentions.length ? [`The text mentions ${mentions.join(", and ")}.`] : []],
-      ["Check", inline(cause.tell_apart)],
-      ["Fix", inline(cause.fix)],
-      ["Case", shownBy],
-    ].filter(([, parts]) => parts.length);
-    const rows = facts.flatMap(([name, parts]) => [element("dt", {}, name), element("dd", {}, ...parts)]);
+  function card(heading, below, facts) {
+    const rows = facts.filter(([, parts]) => parts?.length)
+      .flatMap(([name, parts]) => [element("dt", {}, name), element("dd", {}, ...parts)]);
     return element("li", { className: "cause" },
-      element("h3", {}, `${place + 1}. `, causeLink(id)),
-      element("p", {}, ...inline(cause.summary)),
-      element("dl", { className: "facts" }, ...rows));
+      element("h3", {}, ...heading), element("small", {}, ...below), element("dl", { className: "facts" }, ...rows));
   }
 
-  // `hits` are { page, anchor }. A page is listed once, by its first.
-  function list(title, hits) {
-    const items = hits.filter((hit, i) => hits.findIndex((each) => each.page === hit.page) === i)
-      .map(({ page, anchor }) => element("li", {}, pageLink(page, anchor), " ",
-        element("span", { className: "muted" }, ...inline(page.title))));
-    if (!items.length) return [];
-    const some = (...range) => element("ul", { className: "items" }, ...items.slice(...range));
-    const more = element("summary", {}, `${items.length - PAGES_UNFOLDED} more`);
-    const rest = element("details", { className: "more" }, more, some(PAGES_UNFOLDED));
-    return [element("h3", {}, title), some(0, PAGES_UNFOLDED), ...(items.length > PAGES_UNFOLDED ? [rest] : [])];
+  function entryCard({ cause, answer, sameMessage }, number, clues) {
+    const title = cause?.summary ?? answer.title;
+    const address = answer?.address ?? (cause.id === "torch-bug" ? "bugs.html" : `causes.html#${cause.id}`);
+    const mentions = clues.filter((clue) => clue.causes.includes(cause?.id)).map((clue) => clue.title);
+    const example = answer && [answer.title, answer.part].filter(Boolean).join(": ");
+    const bug = answer?.bug && [element("span", { className: `badge ${answer.bug.present ? "present" : "unsupported"}` }, answer.bug.label), " Affects ", ...inline(answer.bug.releases)];
+    const made = card([number, link(address, title)], bug ?? [cause?.id ?? answer.case], [
+      [cause || !bug ? "Fix" : "Workaround", (cause?.fix ?? answer.fix) && inline(cause?.fix ?? answer.fix)],
+      ["Check", cause && inline(cause.tell_apart)],
+      ["Clue", mentions.length && [`The text mentions ${mentions.join(", and ")}.`]],
+      [cause ? "Example" : "Script", answer && [
+        ...(cause ? [...inline(example), ". "] : []),
+        sameMessage ? "It raises this same message. " : "",
+        ...(cause && answer.fix ? ["There the fix is: ", ...inline(answer.fix), " "] : []),
+        Object.assign(link(answer.script, "Get the script"), { className: "to-script" }),
+      ]],
+    ]);
+    made.dataset.id = cause?.id ?? (answer.case || answer.id);
+    return made;
   }
 
-  function answer(text, index) {
-    const words = index.wordsOf(text);
-    const { symptoms, clues, ...found } = explain(words, SEARCH.knowledge);
-    const known = symptoms.length > 0;
-    const rank = (each) => found.cases.indexOf(each.page.id) + 1 || found.cases.length + 1;
-    const said = index.said(index.cases, words).sort((a, b) => rank(a) - rank(b));
-    const hits = (pages) => pages.map((page) => ({ page }));
-    const mentioning = (entries) => index.mentioning(entries, words, known);
-    const related = [...found.cases.flatMap((id) => SEARCH.cases.filter((each) => each.id === id)), ...mentioning(index.cases)]
-      .filter((page) => !said.some((each) => each.page === page));
-    const causes = known ? found.causes : mentioning(index.causes).map((each) => each.id);
-    const shownBy = (id) => example(said.find((each) => each.cause === id), index.withSymptom(id, symptoms, words));
-    const cards = causes.slice(0, CAUSES_IN_FULL).map((id, place) => causeCard(id, place, clues, shownBy(id)));
-    const rest = causes.slice(CAUSES_IN_FULL).flatMap((id, i) => [i ? ", " : "Also: ", causeLink(id)]);
-    const parts = [
-      ...symptoms.map((symptom) =>
-        element("p", {}, "Recognised: ", element("b", {}, symptom.title), ". ", ...inline(symptom.note))),
-      ...list("Cases that show this message", said),
-      ...list("Cards", hits(index.cards(words))),
-      ...(cards.length ? [element("h3", {}, known ? "Causes, likeliest first" : "Causes"),
-        element("ol", { className: "cards" }, ...cards), element("p", {}, ...rest)] : []),
-      ...list(known ? "Related cases, with other messages" : "Cases", hits(related)),
-      ...list("Findings of the sweep", [...index.said(index.findings, words), ...hits(mentioning(index.findings))]),
+  function gpuCard({ gpu, name }) {
+    const evidence = gpu.emulated ? "; worked out from that, as no such GPU ran" : "";
+    const made = card([link(gpu.address, name)], [`Compute capability ${gpu.capability}${evidence}`],
+      [["Precision", inline(gpu.precision)], ["Releases", [gpu.kernels]]]);
+    made.dataset.id = name;
+    return made;
+  }
+
+  function answer({ symptoms, clues, entries, gpus, isAmbiguous }) {
+    if (!entries.length && !gpus.length) {
+      return [note("Nothing here is a known symptom. Many faults print nothing: `ampsuite doctor train.py` watches a run for them.")];
+    }
+    // Causes that the text cannot tell apart get no ranks.
+    const cards = entries.map((entry, i) => entryCard(entry, isAmbiguous ? "" : `${i + 1}. `, clues));
+    const gpuCards = gpus.slice(0, 3).map(gpuCard);
+    const first = cards.slice(0, IN_FULL);
+    const more = element("summary", {}, `${cards.length - IN_FULL} more${isAmbiguous ? "" : ", less likely"}`);
+    const titles = symptoms.flatMap((symptom, i) => [i ? "; " : "Recognised: ", element("b", {}, ...inline(symptom.title))]);
+    return [
+      ...(symptoms.length ? [element("p", { className: "recognised" }, ...titles, ".")] : []),
+      ...(isAmbiguous ? [note(SEARCH.knowledge.cannotTell)] : []),
+      element("ol", {}, ...(symptoms.length ? [...first, ...gpuCards] : [...gpuCards, ...first])),
+      ...(cards.length > IN_FULL ? [element("details", { className: "more" }, more, element("ol", {}, ...cards.slice(IN_FULL)))] : []),
+      ...symptoms.filter((symptom) => symptom.note).map((symptom) => element("p", { className: "muted" }, ...inline(symptom.note))),
     ];
-    const nothing = "Nothing here is a known symptom. Many faults print nothing: " +
-      "`ampsuite doctor train.py` watches a run for them.";
-    return parts.length ? parts : [note(nothing)];
   }
 
   // The history keeps any text for Back and a reload. Only a short one goes into the address.
@@ -104,7 +127,10 @@
     const edit = ++edits;
     if (!box.value.trim()) return results.replaceChildren();
     const index = await loadIndex();
-    if (index && edit === edits) results.replaceChildren(...notes, ...answer(box.value, index));
+    if (!index || edit !== edits) return;
+    results.replaceChildren(...answer(index.search(box.value)), ...notes);
+    // The box lies below the main table, so the answer would often be out of view.
+    if (results.getBoundingClientRect().top > innerHeight / 3) section.scrollIntoView();
   }
 
   async function takeLog(text) {
@@ -117,12 +143,7 @@
     }
     results.replaceChildren(note(`Reading ${size}…`));
     const index = await loadIndex();
-    const signsIn = (piece) => {
-      const words = index.wordsOf(piece);
-      const { symptoms, clues } = explain(words, SEARCH.knowledge);
-      return [...symptoms, ...clues, ...index.cards(words), ...index.said([...index.cases, ...index.findings], words)];
-    };
-    const kept = index && await excerpt(text, signsIn, () => edit === edits);
+    const kept = index && await excerpt(text, index.signsIn, () => edit === edits);
     if (!kept) return;
     box.value = kept;
     remember();
@@ -142,6 +163,8 @@
   });
   addEventListener("hashchange", remember);
   box.value = history.state?.search ?? new URLSearchParams(location.search).get("q") ?? "";
-  document.getElementById("search").hidden = false;
+  const focusIfAskedFor = () => location.hash === "#search" && !box.value && box.focus();
+  addEventListener("hashchange", focusIfAskedFor);
+  addEventListener("load", focusIfAskedFor);
   show();
 })();

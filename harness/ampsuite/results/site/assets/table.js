@@ -1,6 +1,11 @@
 // The main table. Choosing a precision needs no script; this keeps the choice from page to page.
 "use strict";
 
+// The filters of all results were on the front page once, and links to them lead on.
+if (location.hash === "#matrix" || /[?&](family|cause|verdict|device|differs|unfold)=/.test(location.search)) {
+  location.replace(`matrix.html${location.search}`);
+}
+
 function choosePrecision(precision) {
   for (const input of document.querySelectorAll(".precisions input")) {
     input.checked = input.value === precision;

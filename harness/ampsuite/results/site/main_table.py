@@ -8,8 +8,7 @@ from ampsuite.common.gpus import CUDA_RULES, PRECISIONS
 from ampsuite.results.formatting import one_line, rate
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.site.addresses import TABLE_FOLDER, case_address, result_anchor, slug
-from ampsuite.results.site.columns import anchor
+from ampsuite.results.site.addresses import TABLE_FOLDER, anchor, case_address, result_anchor, slug
 from ampsuite.results.table.model import Cell, Table
 
 
