@@ -39,11 +39,11 @@ def fit(run: Run, enabled: bool) -> Steps:
 
 
 def uses_autocast(run: Run) -> Steps:
-    yield from fit(run, True)
+    yield from fit(run, enabled=True)
 
 
 def stays_in_fp32(run: Run) -> Steps:
-    yield from fit(run, False)
+    yield from fit(run, enabled=False)
 
 
 CASE = Case(

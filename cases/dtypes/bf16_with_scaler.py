@@ -4,29 +4,35 @@ bf16 has fp32's range, so it needs no scaler, and CUDA's unscale kernel does not
 does, and fake CUDA tensors run no kernel, so only a GPU can show this. Turn the scaler off.
 """
 
+from typing import Any
+
 import torch
+from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
 from ampsuite.compat.api import UNSCALING_FUNCTION
-from ampsuite.models.loop import train
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
+
+
+def fit(run: Run, scaler: Any) -> Steps:
+    model, batches = regression(run)
+    optimizer = sgd(run.track(model.to(torch.bfloat16)))
+    for x, y in batches:
+        optimizer.zero_grad()
+        with torch.autocast(run.device, dtype=torch.bfloat16):
+            loss = mse_loss(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        yield loss
 
 
 def scales_bf16(run: Run) -> Steps:
-    model, batches = regression(run)
-    model.to(torch.bfloat16)
-    scaler = run.scaler()
-    run.dtype = torch.bfloat16
-    yield from train(run, run.track(model), batches, sgd(model), scaler)
+    yield from fit(run, run.scaler())
 
 
 def has_no_scaler(run: Run) -> Steps:
-    model, batches = regression(run)
-    model.to(torch.bfloat16)
-    scaler = run.scaler(enabled=False)
-    run.dtype = torch.bfloat16
-    yield from train(run, run.track(model), batches, sgd(model), scaler)
+    yield from fit(run, run.scaler(enabled=False))
 
 
 CASE = Case(

@@ -26,7 +26,8 @@ def tune_head(run: Run, forward: Callable[..., torch.Tensor]) -> Steps:
     forget_compiled_code()
     model, batches = regression(run)
     model[0].requires_grad_(False)
-    optimizer, scaler = adam(model[2], lr=0.03), run.scaler(init_scale=65536.0)
+    optimizer = adam(model[2], lr=0.03)
+    scaler = run.scaler(init_scale=65536.0)
     for x, y in batches:
         optimizer.zero_grad()
         loss = mse_loss(forward(model, x), y, reduction="sum")
@@ -65,6 +66,7 @@ CASE = Case(
         expect=Symptom(
             "the loss is finite, yet step after step is skipped",
             lambda broken, fixed: broken.finite and broken.skipped >= 4 and fixed.skipped == 0,
+            in_scale=True,
         ),
         twin=runs_eagerly,
         needs=[needs.fp16, needs.torch_from("2.0", "`torch.compile`")],

@@ -22,7 +22,8 @@ Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 def fit(run: Run, criterion: Loss) -> Steps:
     model, batches = regression(run)
-    yield from train(run, model, batches, sgd(model), run.scaler(), criterion)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, criterion)
 
 
 def assigns_fp32_targets(run: Run) -> Steps:
@@ -77,20 +78,22 @@ def with_a_metric(run: Run, metric: Loss) -> Steps:
 
 
 def multiplies_after_the_region(run: Run) -> Steps:
-    yield from with_a_metric(run, lambda out, y: torch.bmm(out[:, None], y[:, None]))
+    yield from with_a_metric(run, metric=lambda out, y: torch.bmm(out[:, None], y[:, None]))
 
 
 def casts_after_the_region(run: Run) -> Steps:
-    yield from with_a_metric(run, lambda out, y: torch.bmm(out[:, None].float(), y[:, None]))
+    yield from with_a_metric(run, metric=lambda out, y: torch.bmm(out[:, None].float(), y[:, None]))
 
 
 def scores_16_bits_against_fp32(run: Run) -> Steps:
-    yield from with_a_metric(run, lambda out, y: binary_cross_entropy(out.sigmoid(), y.sigmoid()))
+    yield from with_a_metric(
+        run, metric=lambda out, y: binary_cross_entropy(out.sigmoid(), y.sigmoid())
+    )
 
 
 def scores_in_fp32(run: Run) -> Steps:
     yield from with_a_metric(
-        run, lambda out, y: binary_cross_entropy(out.float().sigmoid(), y.sigmoid())
+        run, metric=lambda out, y: binary_cross_entropy(out.float().sigmoid(), y.sigmoid())
     )
 
 
@@ -104,11 +107,11 @@ def export_midway(run: Run, for_export: Callable[[nn.Module], nn.Module]) -> Ste
 
 
 def casts_the_live_model(run: Run) -> Steps:
-    yield from export_midway(run, lambda model: model)
+    yield from export_midway(run, for_export=lambda model: model)
 
 
 def casts_a_copy(run: Run) -> Steps:
-    yield from export_midway(run, copy.deepcopy)
+    yield from export_midway(run, for_export=copy.deepcopy)
 
 
 def on_frozen_features(run: Run, features_dtype: torch.dtype) -> Steps:
@@ -125,11 +128,11 @@ def on_frozen_features(run: Run, features_dtype: torch.dtype) -> Steps:
 
 
 def feeds_16_bit_features(run: Run) -> Steps:
-    yield from on_frozen_features(run, run.dtype)
+    yield from on_frozen_features(run, features_dtype=run.dtype)
 
 
 def feeds_fp32_features(run: Run) -> Steps:
-    yield from on_frozen_features(run, torch.float32)
+    yield from on_frozen_features(run, features_dtype=torch.float32)
 
 
 def after_a_frozen_filter(run: Run, input_dtype: torch.dtype) -> Steps:
@@ -137,15 +140,16 @@ def after_a_frozen_filter(run: Run, input_dtype: torch.dtype) -> Steps:
     smooth = nn.Conv1d(1, 1, 1, bias=False).requires_grad_(False).to(run.device, run.dtype)
     nn.init.ones_(smooth.weight)
     filtered = ([smooth(x[:, None].to(input_dtype))[:, 0], y] for x, y in batches)
-    yield from train(run, model, filtered, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, filtered, sgd(model), scaler)
 
 
 def convolves_fp32_input(run: Run) -> Steps:
-    yield from after_a_frozen_filter(run, torch.float32)
+    yield from after_a_frozen_filter(run, input_dtype=torch.float32)
 
 
 def convolves_16_bit_input(run: Run) -> Steps:
-    yield from after_a_frozen_filter(run, run.dtype)
+    yield from after_a_frozen_filter(run, input_dtype=run.dtype)
 
 
 CASE = Case(

@@ -30,35 +30,35 @@ def fit(run: Run, measure: Callable[[torch.Tensor], object]) -> Steps:
 
 
 def distances_in_bf16(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.pdist(prediction))
+    yield from fit(run, measure=lambda prediction: torch.pdist(prediction))
 
 
 def distances_in_fp32(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.pdist(prediction.float()))
+    yield from fit(run, measure=lambda prediction: torch.pdist(prediction.float()))
 
 
 def converts_bf16(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: prediction.cpu().numpy())
+    yield from fit(run, measure=lambda prediction: prediction.cpu().numpy())
 
 
 def converts_fp32(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: prediction.float().cpu().numpy())
+    yield from fit(run, measure=lambda prediction: prediction.float().cpu().numpy())
 
 
 def inverts_bf16(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.linalg.inv(prediction[:4, 0].diag()))
+    yield from fit(run, measure=lambda output: torch.linalg.inv(output[:4, 0].diag()))
 
 
 def inverts_fp32(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.linalg.inv(prediction[:4, 0].diag().float()))
+    yield from fit(run, measure=lambda output: torch.linalg.inv(output[:4, 0].diag().float()))
 
 
 def transforms_bf16(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.fft.rfft(prediction, dim=0))
+    yield from fit(run, measure=lambda prediction: torch.fft.rfft(prediction, dim=0))
 
 
 def transforms_fp32(run: Run) -> Steps:
-    yield from fit(run, lambda prediction: torch.fft.rfft(prediction.float(), dim=0))
+    yield from fit(run, measure=lambda prediction: torch.fft.rfft(prediction.float(), dim=0))
 
 
 def runs_the_devices_own_fft(run: Run) -> str | None:

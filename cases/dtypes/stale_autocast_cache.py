@@ -2,7 +2,7 @@
 
 Autocast casts each weight once and keeps the copy until the outermost region ends. With the whole
 loop inside one region, every forward uses the first step's weights. The real ones move, so the run
-looks alive, and the loss stays flat. Open a region for each forward.
+looks healthy, and the loss stays flat. Open a region for each forward.
 """
 
 from ampsuite.case import Case, Run, Scenario, Steps, Symptom
@@ -19,7 +19,8 @@ def wraps_the_loop(run: Run) -> Steps:
 
 def wraps_each_forward(run: Run) -> Steps:
     model, batches = regression(run)
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    optimizer, scaler = sgd(model), run.scaler()
+    yield from train(run, model, batches, optimizer, scaler)
 
 
 CASE = Case(

@@ -1,7 +1,7 @@
 """CUDA's autocast refuses `binary_cross_entropy`
 
 The gradient of BCE on probabilities does not fit fp16, so CUDA's autocast raises. The CPU's casts
-to fp32 instead, which is why code that passed on a laptop fails on the GPU. Use the form that
+to fp32 instead, which is why code that passed on a laptop fails on the GPU. Use the loss that
 takes logits. Without a GPU, the refusal is shown on fake CUDA tensors.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
-from ampsuite.case import Case, Raises, Run, Scenario, Steps, as_on_cuda, needs
+from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
 from ampsuite.models.toy import regression, sgd
 
 
@@ -22,7 +22,9 @@ def classify(run: Run, criterion: Callable[..., torch.Tensor]) -> Steps:
         optimizer.zero_grad(set_to_none=True)
         with run.autocast():
             logits = model(x)
-            loss = as_on_cuda(run, criterion, logits, y)
+            if run.device != "cuda" and run.scaling:  # let CUDA's autocast see the same call
+                run.on_fake_cuda(criterion, logits, y)
+            loss = criterion(logits, y)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -30,11 +32,11 @@ def classify(run: Run, criterion: Callable[..., torch.Tensor]) -> Steps:
 
 
 def takes_probabilities(run: Run) -> Steps:
-    yield from classify(run, lambda logits, y: binary_cross_entropy(logits.sigmoid(), y))
+    yield from classify(run, criterion=lambda logits, y: binary_cross_entropy(logits.sigmoid(), y))
 
 
 def takes_logits(run: Run) -> Steps:
-    yield from classify(run, binary_cross_entropy_with_logits)
+    yield from classify(run, criterion=binary_cross_entropy_with_logits)
 
 
 CASE = Case(

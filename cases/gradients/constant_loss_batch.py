@@ -26,13 +26,15 @@ def masked_loss(predicted: torch.Tensor, y: torch.Tensor, valid: torch.Tensor) -
 
 def steps_on_a_constant(run: Run) -> Steps:
     model, batches = with_one_empty_batch(run)
-    yield from train(run, model, batches, sgd(model), run.scaler(), masked_loss)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, masked_loss)
 
 
 def skips_the_batch(run: Run) -> Steps:
     model, batches = with_one_empty_batch(run)
     batches = (batch for batch in batches if batch[2].any())
-    yield from train(run, model, batches, sgd(model), run.scaler(), masked_loss)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, masked_loss)
 
 
 CASE = Case(

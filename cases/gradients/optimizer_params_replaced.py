@@ -11,39 +11,43 @@ from torch import nn
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import regression, sgd, weight_of
+from ampsuite.models.toy import regression, sgd
 
 
 def replaces_the_head_late(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer = sgd(model)
     model[2] = nn.Linear(32, 1).to(run.device)
-    head = weight_of(model[2]).detach().clone()
-    yield from train(run, run.track(model), batches, optimizer, run.scaler())
-    run.note(head_moved_by=(weight_of(model[2]) - head).norm())
+    head = model.get_parameter("2.weight").detach().clone()
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler)
+    run.note(head_moved_by=(model.get_parameter("2.weight") - head).norm())
 
 
 def replaces_the_head_first(run: Run) -> Steps:
     model, batches = regression(run)
     model[2] = nn.Linear(32, 1).to(run.device)
     optimizer = sgd(model)
-    head = weight_of(model[2]).detach().clone()
-    yield from train(run, run.track(model), batches, optimizer, run.scaler())
-    run.note(head_moved_by=(weight_of(model[2]) - head).norm())
+    head = model.get_parameter("2.weight").detach().clone()
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler)
+    run.note(head_moved_by=(model.get_parameter("2.weight") - head).norm())
 
 
 def copies_the_model_late(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer = sgd(model)
     model = copy.deepcopy(model)
-    yield from train(run, run.track(model), batches, optimizer, run.scaler())
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler)
 
 
 def copies_the_model_first(run: Run) -> Steps:
     model, batches = regression(run)
     model = copy.deepcopy(model)
     optimizer = sgd(model)
-    yield from train(run, run.track(model), batches, optimizer, run.scaler())
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler)
 
 
 CASE = Case(

@@ -12,7 +12,9 @@ from ampsuite.models.toy import mlp, regression, sgd
 
 def steps_both_always(run: Run) -> Steps:
     (model, batches), critic = regression(run), mlp(run)
-    optimizer, critic_optimizer, scaler = sgd(model), sgd(critic), run.scaler()
+    optimizer = sgd(model)
+    critic_optimizer = sgd(critic)
+    scaler = run.scaler()
     for step, (x, y) in enumerate(batches):
         optimizer.zero_grad(set_to_none=True)
         critic_optimizer.zero_grad(set_to_none=True)
@@ -29,7 +31,9 @@ def steps_both_always(run: Run) -> Steps:
 
 def steps_after_backward(run: Run) -> Steps:
     (model, batches), critic = regression(run), mlp(run)
-    optimizer, critic_optimizer, scaler = sgd(model), sgd(critic), run.scaler()
+    optimizer = sgd(model)
+    critic_optimizer = sgd(critic)
+    scaler = run.scaler()
     for step, (x, y) in enumerate(batches):
         optimizer.zero_grad(set_to_none=True)
         critic_optimizer.zero_grad(set_to_none=True)

@@ -2,29 +2,29 @@
 
 `torch.cuda.is_available()` asks the driver, not the wheel. A build that has dropped the GPU, or
 predates it, says yes, and fails at the first kernel. Compare `get_arch_list()` with the GPU's
-capability. The cure is a build that fits; the fixed form falls back to the CPU until then.
+capability. The cure is a build that fits; the fixed version falls back to the CPU until then.
 """
 
 import torch
 
-from ampsuite.case import ANY_CARD, Case, Run, Scenario, Steps, asking_about_gpu, needs
+from ampsuite.case import ANY_CARD, Case, Run, Scenario, Steps, needs
 from ampsuite.common.gpus import holds_kernels
-from ampsuite.models.gpus import kernels_expected, place
-from ampsuite.models.plain import trains_in_fp32
+from ampsuite.compat.cuda import startup_complaint
+from ampsuite.models.gpus import kernels_expected, train_on
 
 
 def asks_the_driver(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         use_gpu = torch.cuda.is_available()
-        place(run, use_gpu)
-    yield from trains_in_fp32(run)
+        run.note(warning_at_start_up=(use_gpu and startup_complaint()) or "none")
+    yield from train_on(run, run.device if use_gpu else "cpu")
 
 
 def asks_the_wheel(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         use_gpu = holds_kernels(torch.cuda.get_arch_list(), torch.cuda.get_device_capability())
-        place(run, use_gpu)
-    yield from trains_in_fp32(run)
+        run.note(warning_at_start_up=(use_gpu and startup_complaint()) or "none")
+    yield from train_on(run, run.device if use_gpu else "cpu")
 
 
 CASE = Case(

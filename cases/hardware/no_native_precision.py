@@ -16,33 +16,27 @@ from ampsuite.case import (
     Run,
     Scenario,
     Steps,
-    asking_about_gpu,
     needs,
 )
 from ampsuite.compat.api import at_least
-from ampsuite.models.gpus import NOT_NATIVE, note_precision
-from ampsuite.models.loop import train
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.gpus import NOT_NATIVE, is_native, train_in
 
 
 def learn(run: Run, precision: str) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         if precision == "bf16" and not at_least("2.3"):  # later ones try a kernel, on a real GPU
             torch.autocast("cuda", dtype=torch.bfloat16)
-        note_precision(run, precision)
-    if precision == "bf16" and run.scaling:
-        run.dtype, run.scaling = torch.bfloat16, False
-    model, batches = regression(run)
-    yield from train(run, model, batches, sgd(model), run.scaler())
+        run.note(precision=precision, native_on_this_gpu=is_native(precision))
+    yield from train_in(run, precision)
 
 
 def always_bf16(run: Run) -> Steps:
-    precision: str = "bf16"
+    precision = "bf16"
     yield from learn(run, precision)
 
 
 def by_capability(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         capability = torch.cuda.get_device_capability()
     precision = "bf16" if capability >= (8, 0) else "fp16" if capability >= (5, 3) else "fp32"
     yield from learn(run, precision)

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
-from ampsuite.case import Case, Invariant, Run, needs
+from ampsuite.case import Case, Invariant, Run
+from ampsuite.case.needs import has_bf16
 from ampsuite.compat.api import autocast_state
 from ampsuite.models.oracle import gradients_of, narrow_dtypes
 from ampsuite.models.toy import regression
@@ -22,7 +23,9 @@ from ampsuite.models.toy import regression
 def recomputes(run: Run) -> None:
     for dtype in narrow_dtypes(run):
         model, batches = regression(run, nn.Linear(32, 32), nn.Dropout(0.2), nn.Tanh())
-        (x, y), scaler, gradients = next(batches), run.scaler(), []
+        (x, y) = next(batches)
+        scaler = run.scaler()
+        gradients = []
         for checkpointed in (False, True):
             model.zero_grad(set_to_none=True)
             torch.manual_seed(0)
@@ -79,7 +82,7 @@ def restores_the_region(run: Run) -> None:
         ways["by keyword"] = lambda x: call(block, x=x)
         ways["by closure"] = lambda x: call(lambda: block(x))
     regions: list[dict[str, Any]] = [{}, {"enabled": False}, {"cache_enabled": False}]
-    regions += [{"dtype": torch.bfloat16}] * needs.has_bf16(run)
+    regions += [{"dtype": torch.bfloat16}] * has_bf16(run)
     for (name, way), forward, backward in itertools.product(ways.items(), regions, regions):
         seen.clear()
         x = torch.randn(2, 2).to(run.device).requires_grad_()
@@ -91,11 +94,11 @@ def restores_the_region(run: Run) -> None:
         run.check(f"recomputes of {forward} under {backward}, {name}", set(seen[1:]), {seen[0]})
 
 
-FORMS = ["reentrant", "non-reentrant"]
+VARIANTS = ["reentrant", "non-reentrant"]
 
 CASE = Case(
-    Invariant("same-gradients", recomputes, variants=FORMS),
-    Invariant("several-regions", several_regions, variants=FORMS),
-    Invariant("same-region", restores_the_region, variants=FORMS),
+    Invariant("same-gradients", recomputes, variants=VARIANTS),
+    Invariant("several-regions", several_regions, variants=VARIANTS),
+    Invariant("same-region", restores_the_region, variants=VARIANTS),
     sources=["https://github.com/pytorch/pytorch/issues/37730"],
 )

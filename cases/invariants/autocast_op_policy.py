@@ -74,9 +74,9 @@ def variations(
     for factor in (1e-7, 300.0, 1e5):
         yield f"times {factor}", [inputs[0] * factor, *inputs[1:]], plain
     for value in (math.inf, -math.inf, math.nan):
-        spoiled = inputs[-1].clone()
-        spoiled[0] = value
-        yield f"with {value}", [*inputs[:-1], spoiled], plain
+        overflowed = inputs[-1].clone()
+        overflowed[0] = value
+        yield f"with {value}", [*inputs[:-1], overflowed], plain
     strided = [each.repeat_interleave(2, -1)[..., ::2] for each in inputs]
     yield "on strided inputs", strided, plain
     if inputs[0].dtype is not torch.float64:

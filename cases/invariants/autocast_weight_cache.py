@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import gradient_of, gradients_of, plain_twin
+from ampsuite.models.oracle import fp32_gradients, gradient_of, gradients_of
 from ampsuite.models.toy import regression_data
 
 
@@ -88,13 +88,13 @@ def between_regions(run: Run) -> None:
 
 def on_another_thread(run: Run) -> None:
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(within_a_region, run).result()
-        thread.submit(between_regions, run).result()
+        thread.submit(lambda: within_a_region(run)).result()
+        thread.submit(lambda: between_regions(run)).result()
 
 
 def shared_weights(run: Run) -> None:
     layer, x = nn.Linear(8, 8).to(run.device), regression_data()[0].to(run.device)
-    true = plain_twin(layer, lambda twin: twin(twin(x).tanh()).square().mean())
+    true = fp32_gradients(layer, lambda reference: reference(reference(x).tanh()).square().mean())
     with run.autocast():
         loss = layer(layer(x).tanh()).float().square().mean()
     (loss * 1024).backward()

@@ -14,7 +14,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run
 from ampsuite.compat.api import growth_counter
-from ampsuite.models.oracle import backward_with, gradient_of, new_weights, spoil
+from ampsuite.models.oracle import backward_with, gradient_of, new_weights, plant_overflow
 
 REFUSALS = {
     ("unscaled", "unscale_"): (RuntimeError, r"unscale_\(\) has already been called"),
@@ -40,7 +40,7 @@ def every_order(run: Run) -> None:
         optimizer, state = torch.optim.SGD(weights, lr=0.1), "ready"
         backward_with(scaler, weights)
         if run.variant == "overflow":
-            spoil(weights[0])
+            plant_overflow(weights[0])
         for call in calls:
             refusal, before = REFUSALS.get((state, call)), visible(scaler, weights[0])
             with (

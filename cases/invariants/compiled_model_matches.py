@@ -8,14 +8,15 @@ from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.models.oracle import gradients_of, plain_twin, squared_error
+from ampsuite.models.oracle import fp32_gradients, gradients_of, squared_error
 from ampsuite.models.toy import sgd, smooth_regression
 
 
 def compiled(run: Run) -> None:
-    (model, batches), scaler = smooth_regression(run), run.scaler()
+    (model, batches) = smooth_regression(run)
+    scaler = run.scaler()
     x, y = next(batches)
-    true = plain_twin(model, squared_error, x, y)
+    true = fp32_gradients(model, squared_error, x, y)
     forget_compiled_code()
     fast = torch.compile(model, backend=run.variant, fullgraph=True)
     with run.autocast():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
-from ampsuite.compat.cuda import cuda_autocast_ops, on_fake_cuda
+from ampsuite.compat.cuda import cuda_autocast_ops
 
 F = torch.nn.functional
 HALF, FLOAT = torch.float16, torch.float32
@@ -61,7 +61,6 @@ def handled_ops(run: Run) -> None:
 
 
 def result_dtypes(run: Run) -> None:
-    run.emulated = run.device != "cuda"
     for given, ops in ((FLOAT, FROM_FP32), (HALF, FROM_FP16)):
         inputs = [torch.ones(4, 4, dtype=given, device=run.device)] * 2
         for name, (op, documented) in ops.items():
@@ -69,7 +68,7 @@ def result_dtypes(run: Run) -> None:
                 with run.autocast():
                     dtype = op(*inputs).dtype
             else:
-                dtype = on_fake_cuda(op, *inputs)
+                dtype = run.on_fake_cuda(op, *inputs)
             run.facts[f"{name}({given})".replace("torch.", "")] = str(dtype).replace("torch.", "")
             if documented:
                 run.check(f"{name} gives {dtype}, and not {documented}", dtype == documented, True)

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import gradients_of, plain_twin, squared_error, weights_of
+from ampsuite.models.oracle import fp32_gradients, gradients_of, squared_error, weights_of
 from ampsuite.models.toy import regression_data, sgd, smooth_mlp
 
 
@@ -25,7 +25,7 @@ def agree(run: Run) -> None:
     )
     x, y = (each.to(run.device) for each in regression_data())
     for step, scale in enumerate([1024.0, 2048.0, 1024.0, 1024.0, 2048.0]):
-        true, before = plain_twin(model, squared_error, x, y), weights_of(model.parameters())
+        true, before = fp32_gradients(model, squared_error, x, y), weights_of(model.parameters())
         optimizer.zero_grad()
         for part, syncing in ((rank, ddp.no_sync()), (rank + 2, contextlib.nullcontext())):
             with syncing:

@@ -10,7 +10,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.compat.api import grad_scaler
-from ampsuite.models.oracle import backward_with, new_weights, spoil, weights_of
+from ampsuite.models.oracle import backward_with, new_weights, plant_overflow, weights_of
 
 
 def inert(run: Run) -> None:
@@ -33,7 +33,7 @@ def inert(run: Run) -> None:
     run.check(
         "still disabled after pickling", pickle.loads(pickle.dumps(scaler)).is_enabled(), False
     )
-    spoil(weights[0])
+    plant_overflow(weights[0])
     scaler.step(optimizer)
     run.check("an overflow is not skipped", weights[0].isfinite().all().item(), False)
 

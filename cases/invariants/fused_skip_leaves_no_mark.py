@@ -9,7 +9,8 @@ import itertools
 import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
-from ampsuite.models.oracle import backward_with, new_weights, spoil, weights_of
+from ampsuite.case.needs import scales_bf16
+from ampsuite.models.oracle import backward_with, new_weights, plant_overflow, weights_of
 
 
 def skips_first(run: Run) -> None:
@@ -23,7 +24,7 @@ def skips_first(run: Run) -> None:
         for overflow in (True, True, False, False, True, False):
             gradient = torch.cat(backward_with(scaler, weights)).double()
             if overflow:
-                spoil(weights[1])
+                plant_overflow(weights[1])
             else:
                 count += 1
                 if run.variant == "Adam":
@@ -58,22 +59,23 @@ def mixed_dtypes(run: Run) -> None:
     weights = [new_weights(run, 70, dtype=dtype)[0] for dtype in dtypes]
     optimizer = getattr(torch.optim, run.variant)(weights, 0.5, eps=1.0, weight_decay=0, fused=True)
     scaler, expected = run.scaler(), weights_of(weights)
-    for spoiled in (*weights, None):
+    for overflowed in (*weights, None):
         slopes = backward_with(scaler, weights)
-        if spoiled is None:
+        if overflowed is None:
             expected = [w - 0.5 * g / (g.abs() + 1) for w, g in zip(expected, slopes, strict=True)]
         else:
-            spoil(spoiled)
+            plant_overflow(overflowed)
         scaler.step(optimizer)
         scaler.update()
-        run.check("weights", weights_of(weights), expected, atol=0.01 if spoiled is None else 0)
+        run.check("weights", weights_of(weights), expected, atol=0.01 if overflowed is None else 0)
 
 
 def sixteen_bit_weights(run: Run) -> None:
     """The scale and the step count stay in fp32, where neither would fit the weights' dtype."""
-    dtypes = [torch.float16] + [torch.bfloat16] * needs.scales_bf16(run)
+    dtypes = [torch.float16] + [torch.bfloat16] * scales_bf16(run)
     for dtype, scale in itertools.product(dtypes, (259.0, 2.0**17)):
-        (weight,), scaler = new_weights(run, 64, dtype=dtype), run.scaler(init_scale=scale)
+        (weight,) = new_weights(run, 64, dtype=dtype)
+        scaler = run.scaler(init_scale=scale)
         optimizer = getattr(torch.optim, run.variant)([weight], eps=1.0, fused=True)
         scaler.scale(weight)
         weight.grad = torch.linspace(1000, 2000, 64).to(weight)

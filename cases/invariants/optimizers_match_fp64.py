@@ -1,8 +1,8 @@
-"""Every optimizer, in every form, steps under a scaler as it does without one
+"""Every optimizer, with every kernel, steps under a scaler as it does without one
 
-The oracle is the for-loop form in fp64, given the true gradients, with no scaler, and not called on
-the iterations that overflow. So a skipped step must leave no mark: no decay, no momentum, no count.
-The run has two groups, an unused weight, early unscaling, a growing scale and a checkpoint.
+The oracle is the for-loop kernel in fp64, given the true gradients, with no scaler, and not called
+on the iterations that overflow. So a skipped step must leave no mark: no decay, no momentum, no
+count. The run has two groups, an unused weight, early unscaling, a growing scale and a checkpoint.
 """
 
 import copy
@@ -13,7 +13,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.compat.api import at_least
-from ampsuite.models.oracle import backward_with, new_weights, spoil
+from ampsuite.models.oracle import backward_with, new_weights, plant_overflow
 
 DECAY = {"weight_decay": 0.1}
 SETTINGS: dict[str, list[dict[str, Any]]] = {
@@ -53,44 +53,44 @@ def build(run: Run, weights: list[torch.Tensor], **options: Any) -> Any:
     return getattr(torch.optim, run.variant)(groups, lr=0.05, **options)
 
 
-def compare(run: Run, form: dict[str, bool], settings: dict[str, Any], phase: int = 0) -> None:
+def compare(run: Run, kernel: dict[str, bool], settings: dict[str, Any], phase: int = 0) -> None:
     weights = new_weights(run, 3, 70, 17, 2)
     used = weights[:3]
-    twins = [weight.detach().double().requires_grad_() for weight in weights]
+    references = [weight.detach().double().requires_grad_() for weight in weights]
     optimizer, oracle = (
-        build(run, weights, **settings, **form),
-        build(run, twins, **settings, foreach=False),
+        build(run, weights, **settings, **kernel),
+        build(run, references, **settings, foreach=False),
     )
     scaler = run.scaler(init_scale=96.0, growth_interval=2)
     for step, scale in enumerate([96, 192, 96, 96, 192, 96, 48, 48, 96, 48, 48, 96]):
         slopes = backward_with(scaler, used)
         if step in OVERFLOWS:
-            spoil(used[OVERFLOWS[step]], value=math.nan if step % 2 else math.inf)
+            plant_overflow(used[OVERFLOWS[step]], value=math.nan if step % 2 else math.inf)
         else:
-            for twin, slope in zip(twins, slopes, strict=False):
-                twin.grad = slope.double()
+            for reference, slope in zip(references, slopes, strict=False):
+                reference.grad = slope.double()
             oracle.step()
         if step % 3 == phase:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
         what = f"after step {step} with {settings}"
-        run.check(what, torch.cat(weights).double(), torch.cat(twins), atol=2e-5)
+        run.check(what, torch.cat(weights).double(), torch.cat(references), atol=2e-5)
         run.check(f"scale {what}", scaler.get_scale(), float(scale))
         if not settings and step not in OVERFLOWS:
             run.check(f"gradients {what}", [w.grad for w in used], slopes, rtol=1e-5)
         if step == 7:
             state = copy.deepcopy(optimizer.state_dict())
-            optimizer = build(run, weights, **settings, **form)
+            optimizer = build(run, weights, **settings, **kernel)
             optimizer.load_state_dict(state)
             for group in (*optimizer.param_groups, *oracle.param_groups):
                 group["lr"] /= 2
 
 
 def unfused(run: Run) -> None:
-    for form in ({"foreach": False}, {"foreach": True}):
+    for kernel in ({"foreach": False}, {"foreach": True}):
         for settings in SETTINGS[run.variant]:
-            compare(run, form, settings)
+            compare(run, kernel, settings)
 
 
 def fused(run: Run) -> None:

@@ -13,14 +13,15 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from ampsuite.case import Case, Invariant, Run, needs
+from ampsuite.case.needs import scales_bf16
 from ampsuite.models.loop import train
 from ampsuite.models.oracle import (
     backward_with,
     gradient_of,
     new_weights,
     odd_weights,
+    plant_overflow,
     share_one_buffer,
-    spoil,
     weights_of,
 )
 from ampsuite.models.toy import regression, sgd
@@ -40,7 +41,7 @@ def anywhere(run: Run) -> None:
             scaler.scale(weights[0])
             for weight in weights:
                 weight.grad = torch.ones_like(weight)
-            spoil(weights[number], index, VALUES[run.variant])
+            plant_overflow(weights[number], index, VALUES[run.variant])
             scaler.step(optimizer)
             scaler.update()
             where = f"{run.variant} in tensor {number} at {index}"
@@ -56,14 +57,14 @@ def anywhere(run: Run) -> None:
 def in_any_layout(run: Run) -> None:
     vectors = new_weights(run, 3, 40, 5)
     weights = vectors + odd_weights(run)
-    if needs.scales_bf16(run):
+    if scales_bf16(run):
         weights += new_weights(run, 40, dtype=torch.bfloat16)
     optimizer, before = torch.optim.SGD(weights, lr=0.1), weights_of(weights)
     for (number, weight), (name, value) in itertools.product(enumerate(weights), VALUES.items()):
         scaler = run.scaler()
         backward_with(scaler, weights)
         share_one_buffer(vectors)
-        spoil(weight, value=value)
+        plant_overflow(weight, value=value)
         scaler.step(optimizer)
         scaler.update()
         run.check(f"scale with {name} in tensor {number}", scaler.get_scale(), 512.0)
@@ -75,7 +76,7 @@ def in_any_of_many(run: Run) -> None:
     optimizer, unnoticed = torch.optim.SGD(weights, lr=0.1), []
     backward_with(scaler, weights)
     for number, weight in enumerate(weights):
-        spoil(weight)
+        plant_overflow(weight)
         scaler.unscale_(optimizer)
         scaler.update()
         unnoticed += [number] * (scaler.get_scale() != 512)
@@ -96,11 +97,11 @@ def everywhere(run: Run) -> None:
     run.check("scale", scaler.get_scale(), 512.0)
 
 
-def hidden_by_clipping(run: Run, **form: Any) -> None:
+def hidden_by_clipping(run: Run, **kernel: Any) -> None:
     scaler, weights = run.scaler(), new_weights(run, 4)
-    optimizer, before = torch.optim.Adam(weights, lr=0.1, **form), weights_of(weights)
+    optimizer, before = torch.optim.Adam(weights, lr=0.1, **kernel), weights_of(weights)
     backward_with(scaler, weights)
-    spoil(weights[0])
+    plant_overflow(weights[0])
     scaler.unscale_(optimizer)
     nn.utils.clip_grad_value_(weights, 1.0)
     scaler.step(optimizer)

@@ -7,16 +7,17 @@ any one of them skips the step.
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import gradients_of, plain_twin, squared_error, weights_of
-from ampsuite.models.toy import overflow_once, regression_data, sgd, smooth_mlp, weight_of
+from ampsuite.models.oracle import fp32_gradients, gradients_of, squared_error, weights_of
+from ampsuite.models.toy import overflow_once, regression_data, sgd, smooth_mlp
 
 
 def accumulates(run: Run) -> None:
     model, (x, y) = smooth_mlp(run), (each.to(run.device) for each in regression_data())
-    optimizer, scaler = sgd(model), run.scaler(growth_interval=1)
-    overflow_once(weight_of(model[0]), at=5)
+    optimizer = sgd(model)
+    scaler = run.scaler(growth_interval=1)
+    overflow_once(model.get_parameter("0.weight"), at=5)
     for overflows, scale in ((False, 2048.0), (True, 1024.0), (False, 2048.0)):
-        true, before = plain_twin(model, squared_error, x, y), weights_of(model.parameters())
+        true, before = fp32_gradients(model, squared_error, x, y), weights_of(model.parameters())
         optimizer.zero_grad()
         for inputs, targets in zip(x.chunk(4), y.chunk(4), strict=True):
             with run.autocast():

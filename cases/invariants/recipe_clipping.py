@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import plain_twin, squared_error, weights_of
+from ampsuite.models.oracle import fp32_gradients, squared_error, weights_of
 from ampsuite.models.toy import sgd, smooth_regression
 
 
@@ -18,7 +18,7 @@ def clips(run: Run) -> None:
     model, batches = smooth_regression(run)
     optimizer, scaler = sgd(model, lr=1.0), run.scaler()
     for x, y in islice(batches, 3):
-        true = plain_twin(model, squared_error, x, y)
+        true = fp32_gradients(model, squared_error, x, y)
         norm = torch.cat([gradient.flatten() for gradient in true]).norm()
         before = weights_of(model.parameters())
         optimizer.zero_grad()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run, needs
+from ampsuite.case.needs import has_bf16
 from ampsuite.compat.api import at_least, autocast_state, custom_bwd, custom_fwd
 from ampsuite.models.oracle import gradient_of
 
@@ -53,8 +54,8 @@ def call(run: Run, function: Any, dtype: torch.dtype, region: Any, around_backwa
 
 def narrow_dtypes(run: Run) -> list[torch.dtype]:
     """torch 1.13's `custom_bwd` remembers that autocast was on, and not its dtype."""
-    has_bf16 = at_least("2.0") and needs.has_bf16(run)
-    return [torch.float16, torch.bfloat16] if has_bf16 else [torch.float16]
+    with_bf16 = at_least("2.0") and has_bf16(run)
+    return [torch.float16, torch.bfloat16] if with_bf16 else [torch.float16]
 
 
 def follows_forward(run: Run) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import gradients_of, plain_twin
+from ampsuite.models.oracle import fp32_gradients, gradients_of
 from ampsuite.models.toy import sgd, smooth_regression
 
 
@@ -22,13 +22,13 @@ def penalty(run: Run) -> None:
     model, batches = smooth_regression(run)
     (x, y), scaler = next(batches), run.scaler(init_scale=128.0)
 
-    def in_fp32(twin: nn.Module) -> torch.Tensor:
-        loss = mse_loss(twin(x), y)
+    def in_fp32(reference: nn.Module) -> torch.Tensor:
+        loss = mse_loss(reference(x), y)
         return penalised(
-            loss, torch.autograd.grad(loss, list(twin.parameters()), create_graph=True)
+            loss, torch.autograd.grad(loss, list(reference.parameters()), create_graph=True)
         )
 
-    true = plain_twin(model, in_fp32)
+    true = fp32_gradients(model, in_fp32)
     with run.autocast():
         loss = mse_loss(model(x), y)
     scaled = torch.autograd.grad(scaler.scale(loss), list(model.parameters()), create_graph=True)

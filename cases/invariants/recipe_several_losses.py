@@ -11,7 +11,13 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Invariant, Run
-from ampsuite.models.oracle import backward_with, gradients_of, new_weights, plain_twin, spoil
+from ampsuite.models.oracle import (
+    backward_with,
+    fp32_gradients,
+    gradients_of,
+    new_weights,
+    plant_overflow,
+)
 from ampsuite.models.toy import regression_data, sgd, smooth_mlp
 
 
@@ -25,7 +31,10 @@ def two_of_each(run: Run) -> None:
 
     scaler = run.scaler(init_scale=128.0)
     for overflows in itertools.product([False, True], repeat=2):
-        true, scale = plain_twin(models, lambda twin: sum(losses(twin))), scaler.get_scale()
+        true, scale = (
+            fp32_gradients(models, lambda reference: sum(losses(reference))),
+            scaler.get_scale(),
+        )
         before = [model.get_parameter("0.weight").detach().clone() for model in models]
         models.zero_grad()
         with run.autocast():
@@ -33,7 +42,7 @@ def two_of_each(run: Run) -> None:
         scaler.scale(first).backward(retain_graph=True)
         scaler.scale(second).backward()
         for model in itertools.compress(models, overflows):
-            spoil(model.get_parameter("0.bias"))
+            plant_overflow(model.get_parameter("0.bias"))
         scaler.unscale_(optimizers[0])
         for optimizer in optimizers:
             scaler.step(optimizer)
@@ -51,17 +60,17 @@ def two_of_each(run: Run) -> None:
 def unscaled_only(run: Run) -> None:
     scaler, weights = run.scaler(), new_weights(run, 2, 2, 2)
     optimizers = [torch.optim.SGD([weight], lr=0.1) for weight in weights]
-    for spoiled in range(3):
+    for overflowed in range(3):
         backward_with(scaler, weights)
-        spoil(weights[spoiled])
+        plant_overflow(weights[overflowed])
         scaler.step(optimizers[0])
         scaler.unscale_(optimizers[1])
         scaler.step(optimizers[2])
         scaler.update()
         run.check(
-            f"the scale, with an overflow in optimizer {spoiled}",
+            f"the scale, with an overflow in optimizer {overflowed}",
             scaler.get_scale(),
-            512.0 / 2**spoiled,
+            512.0 / 2**overflowed,
         )
 
 

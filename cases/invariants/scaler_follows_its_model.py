@@ -22,7 +22,8 @@ def generated_run(run: Run) -> None:
     rule = {"growth_factor": growth, "backoff_factor": backoff}
     rule["growth_interval"] = draw.randint(1, 5)
     scale, clean_steps = draw.choice([2.0**-6, 3.0, 1000.0, 2.0**16, 2.0**40]), 0
-    scaler, used = run.scaler(init_scale=scale, **rule), run.scaler(growth_interval=99)
+    scaler = run.scaler(init_scale=scale, **rule)
+    used = run.scaler(growth_interval=99)
     weights = new_weights(run, 1, 3, 40, 7)
     used.scale(weights[0])
     optimizers = [torch.optim.SGD([{"params": [w]} for w in weights[i::2]], lr=0.1) for i in (0, 1)]
@@ -31,16 +32,16 @@ def generated_run(run: Run) -> None:
         slopes = backward_with(scaler, weights)
         run.check(f"gradient {step}", weights[2].grad, slopes[2] * scale, rtol=1e-5)
         overflows_left = overflows_left or draw.choice([0] * 12 + [1, 1, 4])
-        spoiled = draw.sample(range(4), draw.choice([1, 1, 2])) if overflows_left else []
+        overflowed = draw.sample(range(4), draw.choice([1, 1, 2])) if overflows_left else []
         overflows_left = max(0, overflows_left - 1)
-        for index in spoiled:
+        for index in overflowed:
             place = draw.randrange(len(weights[index]))
             gradient_of(weights[index])[place] = draw.choice([torch.inf, -torch.inf, torch.nan])
         for number in draw.sample(range(2), 2):
             if draw.random() < 0.5:
                 scaler.unscale_(optimizers[number])
             scaler.step(optimizers[number])
-            if all(index % 2 != number for index in spoiled):
+            if all(index % 2 != number for index in overflowed):
                 for index in (number, number + 2):
                     expected[index] -= 0.1 * slopes[index]
         if draw.random() < 0.05:
@@ -48,9 +49,9 @@ def generated_run(run: Run) -> None:
             scaler.update(scale)
         else:
             scaler.update()
-            grows = not spoiled and clean_steps + 1 == rule["growth_interval"]
-            scale *= rule["backoff_factor"] if spoiled else rule["growth_factor"] if grows else 1
-            clean_steps = 0 if spoiled or grows else clean_steps + 1
+            grows = not overflowed and clean_steps + 1 == rule["growth_interval"]
+            scale *= rule["backoff_factor"] if overflowed else rule["growth_factor"] if grows else 1
+            clean_steps = 0 if overflowed or grows else clean_steps + 1
         if draw.random() < 0.1:
             values = [draw.choice([1.5, 2.0, 4.0]), draw.choice([0.125, 0.5, 0.75])]
             values.append(clean_steps + draw.randint(1, 4))

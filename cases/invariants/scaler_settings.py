@@ -70,7 +70,8 @@ def arguments(run: Run) -> None:
 
 
 def whole_range(run: Run) -> None:
-    scaler, training = run.scaler(init_scale=1.0, growth_interval=1), one_weight(run)
+    scaler = run.scaler(init_scale=1.0, growth_interval=1)
+    training = one_weight(run)
     for power in range(1, 121):
         iterate(scaler, *training)
         run.check("a growing scale", scaler.get_scale(), 2.0**power)
@@ -83,7 +84,8 @@ def whole_range(run: Run) -> None:
 
 def long_intervals(run: Run) -> None:
     for interval in (5000, 100_000, 2**31 - 1):
-        scaler, training = run.scaler(growth_interval=interval), one_weight(run)
+        scaler = run.scaler(growth_interval=interval)
+        training = one_weight(run)
         scaler.load_state_dict({**scaler.state_dict(), GROWTH_COUNTER_KEY: interval - 2})
         for scale in (1024.0, 2048.0, 2048.0):
             iterate(scaler, *training)
@@ -94,7 +96,8 @@ def other_default_dtypes(run: Run) -> None:
     for dtype in (torch.float64, torch.bfloat16, torch.float16):
         training = one_weight(run)
         torch.set_default_dtype(dtype)
-        scaler, before = run.scaler(init_scale=100_001.0, growth_interval=1), training[1].item()
+        scaler = run.scaler(init_scale=100_001.0, growth_interval=1)
+        before = training[1].item()
         iterate(scaler, *training, gradient=100_001.0)
         run.check(f"the step under {dtype}", training[1].item(), before - 0.1, atol=1e-6)
         run.check(f"growth under {dtype}", scaler.get_scale(), 200_002.0)
@@ -104,14 +107,17 @@ def other_default_dtypes(run: Run) -> None:
 
 
 def never_infinite(run: Run) -> None:
-    scaler, training = run.scaler(init_scale=2.0**126, growth_interval=1), one_weight(run)
+    scaler = run.scaler(init_scale=2.0**126, growth_interval=1)
+    training = one_weight(run)
     for _ in range(3):
         iterate(scaler, *training)
     run.check("the largest scale", scaler.get_scale(), 2.0**127)
 
 
 def scalers_are_independent(run: Run) -> None:
-    first, second, training = run.scaler(), run.scaler(), one_weight(run)
+    first = run.scaler()
+    second = run.scaler()
+    training = one_weight(run)
     backward_with(second, training[1:])
     second.step(training[0])
     iterate(first, *training, gradient=math.inf)

@@ -1,6 +1,6 @@
 """Under a scale that is a power of two, training is the same to the bit as without a scaler
 
-Multiplying by such a scale and dividing again loses nothing. So a twin with no scaler, which leaves
+Multiplying by such a scale and dividing again loses nothing. So a copy with no scaler, which leaves
 out the iterations that overflow, has to end each iteration with equal weights. Each seed draws the
 weights' dtypes and layouts, and a run with idle, late and replaced weights, accumulation, clipping
 and both ways to clear gradients.
@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Invariant, Run, needs
-from ampsuite.models.oracle import odd_weights, spoil
+from ampsuite.case.needs import scales_bf16
+from ampsuite.models.oracle import odd_weights, plant_overflow
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "SGD": {"weight_decay": 0.1},
@@ -28,17 +29,17 @@ class Tagged(nn.Parameter):
     """Libraries subclass Parameter to mark what is sharded or quantised."""
 
 
-def build(run: Run, values: list[torch.Tensor], **form: bool) -> tuple[list[Any], Any]:
+def build(run: Run, values: list[torch.Tensor], **kernel: bool) -> tuple[list[Any], Any]:
     kinds = [nn.Parameter, Tagged, torch.Tensor.requires_grad_]
     weights = [kinds[i % 3](each.detach().clone()) for i, each in enumerate(values)]
     groups = [{"params": weights[:2]}, {"params": weights[2:-1], "lr": 0.03}]
-    optimizer = getattr(torch.optim, run.variant)(groups, lr=0.1, **SETTINGS[run.variant], **form)
+    optimizer = getattr(torch.optim, run.variant)(groups, lr=0.1, **SETTINGS[run.variant], **kernel)
     optimizer.step = Mock(wraps=optimizer.step)  # on the instance, as schedulers wrap it
     return weights, optimizer
 
 
 def draw_weights(run: Run, draw: random.Random, fused: bool) -> list[torch.Tensor]:
-    dtypes = [torch.float32, torch.float64] + [torch.bfloat16] * needs.scales_bf16(run)
+    dtypes = [torch.float32, torch.float64] + [torch.bfloat16] * scales_bf16(run)
     sizes = [draw.choice([1, 5, 16, 67, 1030]) for _ in range(5)]
     weights = [torch.randn(size, dtype=draw.choice(dtypes)).to(run.device) for size in sizes]
     odd = odd_weights(run)
@@ -46,12 +47,13 @@ def draw_weights(run: Run, draw: random.Random, fused: bool) -> list[torch.Tenso
     return draw.sample(weights, len(weights))
 
 
-def generated_run(run: Run, seed: int, **form: bool) -> None:
-    draw = random.Random(f"{run.variant} {form} {seed}")
-    values = draw_weights(run, draw, "fused" in form)
+def generated_run(run: Run, seed: int, **kernel: bool) -> None:
+    draw = random.Random(f"{run.variant} {kernel} {seed}")
+    values = draw_weights(run, draw, "fused" in kernel)
     scale = draw.choice([0.25, 1, 64, 65536.0, 2.0**24])
-    off, on = run.scaler(enabled=False), run.scaler(init_scale=scale, growth_interval=2)
-    plain, scaled = (build(run, values, **form) for _ in range(2))
+    off = run.scaler(enabled=False)
+    on = run.scaler(init_scale=scale, growth_interval=2)
+    plain, scaled = (build(run, values, **kernel) for _ in range(2))
     grows = run.variant != "Adagrad"  # Adagrad makes its state only when it is built
     for step in range(14):
         held = len(values) if grows and step >= 6 else len(values) - 1
@@ -73,15 +75,17 @@ def generated_run(run: Run, seed: int, **form: bool) -> None:
             if overflows and scaler is off:
                 continue
             if overflows:
-                spoil(weights[used[0]], value=draw.choice([torch.inf, -torch.inf, torch.nan]))
+                plant_overflow(
+                    weights[used[0]], value=draw.choice([torch.inf, -torch.inf, torch.nan])
+                )
             if clipping:
                 scaler.unscale_(optimizer)
                 getattr(nn.utils, clipping)([w for w in weights if w.grad is not None], 0.5)
             scaler.step(optimizer)
             scaler.update()
-        what = f"after step {step} of run {seed} with {form}"
+        what = f"after step {step} of run {seed} with {kernel}"
         run.check(f"weights {what}", all(map(torch.equal, scaled[0], plain[0])), True)
-        if not (overflows and "fused" in form):  # a fused step may be called, and skip by itself
+        if not (overflows and "fused" in kernel):  # a fused step may be called, and skip by itself
             run.check(f"calls {what}", scaled[1].step.call_count, int(not overflows))
 
 

@@ -16,8 +16,9 @@ from ampsuite.models.oracle import gradient_of, new_weights
 def embedding(run: Run) -> None:
     table, dense = nn.Embedding(10, 4, sparse=True).to(run.device), new_weights(run, 3)[0]
     optimizer = getattr(torch.optim, run.variant)([table.weight, dense], lr=0.1)
-    twins = [each.detach().clone().requires_grad_() for each in (table.weight, dense)]
-    oracle, scaler = getattr(torch.optim, run.variant)(twins, lr=0.1), run.scaler()
+    references = [each.detach().clone().requires_grad_() for each in (table.weight, dense)]
+    oracle = getattr(torch.optim, run.variant)(references, lr=0.1)
+    scaler = run.scaler()
     rows = torch.tensor([1, 7, 1, 3], device=run.device)
     for step in range(6):
         slopes = torch.randn(4, 4).to(run.device)
@@ -30,18 +31,19 @@ def embedding(run: Run) -> None:
         scaler.step(optimizer)
         scaler.update()
         if not overflow:
-            ((twins[0][rows] * slopes).sum() + twins[1].sum()).backward()
+            ((references[0][rows] * slopes).sum() + references[1].sum()).backward()
             run.check(
-                "the gradient", gradient_of(table.weight).to_dense(), twins[0].grad, atol=1e-6
+                "the gradient", gradient_of(table.weight).to_dense(), references[0].grad, atol=1e-6
             )
             run.check("it stays sparse", gradient_of(table.weight).is_sparse, True)
             oracle.step()
-        run.check(f"weights after step {step}", [table.weight, dense], twins, atol=1e-5)
+        run.check(f"weights after step {step}", [table.weight, dense], references, atol=1e-5)
     run.check("the scale after two overflows", scaler.get_scale(), 256.0)
 
 
 def only_sparse(run: Run) -> None:
-    table, scaler = nn.Embedding(10, 4, sparse=True).to(run.device), run.scaler()
+    table = nn.Embedding(10, 4, sparse=True).to(run.device)
+    scaler = run.scaler()
     optimizer, expected = (
         torch.optim.SparseAdam(list(table.parameters()), lr=0.1, eps=1.0),
         table.weight.detach().clone(),

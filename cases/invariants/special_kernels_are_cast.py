@@ -1,6 +1,6 @@
 """Recurrent cells and detection ops take a 16-bit input beside fp32 operands
 
-Each has a CUDA kernel of its own, which once refused that under autocast. Both were mended before
+Each has a CUDA kernel of its own, which once refused that under autocast. Both were fixed before
 torch 1.13. The result is that of fp32, to within rounding.
 """
 

@@ -11,7 +11,7 @@ import torch
 
 from ampsuite.case import Case, Invariant, Run, needs
 from ampsuite.compat.api import growth_counter, unscales_for_itself
-from ampsuite.models.oracle import backward_with, gradient_of, new_weights, spoil
+from ampsuite.models.oracle import backward_with, gradient_of, new_weights, plant_overflow
 
 
 class Spy(torch.optim.Optimizer):
@@ -28,7 +28,8 @@ class Spy(torch.optim.Optimizer):
 def ordinary(run: Run) -> None:
     """An option's name, such as `fused`, is no promise to unscale."""
     for enabled, option in itertools.product((True, False), ("fused", "foreach", "capturable")):
-        scaler, weights = run.scaler(enabled=enabled), new_weights(run, 3)
+        scaler = run.scaler(enabled=enabled)
+        weights = new_weights(run, 3)
         optimizer, slopes = Spy(weights, **{option: True}), backward_with(scaler, weights)
         run.check("the result", scaler.step(optimizer, "first", second="2"), "result")
         run.check("the calls", optimizer.calls, [(("first",), {"second": "2"}, [None, None])])
@@ -39,7 +40,7 @@ def skipped(run: Run) -> None:
     scaler, weights = run.scaler(), new_weights(run, 3)
     optimizer = Spy(weights)
     backward_with(scaler, weights)
-    spoil(weights[0])
+    plant_overflow(weights[0])
     run.check("the result is None", scaler.step(optimizer) is None, True)
     run.check("calls", len(optimizer.calls), 0)
     run.check("the scale waits for update()", scaler.get_scale(), 1024.0)
@@ -64,7 +65,7 @@ def self_unscaling(run: Run) -> None:
     for unscale, overflow in itertools.product([False, True], repeat=2):
         scale, slopes = scaler.get_scale(), backward_with(scaler, weights)
         if overflow:
-            spoil(weights[0])
+            plant_overflow(weights[0])
         if unscale:
             scaler.unscale_(optimizer)
         run.check("the result", scaler.step(optimizer, "first", second="2"), "result")
@@ -85,7 +86,8 @@ def self_unscaling(run: Run) -> None:
 def self_unscaling_in_fp16(run: Run) -> None:
     """Such an optimizer may hold fp16 weights. A sparse gradient's repeats overflow when summed."""
     for rows, overflow in (([0, 1], 0.0), ([1, 1], 1.0)):
-        scaler, (weight,) = run.scaler(), new_weights(run, 2, dtype=torch.float16)
+        scaler = run.scaler()
+        (weight,) = new_weights(run, 2, dtype=torch.float16)
         optimizer, values = unscales_for_itself(Spy([weight])), torch.full_like(weight, 40000)
         scaler.scale(weight)
         weight.grad = torch.sparse_coo_tensor(torch.tensor([rows]), values, (2,), device=run.device)

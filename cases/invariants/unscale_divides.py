@@ -87,7 +87,8 @@ def fp16_gradients(run: Run) -> None:
 
 
 def bf16_gradients(run: Run) -> None:
-    scaler, weights = run.scaler(), new_weights(run, 40, dtype=torch.bfloat16)
+    scaler = run.scaler()
+    weights = new_weights(run, 40, dtype=torch.bfloat16)
     slopes = backward_with(scaler, weights)
     scaler.unscale_(torch.optim.SGD(weights, lr=0.1))
     run.check("gradients", gradients_of(weights), slopes)

@@ -27,12 +27,14 @@ class Gate(nn.Module):
 
 def adds_a_billion(run: Run) -> Steps:
     model, batches = regression(run, Gate(-1e9))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 def adds_ten_thousand(run: Run) -> Steps:
     model, batches = regression(run, Gate(-1e4))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 CASE = Case(

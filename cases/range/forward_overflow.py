@@ -29,12 +29,14 @@ class Attention(nn.Module):
 
 def scales_the_scores(run: Run) -> Steps:
     model, batches = regression(run, Attention(lambda q, k: (q @ k.T) / 32**0.5))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 def scales_the_query(run: Run) -> Steps:
     model, batches = regression(run, Attention(lambda q, k: (q / 32**0.5) @ k.T))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 CASE = Case(

@@ -13,12 +13,14 @@ from ampsuite.models.toy import adam, regression
 def trains_in_pure_half(run: Run) -> Steps:
     model, batches = regression(run)
     model.half()
-    yield from train(run, model, batches, adam(model), run.scaler(enabled=False))
+    scaler = run.scaler(enabled=False)
+    yield from train(run, model, batches, adam(model), scaler)
 
 
 def keeps_fp32_weights(run: Run) -> Steps:
     model, batches = regression(run)
-    yield from train(run, model, batches, adam(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, adam(model), scaler)
 
 
 CASE = Case(

@@ -24,7 +24,8 @@ def classify(run: Run, ignore_index: int) -> Steps:
     def criterion(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return cross_entropy(logits.float() + retired, labels, ignore_index=ignore_index)
 
-    yield from train(run, model, run.batches(x, labels), sgd(model, 0.5), run.scaler(), criterion)
+    scaler = run.scaler()
+    yield from train(run, model, run.batches(x, labels), sgd(model, 0.5), scaler, criterion)
 
 
 def keeps_retired_labels(run: Run) -> Steps:

@@ -12,12 +12,14 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.toy import regression, regression_data, sgd, weight_of
+from ampsuite.models.toy import regression, regression_data, sgd
 
 
 def train_then_serve(run: Run, in_fp16: bool, use: Callable[[torch.Tensor], object]) -> Steps:
     model, batches = regression(run, nn.LayerNorm(32))
-    nn.init.normal_(weight_of(model[0]), std=20_000)  # as large as a pretrained model's activations
+    nn.init.normal_(
+        model.get_parameter("0.weight"), std=20_000
+    )  # as large as a pretrained model's activations
     optimizer = sgd(model, lr=0.02)
     for x, y in batches:
         optimizer.zero_grad()
@@ -40,19 +42,19 @@ def sample(output: torch.Tensor) -> torch.Tensor:
 
 
 def draws_in_fp16(run: Run) -> Steps:
-    yield from train_then_serve(run, True, as_pixels)
+    yield from train_then_serve(run, in_fp16=True, use=as_pixels)
 
 
 def draws_in_fp32(run: Run) -> Steps:
-    yield from train_then_serve(run, False, as_pixels)
+    yield from train_then_serve(run, in_fp16=False, use=as_pixels)
 
 
 def samples_in_fp16(run: Run) -> Steps:
-    yield from train_then_serve(run, True, sample)
+    yield from train_then_serve(run, in_fp16=True, use=sample)
 
 
 def samples_in_fp32(run: Run) -> Steps:
-    yield from train_then_serve(run, False, sample)
+    yield from train_then_serve(run, in_fp16=False, use=sample)
 
 
 CASE = Case(

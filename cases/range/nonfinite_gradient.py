@@ -22,15 +22,16 @@ def learn(run: Run, distance: Callable[[torch.Tensor], torch.Tensor]) -> Steps:
         gaps = predicted.float() - predicted.float().T
         return mse_loss(predicted, y) + 0.01 * distance(gaps).mean()
 
-    yield from train(run, model, batches, sgd(model), run.scaler(), criterion)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, criterion)
 
 
 def roots_zero(run: Run) -> Steps:
-    yield from learn(run, lambda gaps: (gaps * gaps).sqrt())
+    yield from learn(run, distance=lambda gaps: (gaps * gaps).sqrt())
 
 
 def guards_the_root(run: Run) -> Steps:
-    yield from learn(run, lambda gaps: (gaps * gaps + 1e-6).sqrt())
+    yield from learn(run, distance=lambda gaps: (gaps * gaps + 1e-6).sqrt())
 
 
 CASE = Case(

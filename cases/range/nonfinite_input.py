@@ -17,15 +17,16 @@ from ampsuite.models.toy import mlp, regression_data, sgd
 def learn(run: Run, normalise: Callable[[torch.Tensor], torch.Tensor]) -> Steps:
     model, (x, y) = run.track(mlp(run)), regression_data()
     x[:, 3] = 1.0
-    yield from train(run, model, run.batches(normalise(x), y), sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, run.batches(normalise(x), y), sgd(model), scaler)
 
 
 def divides_by_zero(run: Run) -> Steps:
-    yield from learn(run, lambda x: (x - x.mean(0)) / x.std(0))
+    yield from learn(run, normalise=lambda x: (x - x.mean(0)) / x.std(0))
 
 
 def guards_the_division(run: Run) -> Steps:
-    yield from learn(run, lambda x: (x - x.mean(0)) / x.std(0).clamp(min=1e-6))
+    yield from learn(run, normalise=lambda x: (x - x.mean(0)) / x.std(0).clamp(min=1e-6))
 
 
 CASE = Case(

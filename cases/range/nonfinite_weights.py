@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
-from ampsuite.models.loop import through_disk, train
+from ampsuite.case.model import save_and_load
+from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
 
@@ -24,9 +25,10 @@ class Gain(nn.Module):
 
 def resume(run: Run, stored_as: torch.dtype) -> Steps:
     model, batches = regression(run, Gain())
-    saved = through_disk({name: each.to(stored_as) for name, each in model.state_dict().items()})
+    saved = save_and_load({name: each.to(stored_as) for name, each in model.state_dict().items()})
     model.load_state_dict(saved)
-    yield from train(run, run.track(model), batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, sgd(model), scaler)
 
 
 def stores_fp16(run: Run) -> Steps:

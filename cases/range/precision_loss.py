@@ -5,46 +5,44 @@ in bf16. Beyond 256, bf16 cannot tell neighbouring integers apart. Nothing overf
 cannot see where it is. Turn autocast off for that product.
 """
 
-import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.loop import train
 from ampsuite.models.toy import sgd
 
 
-class Encoding(nn.Module):
-    frequencies: torch.Tensor
-
-    def __init__(self, around_product: Callable[[], Any]) -> None:
-        super().__init__()
-        self.around_product = around_product
-        self.register_buffer("frequencies", 0.5 ** torch.arange(4.0).unsqueeze(0))
-
-    def forward(self, positions: torch.Tensor) -> torch.Tensor:
-        with self.around_product():
-            angles = positions @ self.frequencies
-        return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-
-def learn(run: Run, encoding: Encoding) -> Steps:
-    model = run.track(nn.Sequential(encoding, nn.Linear(8, 1)).to(run.device))
+def learn(run: Run, angles_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Steps:
+    head = run.track(nn.Linear(8, 1).to(run.device))
+    optimizer = sgd(head, lr=0.2)
+    frequencies = 0.5 ** torch.arange(4.0).unsqueeze(0).to(run.device)
     positions = torch.arange(4096.0, 4224.0).unsqueeze(1)
-    run.dtype = torch.bfloat16 if run.scaling else run.dtype
-    batches = run.batches(positions, positions.sin())
-    yield from train(run, model, batches, sgd(model, lr=0.2), run.scaler(enabled=False))
+    for x, y in run.batches(positions, positions.sin()):
+        optimizer.zero_grad()
+        with run.autocast(torch.bfloat16):
+            angles = angles_of(x, frequencies)
+            loss = mse_loss(head(torch.cat([angles.sin(), angles.cos()], dim=1)), y)
+        loss.backward()
+        optimizer.step()
+        yield loss
 
 
 def multiplies_under_autocast(run: Run) -> Steps:
-    yield from learn(run, Encoding(contextlib.nullcontext))
+    def angles_of(positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+        return positions @ frequencies
+
+    yield from learn(run, angles_of)
 
 
 def multiplies_in_fp32(run: Run) -> Steps:
-    yield from learn(run, Encoding(lambda: torch.autocast(run.device, enabled=False)))
+    def angles_of(positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(run.device, enabled=False):
+            return positions @ frequencies
+
+    yield from learn(run, angles_of)
 
 
 CASE = Case(

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.toy import adam, regression, weight_of
+from ampsuite.models.toy import adam, regression
 
 
 class RootMeanSquareNorm(nn.Module):
@@ -33,15 +33,15 @@ def fit(run: Run, weights_dtype: torch.dtype) -> Steps:
         loss.backward()
         optimizer.step()
         yield loss
-    run.note(share_of_norm_weights_moved=(weight_of(model[1]) != 1).float().mean())
+    run.note(share_of_norm_weights_moved=(model.get_parameter("1.weight") != 1).float().mean())
 
 
 def stores_bf16_weights(run: Run) -> Steps:
-    yield from fit(run, torch.bfloat16)
+    yield from fit(run, weights_dtype=torch.bfloat16)
 
 
 def stores_fp32_weights(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, weights_dtype=torch.float32)
 
 
 CASE = Case(

@@ -11,14 +11,14 @@ from torch import nn
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import Batches, overflow_once, regression, sgd, weight_of
+from ampsuite.models.toy import Batches, overflow_once, regression, sgd
 
 
 def with_a_bad_stretch(run: Run) -> tuple[nn.Module, Batches]:
     """From step 2, 36 backward passes overflow."""
     model, batches = regression(run)
     for step in range(2, 38):
-        overflow_once(weight_of(model[0]), at=step)
+        overflow_once(model.get_parameter("0.weight"), at=step)
     return model, batches
 
 

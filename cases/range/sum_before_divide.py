@@ -31,12 +31,14 @@ class Pool(nn.Module):
 
 def divides_after(run: Run) -> Steps:
     model, batches = regression(run, Pool(lambda mask, features: (mask @ features) / POSITIONS))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 def divides_before(run: Run) -> Steps:
     model, batches = regression(run, Pool(lambda mask, features: (mask / POSITIONS) @ features))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 CASE = Case(

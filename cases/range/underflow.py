@@ -26,12 +26,14 @@ class Sign(nn.Module):
 
 def guards_in_fp16(run: Run) -> Steps:
     model, batches = regression(run, Sign(lambda x: x / (x + 1e-8)))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 def guards_in_fp32(run: Run) -> Steps:
     model, batches = regression(run, Sign(lambda x: x / (x.float() + 1e-8)))
-    yield from train(run, model, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler)
 
 
 CASE = Case(

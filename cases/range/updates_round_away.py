@@ -9,25 +9,25 @@ import torch
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import regression, sgd, weight_of
+from ampsuite.models.toy import regression, sgd
 
 
 def keep_average(run: Run, dtype: torch.dtype) -> Steps:
     model, batches = regression(run)
-    average = weight_of(model[2]).detach().to(dtype, copy=True)
+    average = model.get_parameter("2.weight").detach().to(dtype, copy=True)
     start = average.clone()
     for loss in train(run, model, batches, sgd(model), run.scaler()):
-        average += 1e-5 * (weight_of(model[2]).detach().to(dtype) - average)
+        average += 1e-5 * (model.get_parameter("2.weight").detach().to(dtype) - average)
         yield loss
     run.note(share_of_average_moved=(average != start).float().mean())
 
 
 def averages_in_bf16(run: Run) -> Steps:
-    yield from keep_average(run, torch.bfloat16)
+    yield from keep_average(run, dtype=torch.bfloat16)
 
 
 def averages_in_fp32(run: Run) -> Steps:
-    yield from keep_average(run, torch.float32)
+    yield from keep_average(run, dtype=torch.float32)
 
 
 CASE = Case(

@@ -13,7 +13,7 @@ from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
 from ampsuite.models.toy import mlp, regression_data
 
 
-def step_with_closure(run: Run, dtype: torch.dtype, scaler: Any) -> Steps:
+def step_with_closure(run: Run, scaler: Any, dtype: torch.dtype) -> Steps:
     model, (x, y) = run.track(mlp(run)), (each.to(run.device) for each in regression_data())
     optimizer = torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=2)
 
@@ -30,11 +30,13 @@ def step_with_closure(run: Run, dtype: torch.dtype, scaler: Any) -> Steps:
 
 
 def with_a_scaler(run: Run) -> Steps:
-    yield from step_with_closure(run, run.dtype, run.scaler())
+    scaler = run.scaler()
+    yield from step_with_closure(run, scaler, dtype=run.dtype)
 
 
 def in_bf16_without_one(run: Run) -> Steps:
-    yield from step_with_closure(run, torch.bfloat16, run.scaler(enabled=False))
+    scaler = run.scaler(enabled=False)
+    yield from step_with_closure(run, scaler, dtype=torch.bfloat16)
 
 
 CASE = Case(

@@ -8,13 +8,14 @@ and the scale halves without end. Call `zero_grad()` in every iteration.
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
-from ampsuite.models.toy import overflow_once, regression, sgd, weight_of
+from ampsuite.models.toy import overflow_once, regression, sgd
 
 
 def never_clears(run: Run) -> Steps:
     model, batches = regression(run)
-    optimizer, scaler = sgd(model), run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=3)
+    optimizer = sgd(model)
+    scaler = run.scaler(enabled=True)
+    overflow_once(model.get_parameter("0.weight"), at=3)
     for x, y in batches:
         with run.autocast():
             loss = mse_loss(model(x), y)
@@ -26,8 +27,9 @@ def never_clears(run: Run) -> Steps:
 
 def clears(run: Run) -> Steps:
     model, batches = regression(run)
-    optimizer, scaler = sgd(model), run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=3)
+    optimizer = sgd(model)
+    scaler = run.scaler(enabled=True)
+    overflow_once(model.get_parameter("0.weight"), at=3)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

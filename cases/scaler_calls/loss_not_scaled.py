@@ -4,7 +4,7 @@ If `scale()` was never called, the scaler says so. If it was called and its resu
 though it worked in place, nothing raises: the true gradients are divided by the scale, and the
 model learns a thousand times more slowly. Call backward on what `scale()` returns.
 
-The report shows only the error. The silent form is ours.
+The report shows only the error. The silent variant is ours.
 """
 
 from torch.nn.functional import mse_loss

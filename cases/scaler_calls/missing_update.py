@@ -9,13 +9,13 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
-from ampsuite.models.toy import overflow_once, regression, sgd, weight_of
+from ampsuite.models.toy import overflow_once, regression, sgd
 
 
 def skips_without_update(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler()
-    overflow_once(weight_of(model[0]), at=5)
+    overflow_once(model.get_parameter("0.weight"), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():
@@ -32,7 +32,7 @@ def skips_without_update(run: Run) -> Steps:
 def updates_on_both_paths(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler()
-    overflow_once(weight_of(model[0]), at=5)
+    overflow_once(model.get_parameter("0.weight"), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

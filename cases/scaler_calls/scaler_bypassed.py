@@ -10,13 +10,13 @@ The report removes such calls but shows no failed run, so the damage is inferred
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
-from ampsuite.models.toy import overflow_once, regression, sgd, weight_of
+from ampsuite.models.toy import overflow_once, regression, sgd
 
 
 def also_steps_plainly(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=9)
+    overflow_once(model.get_parameter("0.weight"), at=9)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():
@@ -31,7 +31,7 @@ def also_steps_plainly(run: Run) -> Steps:
 def leaves_it_to_the_scaler(run: Run) -> Steps:
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=9)
+    overflow_once(model.get_parameter("0.weight"), at=9)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

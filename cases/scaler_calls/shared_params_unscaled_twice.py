@@ -8,13 +8,15 @@ Give each parameter to one optimizer.
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, symptoms
-from ampsuite.models.toy import regression, sgd, weight_of
+from ampsuite.models.toy import regression, sgd
 
 
 def shares_the_trunk(run: Run) -> Steps:
     model, batches = regression(run)
-    first, second, scaler = sgd(model), sgd(model[0]), run.scaler()
-    trunk = weight_of(model[0]).detach().clone()
+    first = sgd(model)
+    second = sgd(model[0])
+    scaler = run.scaler()
+    trunk = model.get_parameter("0.weight").detach().clone()
     for x, y in batches:
         model.zero_grad()
         with run.autocast():
@@ -26,13 +28,15 @@ def shares_the_trunk(run: Run) -> Steps:
         scaler.step(second)
         scaler.update()
         yield loss
-    run.note(trunk_moved_by=(weight_of(model[0]) - trunk).norm())
+    run.note(trunk_moved_by=(model.get_parameter("0.weight") - trunk).norm())
 
 
 def splits_the_model(run: Run) -> Steps:
     model, batches = regression(run)
-    first, second, scaler = sgd(model[2]), sgd(model[0]), run.scaler()
-    trunk = weight_of(model[0]).detach().clone()
+    first = sgd(model[2])
+    second = sgd(model[0])
+    scaler = run.scaler()
+    trunk = model.get_parameter("0.weight").detach().clone()
     for x, y in batches:
         model.zero_grad()
         with run.autocast():
@@ -44,7 +48,7 @@ def splits_the_model(run: Run) -> Steps:
         scaler.step(second)
         scaler.update()
         yield loss
-    run.note(trunk_moved_by=(weight_of(model[0]) - trunk).norm())
+    run.note(trunk_moved_by=(model.get_parameter("0.weight") - trunk).norm())
 
 
 CASE = Case(

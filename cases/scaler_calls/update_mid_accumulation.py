@@ -2,7 +2,7 @@
 
 One scaler serves two models: one steps on every batch, the other on every fourth. When `update()`
 changes the scale between the slow model's micro-batches, its gradient is a sum of terms at
-different scales, divided by the last. Nothing raises. Give each rhythm a scaler of its own. The
+different scales, divided by the last. Nothing raises. Give each model a scaler of its own. The
 growth interval is short here so that it happens often.
 """
 

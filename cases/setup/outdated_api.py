@@ -11,8 +11,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def fit(run: Run, region: Callable[..., torch.autocast]) -> Steps:
@@ -29,11 +28,11 @@ def fit(run: Run, region: Callable[..., torch.autocast]) -> Steps:
 
 
 def changes_only_the_name(run: Run) -> Steps:
-    yield from fit(run, torch.amp.autocast)
+    yield from fit(run, region=torch.amp.autocast)
 
 
 def names_the_device(run: Run) -> Steps:
-    yield from fit(run, partial(torch.amp.autocast, run.device))
+    yield from fit(run, region=partial(torch.amp.autocast, run.device))
 
 
 CASE = Case(

@@ -30,11 +30,11 @@ def fit(run: Run, autocast_dtype: torch.dtype) -> Steps:
 
 
 def asks_for_fp16(run: Run) -> Steps:
-    yield from fit(run, torch.float16)
+    yield from fit(run, autocast_dtype=torch.float16)
 
 
 def asks_for_bf16(run: Run) -> Steps:
-    yield from fit(run, torch.bfloat16)
+    yield from fit(run, autocast_dtype=torch.bfloat16)
 
 
 CASE = Case(

@@ -5,13 +5,14 @@ gathers the weights of one unit as one buffer, which has one dtype. Cast the who
 wrapping it, and leave the 16 bits to the mixed-precision policy.
 """
 
+from typing import Any
+
 import torch
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
-from ampsuite.models.group import start_group_of_one
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import mlp, regression_data, sgd
+from ampsuite.models.loop import start_group_of_one
+from ampsuite.models.toy import mlp, regression_data, sgd, trains_plainly
 
 
 def fit(run: Run, body_dtype: torch.dtype) -> Steps:
@@ -23,7 +24,8 @@ def fit(run: Run, body_dtype: torch.dtype) -> Steps:
     model[0].to(body_dtype)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     fully_shard(model, mesh=init_device_mesh(run.device, (1,)), mp_policy=policy)
-    run.track(*(weight.detach().to_local() for weight in model.parameters()))  # type: ignore[attr-defined]
+    shards: list[Any] = [weight.detach() for weight in model.parameters()]
+    run.track(*(shard.to_local() for shard in shards))
     optimizer = sgd(model)
     for x, y in run.batches(*regression_data()):
         optimizer.zero_grad()
@@ -34,11 +36,11 @@ def fit(run: Run, body_dtype: torch.dtype) -> Steps:
 
 
 def keeps_the_body_in_bf16(run: Run) -> Steps:
-    yield from fit(run, torch.bfloat16)
+    yield from fit(run, body_dtype=torch.bfloat16)
 
 
 def keeps_all_in_fp32(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, body_dtype=torch.float32)
 
 
 CASE = Case(

@@ -8,8 +8,7 @@ import torch
 
 from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps
 from ampsuite.models.loop import train
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def uses_the_new_name(run: Run) -> Steps:

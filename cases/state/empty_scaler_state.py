@@ -5,13 +5,14 @@ state to lose, so load only when there is some.
 """
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps
-from ampsuite.models.loop import through_disk, train
+from ampsuite.case.model import save_and_load
+from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
 
 def loads_whatever_was_saved(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk({"scaler": run.scaler(enabled=False).state_dict()})
+    saved = save_and_load({"scaler": run.scaler(enabled=False).state_dict()})
     scaler = run.scaler()
     scaler.load_state_dict(saved["scaler"])
     yield from train(run, model, batches, sgd(model), scaler)
@@ -19,7 +20,7 @@ def loads_whatever_was_saved(run: Run) -> Steps:
 
 def skips_an_empty_state(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk({"scaler": run.scaler(enabled=False).state_dict()})
+    saved = save_and_load({"scaler": run.scaler(enabled=False).state_dict()})
     scaler = run.scaler()
     if saved["scaler"]:
         scaler.load_state_dict(saved["scaler"])

@@ -14,13 +14,13 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.loop import through_disk
-from ampsuite.models.toy import Batches, adam, overflow_once, regression, weight_of
+from ampsuite.case.model import save_and_load
+from ampsuite.models.toy import Batches, adam, overflow_once, regression
 
 
 def clipped(run: Run, model: nn.Sequential, batches: Batches, optimizer: Any) -> Steps:
     scaler = run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=5)
+    overflow_once(model.get_parameter("0.weight"), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():
@@ -35,7 +35,7 @@ def clipped(run: Run, model: nn.Sequential, batches: Batches, optimizer: Any) ->
 
 def turns_fused_on(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk(adam(model).state_dict())
+    saved = save_and_load(adam(model).state_dict())
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     optimizer.load_state_dict(saved)
     yield from clipped(run, model, batches, optimizer)
@@ -43,7 +43,7 @@ def turns_fused_on(run: Run) -> Steps:
 
 def builds_it_as_saved(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk(adam(model).state_dict())
+    saved = save_and_load(adam(model).state_dict())
     optimizer = torch.optim.Adam(model.parameters(), fused=saved["param_groups"][0]["fused"])
     optimizer.load_state_dict(saved)
     yield from clipped(run, model, batches, optimizer)

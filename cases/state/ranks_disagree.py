@@ -23,14 +23,16 @@ def resume(run: Run, scaler: Any) -> Steps:
 
 
 def restores_on_rank_zero(run: Run) -> Steps:
-    saved, scaler = run.scaler(init_scale=256.0).state_dict(), run.scaler()
+    saved = run.scaler(init_scale=256.0).state_dict()
+    scaler = run.scaler()
     if torch.distributed.get_rank() == 0:
         scaler.load_state_dict(saved)
     yield from resume(run, scaler)
 
 
 def restores_everywhere(run: Run) -> Steps:
-    saved, scaler = run.scaler(init_scale=256.0).state_dict(), run.scaler()
+    saved = run.scaler(init_scale=256.0).state_dict()
+    scaler = run.scaler()
     scaler.load_state_dict(saved)
     yield from resume(run, scaler)
 

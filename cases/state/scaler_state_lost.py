@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.loop import through_disk, train
+from ampsuite.case.model import save_and_load
+from ampsuite.models.loop import train
 from ampsuite.models.toy import Batches, regression, sgd
 
 
@@ -34,7 +35,7 @@ def uninterrupted(run: Run) -> Steps:
 
 def starts_a_fresh_scaler(run: Run) -> Steps:
     model, batches, optimizer, scaler = first_part(run)
-    saved = through_disk({"model": model.state_dict()})
+    saved = save_and_load({"model": model.state_dict()})
     model.load_state_dict(saved["model"])
     scaler = run.scaler(init_scale=2.0**16)
     yield from train(run, model, batches, optimizer, scaler, steep_loss)
@@ -42,7 +43,7 @@ def starts_a_fresh_scaler(run: Run) -> Steps:
 
 def restores_the_scaler(run: Run) -> Steps:
     model, batches, optimizer, scaler = first_part(run)
-    saved = through_disk({"model": model.state_dict(), "scaler": scaler.state_dict()})
+    saved = save_and_load({"model": model.state_dict(), "scaler": scaler.state_dict()})
     model.load_state_dict(saved["model"])
     scaler = run.scaler(init_scale=2.0**16)
     scaler.load_state_dict(saved["scaler"])

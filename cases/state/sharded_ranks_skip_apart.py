@@ -13,14 +13,15 @@ from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, Symptom
 from ampsuite.models.oracle import gradient_of
-from ampsuite.models.toy import mlp, overflow_once, regression_data, sgd, weight_of
+from ampsuite.models.toy import mlp, overflow_once, regression_data, sgd
 
 
 def sharded(run: Run, share: Callable[[torch.Tensor], Any]) -> Steps:
     model, rank = run.track(mlp(run)), torch.distributed.get_rank()
     shards = [model[0], model[2]]
-    optimizer, scaler = sgd(shards[rank]), run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=3)
+    optimizer = sgd(shards[rank])
+    scaler = run.scaler(enabled=True)
+    overflow_once(model.get_parameter("0.weight"), at=3)
     for x, y in run.batches(*regression_data(seed=rank)):
         model.zero_grad()
         with run.autocast():
@@ -58,6 +59,7 @@ CASE = Case(
         expect=Symptom(
             "half a step is applied, and the ranks end on different scales",
             lambda broken, _: broken.peer is not None and broken.scales != broken.peer.scales,
+            in_scale=True,
         ),
         ranks=True,
         steps=12,

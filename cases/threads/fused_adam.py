@@ -12,13 +12,14 @@ group: a group can set it to False, and `load_state_dict` overwrites it with the
 fix is to make the optimizer and all its groups agree. bf16 has no scaler, and so avoids the
 assertion, though not the constructor's refusal.
 
-The poster put a speed-up of 25 to 33% down to `foreach`. The throughput of the three forms tests
+The poster put a speed-up of 25 to 33% down to `foreach`. The throughput of the three kernels tests
 that on the device at hand.
 """
 
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
 
 from ampsuite.case import (
     CORRECT,
@@ -32,12 +33,13 @@ from ampsuite.case import (
     needs,
     symptoms,
 )
-from ampsuite.models.loop import through_disk, train
-from ampsuite.models.text import Classifier, sentences
+from ampsuite.case.model import save_and_load
+from ampsuite.models.loop import train
+from ampsuite.models.text import Classifier, sentences, timed_classifier
 from ampsuite.models.toy import regression
 
-KINDS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-FORMS: dict[str, dict[str, Any]] = {
+KINDS = ["adam", "adamw"]
+KERNELS: dict[str, dict[str, Any]] = {
     "for-loop": {"foreach": False},
     "foreach": {"foreach": True},
     "fused": {"fused": True},
@@ -45,7 +47,8 @@ FORMS: dict[str, dict[str, Any]] = {
 
 
 def adam(run: Run, weights: Any, **flags: Any) -> torch.optim.Optimizer:
-    return KINDS[run.variant](weights, lr=0.01, **flags)
+    kind = torch.optim.AdamW if run.variant == "adamw" else torch.optim.Adam
+    return kind(weights, lr=0.01, **flags)
 
 
 def fused_and_foreach(run: Run) -> Steps:
@@ -62,7 +65,7 @@ def foreach_alone(run: Run) -> Steps:
 
 def loads_unfused_into_fused(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk(adam(run, model.parameters()).state_dict())
+    saved = save_and_load(adam(run, model.parameters()).state_dict())
     optimizer = adam(run, model.parameters(), fused=True)
     optimizer.load_state_dict(saved)
     yield from train(run, model, batches, optimizer, run.scaler())
@@ -70,7 +73,7 @@ def loads_unfused_into_fused(run: Run) -> Steps:
 
 def loads_as_it_was_saved(run: Run) -> Steps:
     model, batches = regression(run)
-    saved = through_disk(adam(run, model.parameters()).state_dict())
+    saved = save_and_load(adam(run, model.parameters()).state_dict())
     optimizer = adam(run, model.parameters(), fused=saved["param_groups"][0]["fused"])
     optimizer.load_state_dict(saved)
     yield from train(run, model, batches, optimizer, run.scaler())
@@ -90,12 +93,18 @@ def all_groups_agree(run: Run) -> Steps:
     yield from train(run, model, batches, optimizer, run.scaler())
 
 
-def in_one_form(run: Run) -> Steps:
-    model = run.track(Classifier(run.full_size, run.timed).to(run.device))
-    lr = 1e-6 if run.timed else 1e-3
-    optimizer = torch.optim.Adam(model.parameters(), lr=lr, **FORMS[run.variant])
-    batches, criterion = sentences(run, model.width), torch.nn.functional.cross_entropy
-    yield from train(run, model, batches, optimizer, run.scaler(), criterion)
+def trains_with_one_kernel(run: Run) -> Steps:
+    model, batches = run.track(Classifier().to(run.device)), sentences(run)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, **KERNELS[run.variant])
+    scaler = run.scaler()
+    yield from train(run, model, batches, optimizer, scaler, cross_entropy)
+
+
+def timed(run: Run) -> Steps:
+    model, batches = timed_classifier(run)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, **KERNELS[run.variant])
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler, cross_entropy)
 
 
 def has_the_flag(run: Run) -> str | None:
@@ -127,7 +136,7 @@ CASE = Case(
         without_fp16={"1.13": CORRECT, "2.0": REFUSED},
         precisions=["fp16", "bf16", "fp32"],
         inferred=True,
-        variants=list(KINDS),
+        variants=KINDS,
         needs=[has_the_flag, needs.fused_flag],
     ),
     Scenario(
@@ -141,7 +150,7 @@ CASE = Case(
         without_fp16=CORRECT,
         precisions=["fp16", "bf16"],
         inferred=True,
-        variants=list(KINDS),
+        variants=KINDS,
         needs=[has_the_flag, needs.fused_flag],
     ),
     Scenario(
@@ -154,13 +163,13 @@ CASE = Case(
         without_fp16=CORRECT,
         precisions=["fp16", "bf16"],
         inferred=True,
-        variants=list(KINDS),
+        variants=KINDS,
         needs=[first_group_is_unfused, needs.fused_flag],
     ),
     Control(
         "one-form",
-        in_one_form,
-        variants=list(FORMS),
+        trains_with_one_kernel,
+        variants=list(KERNELS),
         needs=[has_the_kernel],
         steps=16,
         precisions=["fp16", "bf16"],
@@ -168,12 +177,12 @@ CASE = Case(
     sources=['PyTorch Forums, "Assert grad_scale is None and found_inf is None"'],
     workloads=[
         Workload(
-            in_one_form,
+            timed,
             tiny=("one-layer transformer, width 192", 8),
             full=("12-layer transformer, width 768", 128),
-            variant=form,
+            variant=kernel,
             needs=[has_the_kernel],
         )
-        for form in FORMS
+        for kernel in KERNELS
     ],
 )

@@ -19,176 +19,163 @@ from its profile anywhere else.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from ampsuite.case import (
-    CORRECT,
-    Case,
-    Raises,
-    Run,
-    Scenario,
-    Steps,
-    Workload,
-    asking_about_gpu,
-    needs,
-    symptoms,
-)
-from ampsuite.models.audio import Recogniser, ctc, utterances
-from ampsuite.models.gpus import NOT_NATIVE, kernels_expected, note_precision, place
-from ampsuite.models.loop import through_disk, train
-from ampsuite.models.plain import trains_in_fp32, trains_plainly
+from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, Workload, needs, symptoms
+from ampsuite.case.model import save_and_load
+from ampsuite.compat.cuda import startup_complaint
+from ampsuite.models.audio import ctc, small_wav2vec2, timed_wav2vec2, utterances
+from ampsuite.models.gpus import NOT_NATIVE, is_native, kernels_expected, train_in, train_on
+from ampsuite.models.loop import train, train_in_fp32
+from ampsuite.models.toy import Batches
 
 STEPS = 10
 
 
-def setup(run: Run) -> tuple[Recogniser, torch.optim.Optimizer]:
-    model = run.track(Recogniser(run.full_size, run.timed).to(run.device))
-    return model, torch.optim.Adam(model.parameters(), lr=1e-5 if run.timed else 0.01)
+def setup(run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = run.track(small_wav2vec2().to(run.device))
+    return model, torch.optim.Adam(model.parameters(), lr=0.01)
 
 
-def fine_tunes(run: Run) -> Steps:
+def with_fairseq_floor(run: Run, waves: torch.Tensor, letters: torch.Tensor) -> Steps:
     model, optimizer = setup(run)
-    yield from train(run, model, run.batches(*utterances(run)), optimizer, run.scaler(), ctc)
-
-
-def with_fairseq_floor(run: Run, normalise: bool) -> Steps:
-    model, optimizer = setup(run)
-    waves, letters = utterances(run)
-    waves = waves * 2**23  # 24-bit samples, as the file holds them
-    if normalise:
-        waves = waves / waves.abs().max()
-    batches, scaler = run.batches(waves, letters), run.scaler(init_scale=128.0)
-    for loss in train(run, model, batches, optimizer, scaler, ctc):
+    scaler = run.scaler(init_scale=128.0)
+    for loss in train(run, model, run.batches(waves, letters), optimizer, scaler, ctc):
         if scaler.get_scale() <= 1e-4:  # fairseq's rule
             raise FloatingPointError("Minimum loss scale reached (0.0001).")
         yield loss
 
 
 def feeds_integer_audio(run: Run) -> Steps:
-    yield from with_fairseq_floor(run, normalise=False)
+    waves, letters = utterances()
+    waves = waves * 2**23  # 24-bit samples, as the file holds them
+    yield from with_fairseq_floor(run, waves, letters)
 
 
 def normalises_the_audio(run: Run) -> Steps:
-    yield from with_fairseq_floor(run, normalise=True)
+    waves, letters = utterances()
+    waves = waves * 2**23  # 24-bit samples, as the file holds them
+    waves = waves / waves.abs().max()
+    yield from with_fairseq_floor(run, waves, letters)
 
 
 def damaged_then_sound(run: Run, damaged: int) -> list[list[torch.Tensor]]:
     """The first batches hold a NaN, and the rest are sound."""
-    batches = run.batches(*utterances(run))
-    sound = list(batches)
+    sound = list(run.batches(*utterances()))
     waves, letters = sound[0]
     return [[waves.index_fill(1, letters[0, :1], torch.nan), letters]] * damaged + sound
 
 
 def lets_the_scale_reach_zero(run: Run) -> Steps:
     model, optimizer = setup(run)
-    scaler = run.scaler(init_scale=128.0, backoff_factor=2.0**-8)  # 20 skips to 0, not 157
+    # With this backoff the scale reaches 0 after 20 skipped steps instead of 157.
+    scaler = run.scaler(init_scale=128.0, backoff_factor=2.0**-8)
     batches = damaged_then_sound(run, damaged=24)
     yield from train(run, model, batches, optimizer, scaler, ctc)
 
 
 def drops_damaged_batches(run: Run) -> Steps:
     model, optimizer = setup(run)
-    scaler = run.scaler(init_scale=128.0, backoff_factor=2.0**-8)  # 20 skips to 0, not 157
+    # With this backoff the scale reaches 0 after 20 skipped steps instead of 157.
+    scaler = run.scaler(init_scale=128.0, backoff_factor=2.0**-8)
     batches = damaged_then_sound(run, damaged=24)
     batches = [batch for batch in batches if batch[0].isfinite().all()]
     yield from train(run, model, batches, optimizer, scaler, ctc)
 
 
-def in_fp32(run: Run, model: Recogniser, batches: Any, optimizer: Any, criterion: Any) -> Steps:
-    for x, y in batches:
-        optimizer.zero_grad()
-        loss = criterion(model(x), y)
-        loss.backward()
-        optimizer.step()
-        yield loss
-
-
 def trusts_the_audio(run: Run) -> Steps:
     model, optimizer = setup(run)
     batches = damaged_then_sound(run, damaged=1)
-    yield from in_fp32(run, model, batches, optimizer, ctc)
+    yield from train_in_fp32(model, batches, optimizer, ctc)
 
 
 def checks_the_audio(run: Run) -> Steps:
     model, optimizer = setup(run)
     batches = damaged_then_sound(run, damaged=1)
     batches = [batch for batch in batches if batch[0].isfinite().all()]
-    yield from in_fp32(run, model, batches, optimizer, ctc)
+    yield from train_in_fp32(model, batches, optimizer, ctc)
 
 
-def checkpoints(run: Run) -> list[dict[str, torch.Tensor]]:
+def checkpoints() -> list[dict[str, torch.Tensor]]:
     """Two checkpoints, the later one from after the weights went bad."""
-    early = through_disk(Recogniser().state_dict())
+    early = save_and_load(small_wav2vec2().state_dict())
     late = copy.deepcopy(early)
-    late["wav2vec2.aux.weight"][0, 0] = torch.nan
+    late["aux.weight"][0, 0] = torch.nan
     return [early, late]
 
 
 def resumes_the_last(run: Run) -> Steps:
     model, optimizer = setup(run)
-    saved = checkpoints(run)
+    saved = checkpoints()
     model.load_state_dict(saved[-1])
-    yield from in_fp32(run, run.track(model), run.batches(*utterances(run)), optimizer, ctc)
+    yield from train_in_fp32(run.track(model), run.batches(*utterances()), optimizer, ctc)
 
 
 def resumes_the_last_finite(run: Run) -> Steps:
     model, optimizer = setup(run)
-    saved = checkpoints(run)
+    saved = checkpoints()
     saved = [each for each in saved if all(w.isfinite().all() for w in each.values())]
     model.load_state_dict(saved[-1])
-    yield from in_fp32(run, run.track(model), run.batches(*utterances(run)), optimizer, ctc)
+    yield from train_in_fp32(run.track(model), run.batches(*utterances()), optimizer, ctc)
 
 
-def one_transcript_too_long(run: Run) -> Any:
+def one_transcript_too_long(run: Run) -> Batches:
     """Eight letters for six frames."""
-    waves, letters = utterances(run)
-    padded = torch.nn.functional.pad(letters, (0, 6))
+    waves, letters = utterances()
+    padded = nn.functional.pad(letters, (0, 6))
     padded[0] = letters[0].repeat(4)
     return run.batches(waves, padded)
 
 
 def keeps_infinite_losses(run: Run) -> Steps:
     model, optimizer = setup(run)
-    yield from in_fp32(run, model, one_transcript_too_long(run), optimizer, ctc)
+    criterion = partial(ctc, zero_infinity=False)
+    yield from train_in_fp32(model, one_transcript_too_long(run), optimizer, criterion)
 
 
 def zeroes_infinite_losses(run: Run) -> Steps:
     model, optimizer = setup(run)
-    batches = one_transcript_too_long(run)
-    yield from in_fp32(
-        run, model, batches, optimizer, lambda logits, y: ctc(logits, y, zero_infinity=True)
-    )
+    criterion = partial(ctc, zero_infinity=True)
+    yield from train_in_fp32(model, one_transcript_too_long(run), optimizer, criterion)
 
 
 def always_fp16(run: Run) -> Steps:
-    with asking_about_gpu(run):
-        precision: str = "fp16"
-        note_precision(run, precision)
-    yield from trains_plainly(run)
+    with run.asking_about_gpu():
+        precision = "fp16"
+        run.note(precision=precision, native_on_this_gpu=is_native(precision))
+    yield from train_in(run, precision)
 
 
 def precision_by_capability(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         precision = "fp16" if torch.cuda.get_device_capability() >= (5, 3) else "fp32"
-        note_precision(run, precision)
-    yield from trains_plainly(run)
+        run.note(precision=precision, native_on_this_gpu=is_native(precision))
+    yield from train_in(run, precision)
 
 
 def takes_any_gpu(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         use_gpu = torch.cuda.is_available()
-        place(run, use_gpu)
-    yield from trains_in_fp32(run)
+        run.note(warning_at_start_up=(use_gpu and startup_complaint()) or "none")
+    yield from train_on(run, run.device if use_gpu else "cpu")
 
 
 def asks_the_wheel(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         use_gpu = torch.cuda.is_available() and "sm_37" in torch.cuda.get_arch_list()
-        place(run, use_gpu)
-    yield from trains_in_fp32(run)
+        run.note(warning_at_start_up=(use_gpu and startup_complaint()) or "none")
+    yield from train_on(run, run.device if use_gpu else "cpu")
+
+
+def timed(run: Run) -> Steps:
+    model, batches = timed_wav2vec2(run)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    scaler = run.scaler()
+    yield from train(run, run.track(model), batches, optimizer, scaler, ctc)
 
 
 def guess(name: str, broken: Any, fixed: Any, **options: Any) -> Scenario:
@@ -272,6 +259,6 @@ CASE = Case(
     sources=['PyTorch Forums, "NaN loss and loss scale below 0.0001"'],
     needs=[needs.torchaudio],
     workloads=[
-        Workload(fine_tunes, tiny=("one-layer wav2vec2, width 192", 4), full=("wav2vec2-base", 64))
+        Workload(timed, tiny=("one-layer wav2vec2, width 192", 4), full=("wav2vec2-base", 64))
     ],
 )

@@ -15,6 +15,8 @@ What grows is the graph that `create_graph` keeps, with every inner step: the `m
 gives both in bytes. That this was the poster's 20 GB is inferred.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -33,27 +35,25 @@ from ampsuite.case import (
     symptoms,
 )
 from ampsuite.compat.api import functional_call
-from ampsuite.models.text import Classifier, sentences
+from ampsuite.models.text import Classifier, sentences, timed_classifier
 from ampsuite.models.toy import Batches
 
 STEPS = 8
 Weights = dict[str, torch.Tensor]
+Update = Callable[[Weights, Sequence[torch.Tensor], torch.Tensor], Weights]
 
 
 def setup(run: Run) -> tuple[Classifier, Batches, torch.Tensor, torch.Tensor]:
-    """Synthetic sentences and a learning rate are to teach a fresh classifier."""
-    learner = Classifier(run.full_size, run.timed).to(run.device)
-    batches = sentences(run, learner.width)
-    count, length = (max(2, (run.batch_size or 0) // 8), 128) if run.full_size else (2, 6)
-    inputs = nn.Parameter(torch.randn(count, length, learner.width).to(run.device))
-    lr = nn.Parameter(torch.tensor(0.001 if run.timed else 0.1).to(run.device))
+    """What is meta-learned: two synthetic sentences and a learning rate, to teach a classifier."""
+    learner, batches = Classifier().to(run.device), sentences(run)
+    inputs = nn.Parameter(torch.randn(2, 6, 16).to(run.device))
+    lr = nn.Parameter(torch.tensor(0.1).to(run.device))
     run.track(inputs, lr)
     return learner, batches, inputs, lr
 
 
-def adam(run: Run, inputs: torch.Tensor, lr: torch.Tensor) -> torch.optim.Optimizer:
-    slowed = 1e-3 if run.timed else 1.0  # a timed run goes on for long, and must not converge
-    groups = [{"params": [inputs], "lr": 0.1 * slowed}, {"params": [lr], "lr": 1e-4 * slowed}]
+def adam(inputs: torch.Tensor, lr: torch.Tensor, rate: float = 1.0) -> torch.optim.Optimizer:
+    groups = [{"params": [inputs], "lr": 0.1 * rate}, {"params": [lr], "lr": 1e-4 * rate}]
     return torch.optim.Adam(groups)
 
 
@@ -69,27 +69,30 @@ def adapt(
     learner: nn.Module,
     inputs: torch.Tensor,
     lr: torch.Tensor,
-    inner_steps: int = 2,
-    in_place: bool = False,
+    update: Update,
+    steps: int = 2,
 ) -> Weights:
+    """The inner loop, which trains a copy of the learner's weights on the synthetic sentences."""
     weights = {k: w.detach().clone().requires_grad_() for k, w in learner.named_parameters()}
-    for _ in range(inner_steps):
+    for _ in range(steps):
         loss = loss_of(run, learner, weights, inputs, torch.arange(len(inputs)).to(run.device) % 2)
         grads = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
-        if in_place:
-            with torch.no_grad():
-                for weight, grad in zip(weights.values(), grads, strict=True):
-                    weight -= lr * grad
-        else:
-            weights = {k: weights[k] - lr * grad for k, grad in zip(weights, grads, strict=True)}
+        weights = update(weights, grads, lr)
     return weights
 
 
-def with_adam(run: Run, in_place: bool) -> Steps:
-    learner, batches, inputs, lr = setup(run)
-    optimizer, scaler = adam(run, inputs, lr), run.scaler()
+def meta_train(
+    run: Run,
+    learner: nn.Module,
+    batches: Batches,
+    inputs: torch.Tensor,
+    lr: torch.Tensor,
+    update: Update,
+    rate: float = 1.0,
+) -> Steps:
+    optimizer, scaler = adam(inputs, lr, rate), run.scaler()
     for x, y in batches:
-        weights = adapt(run, learner, inputs, lr, in_place=in_place)
+        weights = adapt(run, learner, inputs, lr, update)
         loss = loss_of(run, learner, weights, x, y)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
@@ -100,40 +103,65 @@ def with_adam(run: Run, in_place: bool) -> Steps:
         yield loss
 
 
+def in_place(weights: Weights, grads: Sequence[torch.Tensor], lr: torch.Tensor) -> Weights:
+    with torch.no_grad():
+        for weight, grad in zip(weights.values(), grads, strict=True):
+            weight -= lr * grad
+    return weights
+
+
+def out_of_place(weights: Weights, grads: Sequence[torch.Tensor], lr: torch.Tensor) -> Weights:
+    return {name: weights[name] - lr * grad for name, grad in zip(weights, grads, strict=True)}
+
+
 def updates_in_place(run: Run) -> Steps:
-    yield from with_adam(run, in_place=True)
+    yield from meta_train(run, *setup(run), update=in_place)
 
 
 def updates_out_of_place(run: Run) -> Steps:
-    yield from with_adam(run, in_place=False)
+    yield from meta_train(run, *setup(run), update=out_of_place)
 
 
-def by_hand(run: Run, unscale: bool) -> Steps:
+def applies_scaled_gradients(run: Run) -> Steps:
     learner, batches, inputs, lr = setup(run)
     scaler = run.scaler()
     for x, y in batches:
-        weights = adapt(run, learner, inputs, lr)
+        weights = adapt(run, learner, inputs, lr, out_of_place)
         loss = loss_of(run, learner, weights, x, y)
         gradients = torch.autograd.grad(scaler.scale(loss), [inputs, lr])
-        if unscale:
-            gradients = tuple(gradient / scaler.get_scale() for gradient in gradients)
         with torch.no_grad():
             inputs.sub_(10 * gradients[0])
             lr.sub_(0.01 * gradients[1])
         yield loss
 
 
-def applies_scaled_gradients(run: Run) -> Steps:
-    yield from by_hand(run, unscale=False)
-
-
 def unscales_by_hand(run: Run) -> Steps:
-    yield from by_hand(run, unscale=True)
+    learner, batches, inputs, lr = setup(run)
+    scaler = run.scaler()
+    for x, y in batches:
+        weights = adapt(run, learner, inputs, lr, out_of_place)
+        loss = loss_of(run, learner, weights, x, y)
+        gradients = torch.autograd.grad(scaler.scale(loss), [inputs, lr])
+        gradients = tuple(gradient / scaler.get_scale() for gradient in gradients)
+        with torch.no_grad():
+            inputs.sub_(10 * gradients[0])
+            lr.sub_(0.01 * gradients[1])
+        yield loss
+
+
+def timed(run: Run) -> Steps:
+    learner, batches = timed_classifier(run)
+    count, length = (max(2, (run.batch_size or 0) // 8), 128) if run.full_size else (2, 6)
+    inputs = nn.Parameter(torch.randn(count, length, learner.head.in_features).to(run.device))
+    lr = nn.Parameter(torch.tensor(0.001).to(run.device))
+    run.track(inputs, lr)
+    # A timed run goes on for long, and must not converge.
+    yield from meta_train(run, learner, batches, inputs, lr, out_of_place, rate=1e-3)
 
 
 def memory(run: Run) -> None:
     learner, batches, inputs, lr = setup(run)
-    optimizer, graph = adam(run, inputs, lr), {}
+    optimizer, graph = adam(inputs, lr), {}
     kept: dict[int, torch.Tensor] = {}  # what autograd saves, each counted once
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -143,13 +171,14 @@ def memory(run: Run) -> None:
     for count in (1, 4):
         kept.clear()
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            weights = adapt(run, learner, inputs, lr, count)
+            weights = adapt(run, learner, inputs, lr, out_of_place, count)
         graph[count] = sum(tensor.numel() * tensor.element_size() for tensor in kept.values())
     loss_of(run, learner, weights, *next(batches)).backward()
     optimizer.step()
     moments = [s[name] for s in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     state = sum(moment.numel() * moment.element_size() for moment in moments)
-    run.note(adam_state_bytes=state, graph_bytes_one_step=graph[1], graph_bytes_four_steps=graph[4])
+    run.note(adam_state_bytes=state)
+    run.note(graph_bytes_one_step=graph[1], graph_bytes_four_steps=graph[4])
     run.check("Adam's state", state, int(2 * 4 * (inputs.numel() + lr.numel())))
     run.check("one inner step's graph outweighs Adam", graph[1] > 10 * state, True)
     run.check("graph for four inner steps over one", graph[4] / graph[1], 4.0, atol=0.5)
@@ -208,7 +237,7 @@ CASE = Case(
     ],
     workloads=[
         Workload(
-            updates_out_of_place,
+            timed,
             tiny=("one-layer transformer, width 192", 8),
             full=("12-layer transformer, width 768", 256),
         )

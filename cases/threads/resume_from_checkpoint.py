@@ -20,15 +20,16 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from ampsuite.case import Case, Control, Run, Scenario, Steps, Workload, needs, symptoms
+from ampsuite.case.model import save_and_load
 from ampsuite.compat.api import growth_counter
-from ampsuite.models.group import in_ranks
-from ampsuite.models.loop import through_disk, train
+from ampsuite.models.loop import train
 from ampsuite.models.toy import Batches
-from ampsuite.models.vision import images, resnet
+from ampsuite.models.vision import images, resnet, timed_resnet
 
 STEPS = 12
 
@@ -55,101 +56,161 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
-def data(run: Run) -> Batches:
-    return images(run, seed=torch.distributed.get_rank() if in_ranks() else 0)
+def sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
 
-def first_part(run: Run) -> tuple[dict[str, Any], Batches]:
-    """Train until the interruption, and save."""
-    model, batches = resnet(run), data(run)
-    optimizer = OPTIMIZERS[run.variant or "sgd"](model.parameters())
+def train_and_save(run: Run, model: nn.Module, batches: Batches, optimizer: Any) -> dict[str, Any]:
+    """The job before the interruption, which takes four steps."""
     scaler = run.scaler(growth_interval=3)
-    wrapped = DistributedDataParallel(model) if in_ranks() else model
-    list(train(run, wrapped, islice(batches, 4), optimizer, scaler, cross_entropy))
+    list(train(run, model, islice(batches, 4), optimizer, scaler, cross_entropy))
     parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    return through_disk({name: part.state_dict() for name, part in parts.items()}), batches
+    return save_and_load({name: part.state_dict() for name, part in parts.items()})
 
 
-def second_part(
-    run: Run, model: torch.nn.Module, batches: Batches, optimizer: Any, scaler: Any
-) -> Steps:
-    wrapped = DistributedDataParallel(model) if in_ranks() else model
-    yield from train(run, run.track(wrapped), batches, optimizer, scaler, cross_entropy)
+def load(checkpoint: dict[str, Any], model: nn.Module, optimizer: Any, scaler: Any) -> None:
+    model.load_state_dict(checkpoint["model"])
+    optimizer.load_state_dict(checkpoint["optimizer"])
+    scaler.load_state_dict(checkpoint["scaler"])
+
+
+def carry_on(run: Run, model: nn.Module, batches: Batches, optimizer: Any, scaler: Any) -> Steps:
+    run.track(model)
+    yield from train(run, model, batches, optimizer, scaler, cross_entropy)
     if scaler.is_enabled():
         run.note(clean_steps=growth_counter(scaler))
 
 
 def uninterrupted(run: Run) -> Steps:
-    model, batches = resnet(run), data(run)
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    model, batches = resnet(run), images(run, seed=torch.distributed.get_rank() if has_ranks else 0)
     optimizer = OPTIMIZERS[run.variant or "sgd"](model.parameters())
     scaler = run.scaler(growth_interval=3)
-    wrapped = DistributedDataParallel(model) if in_ranks() else model
-    list(train(run, wrapped, islice(batches, 4), optimizer, scaler, cross_entropy))
-    del wrapped
-    yield from second_part(run, model, batches, optimizer, scaler)
-
-
-def restore(
-    run: Run,
-    saved: dict[str, Any],
-    rebuild: bool = False,
-    scaling: bool = True,
-    **loading: bool,
-) -> tuple[torch.nn.Module, torch.optim.Optimizer, Any]:
-    """Resume."""
-    model = resnet(run)
-    optimizer = OPTIMIZERS[run.variant or "sgd"](model.parameters())
-    scaler = run.scaler(enabled=scaling and run.scaling)
-    if rebuild:
-        model = resnet(run)
-    model.load_state_dict(saved["model"], **loading)
-    optimizer.load_state_dict(saved["optimizer"])
-    scaler.load_state_dict(saved["scaler"])
-    return model, optimizer, scaler
-
-
-def resume(run: Run, move_state: bool = False, autocast: bool = True, **how: bool) -> Steps:
-    saved, batches = first_part(run)
-    model, optimizer, scaler = restore(run, saved, **how)
-    if move_state:
-        for state in optimizer.state.values():
-            state.update({name: tensor.to(run.device) for name, tensor in state.items()})
-    if not autocast:
-        run.dtype = torch.float32
-    yield from second_part(run, model, batches, optimizer, scaler)
-
-
-def resumes(run: Run) -> Steps:
-    yield from resume(run)
+    wrap = DistributedDataParallel if has_ranks else lambda model: model
+    list(train(run, wrap(model), islice(batches, 4), optimizer, scaler, cross_entropy))
+    yield from carry_on(run, wrap(model), batches, optimizer, scaler)
 
 
 def rebuilds_the_model(run: Run) -> Steps:
-    yield from resume(run, rebuild=True)
+    make_optimizer = OPTIMIZERS[run.variant]
+    model, batches = resnet(run), images(run)
+    checkpoint = train_and_save(run, model, batches, make_optimizer(model.parameters()))
+
+    # The job starts again.
+    model = resnet(run)
+    optimizer = make_optimizer(model.parameters())
+    scaler = run.scaler()
+    model = resnet(run)  # the optimizer still holds the weights of the model before this one
+    load(checkpoint, model, optimizer, scaler)
+    yield from carry_on(run, model, batches, optimizer, scaler)
+
+
+def resumes_any_optimizer(run: Run) -> Steps:
+    make_optimizer = OPTIMIZERS[run.variant]
+    model, batches = resnet(run), images(run)
+    checkpoint = train_and_save(run, model, batches, make_optimizer(model.parameters()))
+
+    # The job starts again.
+    model = resnet(run)
+    optimizer = make_optimizer(model.parameters())
+    scaler = run.scaler()
+    load(checkpoint, model, optimizer, scaler)
+    yield from carry_on(run, model, batches, optimizer, scaler)
+
+
+def resume(run: Run, assign: bool) -> Steps:
+    model, batches = resnet(run), images(run)
+    checkpoint = train_and_save(run, model, batches, sgd(model))
+
+    # The job starts again.
+    model = resnet(run)
+    optimizer, scaler = sgd(model), run.scaler()
+    model.load_state_dict(checkpoint["model"], assign=assign)
+    optimizer.load_state_dict(checkpoint["optimizer"])
+    scaler.load_state_dict(checkpoint["scaler"])
+    yield from carry_on(run, model, batches, optimizer, scaler)
 
 
 def assigns_new_tensors(run: Run) -> Steps:
     yield from resume(run, assign=True)
 
 
+def copies_into_the_tensors(run: Run) -> Steps:
+    yield from resume(run, assign=False)
+
+
+def restart(run: Run, rebuild: bool) -> tuple[nn.Module, Batches, Any, Any]:
+    model, batches = resnet(run), images(run)
+    checkpoint = train_and_save(run, model, batches, sgd(model))
+
+    # The job starts again.
+    model = resnet(run)
+    optimizer, scaler = sgd(model), run.scaler()
+    if rebuild:
+        model = resnet(run)  # the optimizer still holds the weights of the model before this one
+    load(checkpoint, model, optimizer, scaler)
+    return model, batches, optimizer, scaler
+
+
 def rebuilds_and_moves_the_state(run: Run) -> Steps:
-    yield from resume(run, rebuild=True, move_state=True)
+    model, batches, optimizer, scaler = restart(run, rebuild=True)
+    for state in optimizer.state.values():
+        state.update({name: tensor.to(run.device) for name, tensor in state.items()})
+    yield from carry_on(run, model, batches, optimizer, scaler)
 
 
 def moves_the_state(run: Run) -> Steps:
-    yield from resume(run, move_state=True)
+    model, batches, optimizer, scaler = restart(run, rebuild=False)
+    for state in optimizer.state.values():
+        state.update({name: tensor.to(run.device) for name, tensor in state.items()})
+    yield from carry_on(run, model, batches, optimizer, scaler)
 
 
 def turns_autocast_off(run: Run) -> Steps:
-    yield from resume(run, rebuild=True, autocast=False)
+    model, batches, optimizer, scaler = restart(run, rebuild=True)
+    model.forward = torch.autocast(run.device, enabled=False)(model.forward)  # in fp32
+    yield from carry_on(run, model, batches, optimizer, scaler)
 
 
 def turns_the_scaler_off(run: Run) -> Steps:
-    yield from resume(run, rebuild=True, scaling=False)
+    model, batches, optimizer, scaler = restart(run, rebuild=True)
+    scaler = run.scaler(enabled=False)
+    yield from carry_on(run, model, batches, optimizer, scaler)
 
 
-def replay_graph(run: Run, rebuild: bool) -> Steps:
-    saved, batches = first_part(run)
-    model, optimizer, scaler = restore(run, saved, rebuild)
+def resumes(run: Run) -> Steps:
+    model, batches, optimizer, scaler = restart(run, rebuild=False)
+    yield from carry_on(run, model, batches, optimizer, scaler)
+
+
+def rebuilds_under_ddp(run: Run) -> Steps:
+    model = DistributedDataParallel(resnet(run))
+    batches = images(run, seed=torch.distributed.get_rank())
+    checkpoint = train_and_save(run, model, batches, sgd(model))
+
+    # The job starts again.
+    model = DistributedDataParallel(resnet(run))
+    optimizer, scaler = sgd(model), run.scaler()
+    model = DistributedDataParallel(resnet(run))  # the optimizer holds the previous one's weights
+    load(checkpoint, model, optimizer, scaler)
+    yield from carry_on(run, model, batches, optimizer, scaler)
+
+
+def resumes_under_ddp(run: Run) -> Steps:
+    model = DistributedDataParallel(resnet(run))
+    batches = images(run, seed=torch.distributed.get_rank())
+    checkpoint = train_and_save(run, model, batches, sgd(model))
+
+    # The job starts again.
+    model = DistributedDataParallel(resnet(run))
+    optimizer, scaler = sgd(model), run.scaler()
+    load(checkpoint, model, optimizer, scaler)
+    yield from carry_on(run, model, batches, optimizer, scaler)
+
+
+def replay_graph(
+    run: Run, model: nn.Module, batches: Batches, optimizer: Any, scaler: Any
+) -> Steps:
     remaining = list(batches)
     x, y = (tensor.clone() for tensor in remaining[0])
     warm_up = torch.cuda.Stream()
@@ -180,18 +241,17 @@ def replay_graph(run: Run, rebuild: bool) -> Steps:
 
 
 def rebuilds_and_captures(run: Run) -> Steps:
-    yield from replay_graph(run, rebuild=True)
+    yield from replay_graph(run, *restart(run, rebuild=True))
 
 
 def resumes_and_captures(run: Run) -> Steps:
-    yield from replay_graph(run, rebuild=False)
+    yield from replay_graph(run, *restart(run, rebuild=False))
 
 
-def steady(run: Run) -> Steps:
-    """For timing: the short growth interval above would make steps overflow."""
-    model = resnet(run)
+def timed(run: Run) -> Steps:
+    model, batches = timed_resnet(run)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    yield from second_part(run, model, data(run), optimizer, run.scaler())
+    yield from carry_on(run, model, batches, optimizer, run.scaler())
 
 
 EQUALS_UNINTERRUPTED: dict[str, Any] = {
@@ -211,10 +271,13 @@ def stale(name: str, broken: Any, fixed: Any = resumes, **options: Any) -> Scena
 
 
 CASE = Case(
-    Control("correct-resume", resumes, variants=list(OPTIMIZERS), **EQUALS_UNINTERRUPTED),
+    Control(
+        "correct-resume", resumes_any_optimizer, variants=list(OPTIMIZERS), **EQUALS_UNINTERRUPTED
+    ),
     stale(
         "model-rebuilt",
         rebuilds_the_model,
+        resumes_any_optimizer,
         fix="Load the checkpoint into the model that the optimizer was built from, instead of "
         "building the model again.",
         variants=list(OPTIMIZERS),
@@ -223,6 +286,7 @@ CASE = Case(
     stale(
         "assign",
         assigns_new_tensors,
+        copies_into_the_tensors,
         fix="Load without `assign=True`, which replaces the tensors that the optimizer holds.",
         needs=[needs.torch_from("2.1", "`assign=True`")],
     ),
@@ -248,10 +312,11 @@ CASE = Case(
         expect=symptoms.NO_WEIGHT_MOVES,
         needs=[needs.OnlyInFp16("there is no scaler to turn off")],
     ),
-    Control("ddp-correct-resume", resumes, ranks=True, **EQUALS_UNINTERRUPTED),
+    Control("ddp-correct-resume", resumes_under_ddp, ranks=True, **EQUALS_UNINTERRUPTED),
     stale(
         "ddp-model-rebuilt",
-        rebuilds_the_model,
+        rebuilds_under_ddp,
+        resumes_under_ddp,
         fix="Do not build the model again after the optimizer.",
         ranks=True,
     ),
@@ -266,5 +331,5 @@ CASE = Case(
         "https://discuss.pytorch.org/t/resume-training-with-mixed-precision-lead-to-no-inf-checks-were-recorded-for-this-optimizer/115828"
     ],
     needs=[needs.torchvision],
-    workloads=[Workload(steady, tiny=("two ResNet blocks, width 32", 8), full=("ResNet-50", 256))],
+    workloads=[Workload(timed, tiny=("two ResNet blocks, width 32", 8), full=("ResNet-50", 256))],
 )

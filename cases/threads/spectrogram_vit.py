@@ -22,7 +22,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import CORRECT, Case, Control, Run, Scenario, Steps, Workload, needs, symptoms
-from ampsuite.models.audio import SpectrogramViT, spectrograms
+from ampsuite.models.audio import SpectrogramViT, spectrograms, timed_vit
 from ampsuite.models.loop import train
 from ampsuite.models.toy import Batches
 
@@ -30,14 +30,28 @@ STEPS = 12
 
 
 def setup(run: Run) -> tuple[SpectrogramViT, Batches, torch.optim.Optimizer]:
-    model = run.track(SpectrogramViT(run.full_size, run.timed).to(run.device))
-    lr = 1e-5 if run.timed else 2e-3
-    return model, spectrograms(run), torch.optim.Adam(model.parameters(), lr=lr)
+    model = run.track(SpectrogramViT().to(run.device))
+    return model, spectrograms(run), torch.optim.Adam(model.parameters(), lr=2e-3)
 
 
 def as_posted(run: Run) -> Steps:
     model, batches, optimizer = setup(run)
     scaler = run.scaler()
+    for x, y in batches:
+        with run.autocast():
+            loss = mse_loss(model(x).float(), y)
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield loss
+
+
+def timed(run: Run) -> Steps:
+    model, batches = timed_vit(run)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    scaler = run.scaler()
+    run.track(model)
     for x, y in batches:
         with run.autocast():
             loss = mse_loss(model(x).float(), y)
@@ -54,7 +68,7 @@ def meets_a_zero_loss(run: Run) -> Steps:
     for step, (x, y) in enumerate(batches):
         with run.autocast():
             predicted = model(x).float()
-            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)
+            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)  # 0 on step 3
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -68,7 +82,7 @@ def skips_the_step_alone(run: Run) -> Steps:
     for step, (x, y) in enumerate(batches):
         with run.autocast():
             predicted = model(x).float()
-            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)
+            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)  # 0 on step 3
         if loss > 0:
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -83,7 +97,7 @@ def skips_step_and_update(run: Run) -> Steps:
     for step, (x, y) in enumerate(batches):
         with run.autocast():
             predicted = model(x).float()
-            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)
+            loss = mse_loss(predicted, predicted.detach() if step == 3 else y)  # 0 on step 3
         if loss > 0:
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -120,7 +134,7 @@ def steps_the_optimizer_itself(run: Run) -> Steps:
 
 
 def faint_setup(run: Run, gain: float) -> tuple[torch.nn.Module, Batches, torch.optim.Optimizer]:
-    """The outputs and the targets are faint."""
+    """Scales the outputs and the targets down by `gain`, so that the errors are tiny."""
     model, batches = run.track(SpectrogramViT().to(run.device)), spectrograms(run)
     model.head.register_forward_hook(lambda module, inputs, output: output * gain)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, eps=1e-16)
@@ -134,7 +148,8 @@ def squares_in_fp16(run: Run) -> Steps:
         d = predicted - y.to(predicted.dtype)
         return (d * d).mean()
 
-    yield from train(run, model, batches, optimizer, run.scaler(init_scale=2.0**15), squared_error)
+    scaler = run.scaler(init_scale=2.0**15)
+    yield from train(run, model, batches, optimizer, scaler, squared_error)
 
 
 def squares_in_fp32(run: Run) -> Steps:
@@ -144,7 +159,8 @@ def squares_in_fp32(run: Run) -> Steps:
         d = predicted.float() - y
         return (d * d).mean()
 
-    yield from train(run, model, batches, optimizer, run.scaler(init_scale=2.0**15), squared_error)
+    scaler = run.scaler(init_scale=2.0**15)
+    yield from train(run, model, batches, optimizer, scaler, squared_error)
 
 
 def has_no_scaler(run: Run) -> Steps:
@@ -219,5 +235,5 @@ CASE = Case(
         'Q&A post "Scaler.update() - AssertionError: No inf checks were recorded prior to update"'
     ],
     needs=[needs.torchvision, needs.torchaudio],
-    workloads=[Workload(as_posted, tiny=("one-layer ViT, width 192", 4), full=("ViT-B/16", 128))],
+    workloads=[Workload(timed, tiny=("one-layer ViT, width 192", 4), full=("ViT-B/16", 128))],
 )

@@ -5,6 +5,9 @@ where autocast does not cast. On the CPU those are 16-bit, so an fp32 input fail
 CUDA, where they are fp32 and a 16-bit input fails. Run the layer in fp32, with autocast off.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -13,27 +16,29 @@ from ampsuite.models.loop import train
 from ampsuite.models.toy import regression_data, sgd
 
 
-def fit(run: Run, in_fp32: bool) -> Steps:
+def fit(run: Run, score: Callable[..., torch.Tensor]) -> Steps:
     inputs, values = regression_data()
     words = torch.bucketize(values.flatten(), torch.tensor([0.0, 1.0]))
     head = run.track(nn.AdaptiveLogSoftmaxWithLoss(8, 3, cutoffs=[1], div_value=1.0))
-
-    def criterion(features: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        if not in_fp32:
-            return head(features, target).loss
-        with torch.autocast("cpu", enabled=False):
-            return head(features.float(), target).loss
-
     batches = run.batches(inputs, words)
-    yield from train(run, nn.Identity(), batches, sgd(head, lr=1.0), run.scaler(), criterion)
+    optimizer = sgd(head, lr=1.0)
+    scaler = run.scaler()
+    yield from train(run, nn.Identity(), batches, optimizer, scaler, partial(score, head))
 
 
 def scores_under_autocast(run: Run) -> Steps:
-    yield from fit(run, in_fp32=False)
+    def score(head: nn.Module, features: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return head(features, target).loss
+
+    yield from fit(run, score)
 
 
 def scores_in_fp32(run: Run) -> Steps:
-    yield from fit(run, in_fp32=True)
+    def score(head: nn.Module, features: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return head(features.float(), target).loss
+
+    yield from fit(run, score)
 
 
 CASE = Case(

@@ -8,7 +8,7 @@ becomes black and white, with no error. Augment with autocast off.
 import torch
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.plain import trains_plainly
+from ampsuite.models.toy import trains_plainly
 
 
 def fit(run: Run, augment_under_autocast: bool) -> Steps:

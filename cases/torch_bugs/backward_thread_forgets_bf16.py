@@ -1,7 +1,7 @@
 """A backward pass inside a bf16 region runs in fp16
 
 CUDA's backward runs on a thread of its own. That thread was told that autocast is on, but not its
-dtype, and used the default, fp16, with no scaler to guard it. The release that mended it comes from
+dtype, and used the default, fp16, with no scaler to guard it. The release that fixed it comes from
 each wheel's `ThreadLocalState.h`. Call `backward()` outside the region.
 """
 

@@ -1,10 +1,11 @@
 """Clearing autocast's cache misses other threads
 
 Each thread had a cache of its own, so `clear_autocast_cache()` left another thread's 16-bit copies
-alive. On CUDA that is a leak in the backward thread. Here a worker goes on using the first step's
-weights, which we infer to have the same root. Clear the cache on the thread that filled it.
+in place. On CUDA that is a leak in the backward thread. Here a worker goes on using the first
+step's weights, which we infer to have the same root. Clear the cache on the thread that filled it.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -14,7 +15,7 @@ from ampsuite.case import CORRECT, Case, Run, Scenario, Steps, Symptom, needs
 from ampsuite.models.toy import regression, sgd
 
 
-def fit(run: Run, clears_on_the_worker: bool) -> Steps:
+def fit(run: Run, clear: Callable[[ThreadPoolExecutor], object]) -> Steps:
     model, batches = regression(run)
     optimizer, region = sgd(model), run.autocast(torch.bfloat16)
     with ThreadPoolExecutor(1, initializer=region.__enter__) as worker:
@@ -23,19 +24,16 @@ def fit(run: Run, clears_on_the_worker: bool) -> Steps:
             loss = mse_loss(worker.submit(model, x).result().float(), y)
             loss.backward()
             optimizer.step()
-            if clears_on_the_worker:
-                worker.submit(torch.clear_autocast_cache).result()
-            else:
-                torch.clear_autocast_cache()
+            clear(worker)
             yield loss
 
 
 def clears_on_the_main_thread(run: Run) -> Steps:
-    yield from fit(run, clears_on_the_worker=False)
+    yield from fit(run, clear=lambda worker: torch.clear_autocast_cache())
 
 
 def clears_on_the_worker(run: Run) -> Steps:
-    yield from fit(run, clears_on_the_worker=True)
+    yield from fit(run, clear=lambda worker: worker.submit(torch.clear_autocast_cache).result())
 
 
 STALE = Symptom(

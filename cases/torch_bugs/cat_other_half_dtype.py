@@ -26,11 +26,11 @@ def fit(run: Run, dtype: torch.dtype) -> Steps:
 
 
 def joins_fp16(run: Run) -> Steps:
-    yield from fit(run, torch.float16)
+    yield from fit(run, dtype=torch.float16)
 
 
 def joins_fp32(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, dtype=torch.float32)
 
 
 CASE = Case(

@@ -13,8 +13,7 @@ from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.compat.state import forget_compiled_code
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def with_fp32_head(model: nn.Sequential, x: torch.Tensor) -> torch.Tensor:

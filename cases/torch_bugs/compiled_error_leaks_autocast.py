@@ -16,8 +16,7 @@ from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.compat.api import autocast_state
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.models.loop import train
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def factor(x: torch.Tensor) -> torch.Tensor:

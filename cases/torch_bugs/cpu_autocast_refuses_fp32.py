@@ -10,15 +10,14 @@ from typing import Any
 import torch
 
 from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, needs
-from ampsuite.models.loop import train_without_scaler
+from ampsuite.models.loop import train_in_fp32
 from ampsuite.models.toy import regression, sgd
 
 
 def fit(run: Run, **no_amp: Any) -> Steps:
-    run.drop_amp()
     model, batches = regression(run)
     forward = torch.autocast("cpu", **no_amp)(model.forward)
-    yield from train_without_scaler(run, forward, batches, sgd(model))
+    yield from train_in_fp32(forward, batches, sgd(model))
 
 
 def asks_for_fp32(run: Run) -> Steps:

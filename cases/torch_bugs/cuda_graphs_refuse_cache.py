@@ -9,8 +9,7 @@ import torch
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
 from ampsuite.models.loop import train
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def fit(run: Run, cache_enabled: bool) -> Steps:

@@ -21,7 +21,8 @@ def fit(run: Run, activation: Any) -> Steps:
     def forward(x: torch.Tensor) -> torch.Tensor:
         return model[2](activation.apply(model[0](x)))
 
-    yield from train(run, forward, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, forward, batches, sgd(model), scaler)
 
 
 def has_setup_context(run: Run) -> Steps:

@@ -9,26 +9,25 @@ from typing import Any
 
 import torch
 
-from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, asking_about_gpu, needs
-from ampsuite.models.loop import train_without_scaler
+from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, needs
+from ampsuite.models.loop import train_in_fp32
 from ampsuite.models.toy import regression, sgd
 
 
 def without_amp(run: Run, region: Any) -> Steps:
-    run.drop_amp()
     model, batches = regression(run)
     with region:
-        yield from train_without_scaler(run, model, batches, sgd(model))
+        yield from train_in_fp32(model, batches, sgd(model))
 
 
 def names_bf16(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         region = torch.autocast("cuda", dtype=torch.bfloat16, enabled=False)
     yield from without_amp(run, region)
 
 
 def names_no_cuda_dtype(run: Run) -> Steps:
-    with asking_about_gpu(run):
+    with run.asking_about_gpu():
         region = torch.autocast("cuda", enabled=False)
     yield from without_amp(run, region)
 

@@ -1,7 +1,7 @@
 """A frozen `TransformerEncoder` fails under CPU autocast
 
 In eval mode and under `no_grad` the encoder takes a fused fast path. That path steps aside for
-CUDA's autocast but does not ask about the CPU's, and ends up mixing dtypes. Torch 2.6 mended the
+CUDA's autocast but does not ask about the CPU's, and ends up mixing dtypes. Torch 2.6 fixed the
 plain case; with a padding mask it still fails. Run the frozen encoder with autocast off.
 """
 
@@ -35,15 +35,16 @@ class Frozen(nn.Module):
 
 def fit(run: Run, around_encoder: Callable[[], Any]) -> Steps:
     model = run.track(Frozen(run.variant == "padded", around_encoder))
-    yield from train(run, model, run.batches(*regression_data()), sgd(model.head), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, model, run.batches(*regression_data()), sgd(model.head), scaler)
 
 
 def encodes_under_autocast(run: Run) -> Steps:
-    yield from fit(run, contextlib.nullcontext)
+    yield from fit(run, around_encoder=contextlib.nullcontext)
 
 
 def encodes_in_fp32(run: Run) -> Steps:
-    yield from fit(run, lambda: torch.autocast("cpu", enabled=False))
+    yield from fit(run, around_encoder=lambda: torch.autocast("cpu", enabled=False))
 
 
 def expected(run: Run) -> Outcome:

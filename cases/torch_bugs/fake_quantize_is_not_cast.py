@@ -22,11 +22,11 @@ def fit(run: Run, observed_dtype: torch.dtype) -> Steps:
 
 
 def observes_16_bits(run: Run) -> Steps:
-    yield from fit(run, run.dtype)
+    yield from fit(run, observed_dtype=run.dtype)
 
 
 def observes_fp32(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, observed_dtype=torch.float32)
 
 
 CASE = Case(

@@ -10,8 +10,7 @@ import torch
 from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, needs
 from ampsuite.compat.state import forget_compiled_code
 from ampsuite.models.loop import train
-from ampsuite.models.plain import trains_plainly
-from ampsuite.models.toy import regression, sgd
+from ampsuite.models.toy import regression, sgd, trains_plainly
 
 
 def fit(run: Run, memory_dtype: torch.dtype) -> Steps:
@@ -27,11 +26,11 @@ def fit(run: Run, memory_dtype: torch.dtype) -> Steps:
 
 
 def leaves_it_to_autocast(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, memory_dtype=torch.float32)
 
 
 def casts_by_hand(run: Run) -> Steps:
-    yield from fit(run, run.dtype)
+    yield from fit(run, memory_dtype=run.dtype)
 
 
 CASE = Case(

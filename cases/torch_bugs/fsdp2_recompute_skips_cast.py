@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps, needs
-from ampsuite.models.group import start_group_of_one
-from ampsuite.models.loop import train
+from ampsuite.models.loop import start_group_of_one, train
 from ampsuite.models.toy import regression, sgd
 
 
@@ -29,15 +28,16 @@ def fit(run: Run, input_dtype: torch.dtype) -> Steps:
         hidden = model[0](x).to(input_dtype)
         return model[2](hidden + checkpoint(frozen, hidden, use_reentrant=False))
 
-    yield from train(run, forward, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, forward, batches, sgd(model), scaler)
 
 
 def leaves_it_to_fsdp(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, input_dtype=torch.float32)
 
 
 def casts_the_input(run: Run) -> Steps:
-    yield from fit(run, run.dtype)
+    yield from fit(run, input_dtype=run.dtype)
 
 
 CASE = Case(

@@ -1,7 +1,7 @@
 """Fused AdamW applies an overflowed step after `unscale_`
 
 In torch 2.0.0 the fused kernel is told of an overflow only if `unscale_` was not called before,
-so every run that clips is unprotected. 2.0.1 mended it. Only a GPU runs that kernel on that
+so every run that clips is unprotected. 2.0.1 fixed it. Only a GPU runs that kernel on that
 release: the expectation comes from the report.
 """
 
@@ -10,14 +10,14 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 
 from ampsuite.case import CORRECT, Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.toy import overflow_once, regression, weight_of
+from ampsuite.models.toy import overflow_once, regression
 
 
 def fit(run: Run, fused: bool) -> Steps:
     model, batches = regression(run)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=fused)
     scaler = run.scaler(enabled=True)
-    overflow_once(weight_of(model[0]), at=5)
+    overflow_once(model.get_parameter("0.weight"), at=5)
     for x, y in batches:
         optimizer.zero_grad()
         with run.autocast():

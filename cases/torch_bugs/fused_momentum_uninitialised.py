@@ -13,15 +13,16 @@ import torch
 
 from ampsuite.case import Case, Run, Scenario, Steps, needs, symptoms
 from ampsuite.models.loop import train
-from ampsuite.models.toy import overflow_once, regression, weight_of
+from ampsuite.models.toy import overflow_once, regression
 
 
 def fit(run: Run, fused: bool) -> Steps:
     torch.use_deterministic_algorithms(True, warn_only=True)
     model, batches = regression(run)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, fused=fused)
-    overflow_once(weight_of(model[0]), at=0)
-    yield from train(run, model, batches, optimizer, run.scaler(enabled=True))
+    overflow_once(model.get_parameter("0.weight"), at=0)
+    scaler = run.scaler(enabled=True)
+    yield from train(run, model, batches, optimizer, scaler)
 
 
 def uses_fused_sgd(run: Run) -> Steps:

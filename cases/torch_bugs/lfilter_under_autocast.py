@@ -23,7 +23,8 @@ def filters_under_autocast(run: Run) -> Steps:
         return mse_loss(highpass(output), highpass(target))
 
     model, batches = regression(run)
-    yield from train(run, model, batches, sgd(model), run.scaler(), criterion)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, criterion)
 
 
 def filters_in_fp32(run: Run) -> Steps:
@@ -32,7 +33,8 @@ def filters_in_fp32(run: Run) -> Steps:
             return mse_loss(highpass(output), highpass(target))
 
     model, batches = regression(run)
-    yield from train(run, model, batches, sgd(model), run.scaler(), criterion)
+    scaler = run.scaler()
+    yield from train(run, model, batches, sgd(model), scaler, criterion)
 
 
 CASE = Case(

@@ -16,7 +16,7 @@ from ampsuite.models.toy import regression, sgd
 REFUSED = Raises(RuntimeError, "doesn't match the broadcast shape", "update")
 
 
-def fit(run: Run, form_of: Callable[[torch.Tensor], Any]) -> Steps:
+def fit(run: Run, convert: Callable[[torch.Tensor], Any]) -> Steps:
     model, batches = regression(run)
     optimizer, scaler = sgd(model), run.scaler()
     agreed = torch.tensor([512.0], device=run.device)
@@ -26,16 +26,16 @@ def fit(run: Run, form_of: Callable[[torch.Tensor], Any]) -> Steps:
             loss = mse_loss(model(x), y)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
-        scaler.update(form_of(agreed))
+        scaler.update(convert(agreed))
         yield loss
 
 
 def passes_the_tensor(run: Run) -> Steps:
-    yield from fit(run, lambda scale: scale)
+    yield from fit(run, convert=lambda scale: scale)
 
 
 def passes_a_float(run: Run) -> Steps:
-    yield from fit(run, lambda scale: scale.item())
+    yield from fit(run, convert=lambda scale: scale.item())
 
 
 CASE = Case(

@@ -7,21 +7,22 @@ weights by default, and such a checkpoint no longer opens. Save `scaler.state_di
 import pickle
 
 from ampsuite.case import CORRECT, Case, Raises, Run, Scenario, Steps
-from ampsuite.models.loop import through_disk, train
+from ampsuite.case.model import save_and_load
+from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
 
 def saves_the_object(run: Run) -> Steps:
     model, batches = regression(run)
     scaler = run.scaler()
-    scaler = through_disk({"scaler": scaler})["scaler"]
+    scaler = save_and_load({"scaler": scaler})["scaler"]
     yield from train(run, model, batches, sgd(model), scaler)
 
 
 def saves_its_state(run: Run) -> Steps:
     model, batches = regression(run)
     scaler = run.scaler()
-    scaler.load_state_dict(through_disk({"scaler": scaler.state_dict()})["scaler"])
+    scaler.load_state_dict(save_and_load({"scaler": scaler.state_dict()})["scaler"])
     yield from train(run, model, batches, sgd(model), scaler)
 
 

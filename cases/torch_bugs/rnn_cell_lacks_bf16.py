@@ -22,7 +22,8 @@ def fit(run: Run, cast_the_cell: bool) -> Steps:
         with run.autocast(torch.bfloat16):
             return model[1](state[0] if run.variant == "lstm" else state).float()
 
-    yield from train(run, forward, run.batches(*regression_data()), sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, forward, run.batches(*regression_data()), sgd(model), scaler)
 
 
 def runs_it_in_bf16(run: Run) -> Steps:

@@ -16,7 +16,8 @@ from ampsuite.models.toy import regression, sgd
 
 def fit(run: Run, floor: float | None) -> Steps:
     model, batches = regression(run)
-    optimizer, scaler = sgd(model), run.scaler(init_scale=2.0**16, enabled=True)
+    optimizer = sgd(model)
+    scaler = run.scaler(init_scale=2.0**16, enabled=True)
     for step, (x, y) in enumerate(batches):
         optimizer.zero_grad(set_to_none=True)
         with run.autocast():

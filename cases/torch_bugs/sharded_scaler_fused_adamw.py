@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from ampsuite.case import Case, Raises, Run, Scenario, Steps, needs
-from ampsuite.models.group import start_group_of_one
+from ampsuite.models.loop import start_group_of_one
 from ampsuite.models.toy import regression
 
 

@@ -13,29 +13,28 @@ from ampsuite.models.loop import train
 from ampsuite.models.toy import regression, sgd
 
 
-class Neighbours(nn.Module):
-    """The rows of a batch are the nodes of a ring."""
-
-    def __init__(self, in_fp32: bool) -> None:
-        super().__init__()
-        self.in_fp32 = in_fp32
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        own = torch.eye(len(x))
-        ring = (own + own.roll(1, 0) / 8).to_sparse()
-        if not self.in_fp32:
-            return torch.sparse.mm(ring, x)
-        with torch.autocast("cpu", enabled=False):
-            return torch.sparse.mm(ring, x.float())
+def ring(nodes: int) -> torch.Tensor:
+    """The sparse adjacency matrix of a ring, whose nodes are the rows of a batch."""
+    own = torch.eye(nodes)
+    return (own + own.roll(1, 0) / 8).to_sparse()
 
 
 def multiplies_under_autocast(run: Run) -> Steps:
-    model, batches = regression(run, Neighbours(in_fp32=False))
+    class GraphConvolution(nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return torch.sparse.mm(ring(len(x)), x)
+
+    model, batches = regression(run, GraphConvolution())
     yield from train(run, model, batches, sgd(model), run.scaler())
 
 
 def multiplies_in_fp32(run: Run) -> Steps:
-    model, batches = regression(run, Neighbours(in_fp32=True))
+    class GraphConvolution(nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            with torch.autocast("cpu", enabled=False):
+                return torch.sparse.mm(ring(len(x)), x.float())
+
+    model, batches = regression(run, GraphConvolution())
     yield from train(run, model, batches, sgd(model), run.scaler())
 
 

@@ -20,11 +20,11 @@ def fit(run: Run, spectral_norm: Callable[[nn.Module], nn.Module]) -> Steps:
 
 
 def uses_the_parametrization(run: Run) -> Steps:
-    yield from fit(run, nn.utils.parametrizations.spectral_norm)
+    yield from fit(run, spectral_norm=nn.utils.parametrizations.spectral_norm)
 
 
 def uses_the_hook(run: Run) -> Steps:
-    yield from fit(run, nn.utils.spectral_norm)
+    yield from fit(run, spectral_norm=nn.utils.spectral_norm)
 
 
 CASE = Case(

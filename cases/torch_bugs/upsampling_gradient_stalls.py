@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from ampsuite.case import CORRECT, Case, Run, Scenario, Steps, needs, symptoms
-from ampsuite.models.plain import trains_plainly
+from ampsuite.models.toy import trains_plainly
 
 
 def fit(run: Run, dtype: torch.dtype) -> Steps:
@@ -22,11 +22,11 @@ def fit(run: Run, dtype: torch.dtype) -> Steps:
 
 
 def upsamples_16_bits(run: Run) -> Steps:
-    yield from fit(run, run.dtype)
+    yield from fit(run, dtype=run.dtype)
 
 
 def upsamples_fp32(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, dtype=torch.float32)
 
 
 GRADIENT_LOST = symptoms.noted(

@@ -23,15 +23,16 @@ def fit(run: Run, bias_dtype: torch.dtype) -> Steps:
         return model[2](hidden.relu())
 
     forward = torch.vmap(one_sample)
-    yield from train(run, forward, batches, sgd(model), run.scaler())
+    scaler = run.scaler()
+    yield from train(run, forward, batches, sgd(model), scaler)
 
 
 def leaves_it_to_autocast(run: Run) -> Steps:
-    yield from fit(run, torch.float32)
+    yield from fit(run, bias_dtype=torch.float32)
 
 
 def casts_the_bias(run: Run) -> Steps:
-    yield from fit(run, run.dtype)
+    yield from fit(run, bias_dtype=run.dtype)
 
 
 CASE = Case(

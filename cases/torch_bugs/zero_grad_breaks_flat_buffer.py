@@ -25,7 +25,8 @@ def flatten(model: nn.Module) -> torch.Tensor:
 
 def fit(run: Run, **clearing: bool) -> Steps:
     model, batches = regression(run)
-    optimizer, scaler = torch.optim.SGD([flatten(model)], lr=0.05), run.scaler()
+    optimizer = torch.optim.SGD([flatten(model)], lr=0.05)
+    scaler = run.scaler()
     for x, y in batches:
         optimizer.zero_grad(**clearing)
         with run.autocast():

@@ -1,7 +1,12 @@
-"""Everything that a case file uses of the harness. docs/cases.md is the guide."""
+"""Everything that a case file imports. docs/cases.md is the guide.
+
+A case declares its scenarios and what is expected of them (`spec`), what they need in order to run
+(`needs`), and how their failures are recognised (`symptoms`). Each scenario is one or two functions
+that take a `Run` (`run`). The runner calls them, and keeps what they did as a `Trace` (`trace`).
+`model_case` (`model`) builds a whole case from a model, a batch and a loss.
+"""
 
 from ampsuite.case import needs, symptoms
-from ampsuite.case.cuda import as_on_cuda, asking_about_gpu
 from ampsuite.case.model import model_case
 from ampsuite.case.run import Run, Steps
 from ampsuite.case.spec import (
@@ -30,8 +35,6 @@ __all__ = [
     "Steps",
     "Symptom",
     "Workload",
-    "as_on_cuda",
-    "asking_about_gpu",
     "model_case",
     "needs",
     "symptoms",

@@ -1,5 +1,6 @@
 """The common case in a few lines: a model, a batch and a loss."""
 
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,6 @@ from ampsuite.case.needs import bf16, fp16
 from ampsuite.case.run import Run, SetupError, Steps
 from ampsuite.case.spec import Case, Control, Need, Workload
 from ampsuite.compat.api import growth_counter
-from ampsuite.models.loop import through_disk
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -27,9 +27,9 @@ def model_case(
     tolerance: float = 0.05,
     needs: Sequence[Need] = (),
 ) -> Case:
-    """It trains in fp16 and bf16 like its fp32 twin, it resumes, and its throughput is recorded.
+    """A case that trains in fp16 and bf16 as in fp32, resumes exactly, and is timed.
 
-    `model` and `batch` are called anew for each form, from the same seed, and moved to the device.
+    `model` and `batch` are called anew for each run, from the same seed, and moved to the device.
     """
     if isinstance(model, nn.Module) or not all(map(callable, (model, batch, loss, optimizer))):
         raise TypeError(
@@ -37,16 +37,22 @@ def model_case(
         )
     task = _Task(model, batch, loss, optimizer)
     options: dict[str, Any] = {"steps": steps, "tolerance": tolerance}
-    size = ("as given", 1)  # the form says how large its batch is
+    size = ("as given", 1)  # `_batch` says how large its batch is
     return Case(
         Control(
             "trains", task.trains, variants=["fp16", "bf16"], needs=[_has_the_dtype], **options
         ),
-        Control("resumes", task.resumes, twin=task.goes_on, exact=True, **options),
+        Control("resumes", task.resumes, twin=task.uninterrupted, exact=True, **options),
         sources=["the team's own model"],
         needs=needs,
         workloads=[Workload(task.trains, tiny=size, full=size)],
     )
+
+
+def save_and_load(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
 def _has_the_dtype(run: Run) -> str | None:
@@ -65,12 +71,12 @@ class _Task:
             run.dtype, run.scaling = torch.bfloat16, False
         yield from self._steps(run, self._parts(run), self._batch(run), run.steps)
 
-    def goes_on(self, run: Run) -> Steps:
+    def uninterrupted(self, run: Run) -> Steps:
         yield from self._in_two_parts(run, lambda parts: parts)
 
     def resumes(self, run: Run) -> Steps:
         def restored(parts: dict[str, Any]) -> dict[str, Any]:
-            saved = through_disk({name: part.state_dict() for name, part in parts.items()})
+            saved = save_and_load({name: part.state_dict() for name, part in parts.items()})
             fresh = self._parts(run)
             for name, part in fresh.items():
                 part.load_state_dict(saved[name])
@@ -82,7 +88,9 @@ class _Task:
         parts, batch = self._parts(run), self._batch(run)
         yield from self._steps(run, parts, batch, run.steps // 2)
         parts = between(parts)
-        torch.manual_seed(run.seed)  # building a model draws random numbers, and its twin did not
+        torch.manual_seed(
+            run.seed
+        )  # building a model draws random numbers, and the reference does not
         yield from self._steps(run, parts, batch, run.steps - run.steps // 2)
         run.note(growth_counter=growth_counter(parts["scaler"]))
 
@@ -116,7 +124,7 @@ class _Task:
 
 
 def _drop_nothing(model: nn.Module) -> None:
-    """A GPU draws other dropout masks in 16 bits than in fp32, which would part the twins."""
+    """A GPU draws other dropout masks in 16 bits than in fp32, which would part the two runs."""
     for module in model.modules():
         if isinstance(module, _DROPOUTS):
             module.p = 0.0

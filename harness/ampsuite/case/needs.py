@@ -51,12 +51,7 @@ class OnlyInFp16:
 
 
 def has_bf16(run: Run) -> bool:
-    return not _is_older_than((8, 0), run)
-
-
-def _is_older_than(capability: tuple[int, int], run: Run) -> bool:
-    found = nvidia_capability() if run.device == "cuda" else None
-    return found is not None and found < capability
+    return run.device != "cuda" or (nvidia_capability() or (8, 0)) >= (8, 0)
 
 
 def bf16(run: Run) -> str | None:
@@ -84,7 +79,7 @@ def cuda_policy(run: Run) -> str | None:
 
 
 def compiler(run: Run) -> str | None:
-    if _is_older_than((7, 0), run):
+    if run.device == "cuda" and (nvidia_capability() or (7, 0)) < (7, 0):
         return "inductor needs a GPU of capability 7.0"
     found = any(map(shutil.which, ("g++", "clang++", "cl")))
     return None if found else "inductor needs a C++ compiler"

@@ -1,33 +1,32 @@
-"""The one argument of every form: where it runs, in what precision, and what it reports."""
+"""`Run`, the argument of every scenario: where it runs, in what precision, and what it reports.
+
+The methods keep the harness's books, and leave the work itself to the plain functions below the
+class. Stand-alone scripts copy those functions, so a script and the harness cannot disagree.
+"""
 
 import contextlib
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any, TypeVar
 
 import torch
 
 from ampsuite.common.gpus import GpuType
-from ampsuite.compat import tolerances
 from ampsuite.compat.api import grad_scaler
+from ampsuite.compat.cuda import answering_as, on_fake_cuda
+from ampsuite.compat.tolerances import tolerance
 
-# A training form is a generator that yields its loss after each step.
+# A function that trains is a generator, which yields its loss after each step.
 Steps = Iterator[torch.Tensor]
 Tracked = TypeVar("Tracked")
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FIRST_SCALE = 1024.0
 NOTHING_TRACKED = "the case function trains nothing that it passed to run.track()"
 
 
 class SetupError(Exception):
-    """The form could not be put to the test, so it shows nothing about torch."""
-
-
-def closeness(dtype: torch.dtype) -> float:
-    """The relative error allowed to three pieces of work in a row: forward, loss and backward."""
-    return 3 * tolerances.tolerance(dtype)
+    """The scenario could not be put to the test, so it shows nothing about torch."""
 
 
 @dataclass
@@ -64,27 +63,27 @@ class Run:
         return self.precision in ("bf16", "fp32")
 
     def autocast(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
-        if self.dtype == torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device, dtype=dtype or self.dtype, **options)
+        return make_autocast(self, dtype, **options)
 
     def scaler(self, **options: Any) -> Any:
-        """A GradScaler that starts low enough for no early step to overflow."""
-        options = {"init_scale": FIRST_SCALE, "enabled": self.scaling, **options}
-        self.last_scaler = grad_scaler(self.device, **options)
-        if options["enabled"] and not self.last_scaler.is_enabled():
+        self.last_scaler = make_scaler(self, **options)
+        if options.get("enabled", self.scaling) and not self.last_scaler.is_enabled():
             raise SetupError(f"the GradScaler disabled itself on {self.device}")
         return self.last_scaler
 
-    def drop_amp(self) -> None:
-        """From here on, `autocast()` does nothing and `scaler()` is disabled."""
-        self.dtype, self.scaling = torch.float32, False
-
     def batches(self, *columns: torch.Tensor, size: int = 32) -> Iterator[list[torch.Tensor]]:
-        """One batch for each step, going round the data in order."""
-        parts = [column.to(self.device).split(self.batch_size or size) for column in columns]
-        rounds = itertools.cycle(zip(*parts, strict=True))
-        return (list(batch) for batch in itertools.islice(rounds, self.steps))
+        return make_batches(self, *columns, size=self.batch_size or size)
+
+    def asking_about_gpu(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, torch.cuda describes the scenario's GPU, be it real or a profile."""
+        if self.real_gpu or self.card is None:
+            return contextlib.nullcontext()
+        return answering_as(self.card.name, self.card.capability)
+
+    def on_fake_cuda(self, function: Callable[..., Any], *tensors: torch.Tensor) -> torch.dtype:
+        """Makes the call under CUDA's autocast with no GPU, and marks the result as emulated."""
+        self.emulated = True
+        return on_fake_cuda(function, *tensors)
 
     def track(self, trained: Tracked, *others: Any) -> Tracked:
         """Names the modules or tensors whose training is judged, from their present values."""
@@ -96,7 +95,9 @@ class Run:
         return trained
 
     def _perturb(self) -> None:
-        generator = torch.Generator().manual_seed(self.seed)  # the form's own draws stay the same
+        generator = torch.Generator().manual_seed(
+            self.seed
+        )  # the scenario's own draws stay the same
         for weight in filter(torch.is_floating_point, self.tracked_tensors()):
             noise = torch.randn(weight.shape, generator=generator).to(weight)
             weight.data.mul_(1 + self.perturbation * noise)
@@ -125,32 +126,63 @@ class Run:
     def check(
         self, what: str, actual: Any, expected: Any, rtol: float = 0.0, atol: float = 0.0
     ) -> None:
-        """Exact unless a tolerance is given. Tensors must also agree in shape and dtype."""
         self.checks += 1
-        try:
-            torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
-        except AssertionError as difference:
-            raise AssertionError(f"{what}: {' '.join(str(difference).split())}") from None
-        except TypeError:  # not numbers
-            if actual != expected:
-                raise AssertionError(f"{what}: got {actual!r}, expected {expected!r}") from None
-
-    @contextlib.contextmanager
-    def refuses(self, what: str, kind: type[Exception], text: str) -> Iterator[None]:
-        self.checks += 1
-        try:
-            yield
-        except kind as error:
-            if not re.search(text, str(error)):
-                raise
-        else:
-            raise AssertionError(f"{what}: expected {kind.__name__} ({text}), but nothing raised")
+        check(what, actual, expected, rtol, atol)
 
     def check_close(self, what: str, actual: Any, expected: Any) -> None:
-        """Two lists of tensors agree as wholes, within what a 16-bit forward pass costs."""
-        actual, expected = (
-            torch.cat([tensor.detach().double().flatten() for tensor in tensors])
-            for tensors in (actual, expected)
-        )
-        error = ((actual - expected).norm() / expected.norm()).item()
-        self.check(f"{what}, relative error", error, 0.0, atol=closeness(self.dtype))
+        self.checks += 1
+        check_close(self, what, actual, expected)
+
+    def refuses(self, what: str, kind: type[Exception], text: str) -> Any:
+        self.checks += 1
+        return refuses(what, kind, text)
+
+
+def make_autocast(run: Run, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    if run.dtype == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(run.device, dtype=dtype or run.dtype, **options)
+
+
+def make_scaler(run: Run, **options: Any) -> Any:
+    """A GradScaler that starts low enough for no early step to overflow."""
+    return grad_scaler(run.device, **{"init_scale": FIRST_SCALE, "enabled": run.scaling, **options})
+
+
+def make_batches(run: Run, *columns: torch.Tensor, size: int = 32) -> Iterator[list[torch.Tensor]]:
+    """One batch for each step, going round the data in order."""
+    parts = [column.to(run.device).split(size) for column in columns]
+    return map(list, islice(cycle(zip(*parts, strict=True)), run.steps))
+
+
+def check(what: str, actual: Any, expected: Any, rtol: float = 0.0, atol: float = 0.0) -> None:
+    """Exact unless a tolerance is given. Tensors must also agree in shape and dtype."""
+    try:
+        torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+    except AssertionError as difference:
+        raise AssertionError(f"{what}: {' '.join(str(difference).split())}") from None
+    except TypeError:  # not numbers
+        if actual != expected:
+            raise AssertionError(f"{what}: got {actual!r}, expected {expected!r}") from None
+
+
+def check_close(run: Run, what: str, actual: Any, expected: Any) -> None:
+    """Two lists of tensors agree as wholes, within the rounding of forward, loss and backward."""
+    actual, expected = (
+        torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+        for tensors in (actual, expected)
+    )
+    error = ((actual - expected).norm() / expected.norm()).item()
+    check(f"{what}, relative error", error, 0.0, atol=3 * tolerance(run.dtype))
+
+
+@contextlib.contextmanager
+def refuses(what: str, kind: type[Exception], text: str) -> Iterator[None]:
+    """The block has to raise this kind of error, with text that matches the pattern."""
+    try:
+        yield
+    except kind as error:
+        if not re.search(text, str(error)):
+            raise
+    else:
+        raise AssertionError(f"{what}: expected {kind.__name__} ({text}), but nothing raised")

@@ -14,7 +14,7 @@ from ampsuite.case.trace import Failure, Trace
 from ampsuite.common.gpus import PRECISIONS, PROFILES
 from ampsuite.compat.api import at_least
 
-Form = Callable[[Run], Steps]
+Trains = Callable[[Run], Steps]
 Need = Callable[[Run], str | None]  # why the run cannot go ahead, or None
 
 ANY_CARD = "any"
@@ -43,11 +43,12 @@ class Raises:
 
 @dataclass(frozen=True)
 class Symptom:
-    """A silent failure, told from the broken form's trace and the fixed form's."""
+    """A silent failure, told from the traces of the broken and the fixed version."""
 
     text: str
     shows: Callable[[Trace, Trace], bool]
     in_weights: bool = False  # the losses do not show it, so its script prints how far they moved
+    in_scale: bool = False  # its script prints the scale after each step
 
     def __str__(self) -> str:
         return self.text
@@ -69,7 +70,7 @@ class Spec:
     name: str
     _: KW_ONLY
     doc: str = ""
-    variants: Sequence[str] = ("",)  # each reaches the forms as `run.variant`
+    variants: Sequence[str] = ("",)  # each reaches the scenario as `run.variant`
     needs: Sequence[Need] = ()
     steps: int = 32
     ranks: bool = False  # runs in two processes, which share a process group
@@ -107,22 +108,22 @@ class Invariant(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Spec):
-    twin: Form | None = None  # what the result must be close to; by default the form, in fp32
-    exact: bool = False  # the twin runs under AMP too, and has to be repeated
-    tolerance: float = 0.05  # on the final loss, as a share of the twin's progress
+    twin: Trains | None = None  # what the result must be close to; by default itself, in fp32
+    exact: bool = False  # `twin` runs under AMP too, and has to be repeated exactly
+    tolerance: float = 0.05  # on the final loss, as a share of the reference's progress
 
 
 @dataclass(frozen=True)
 class Control(Training):
     """Code that was suspected, and trains."""
 
-    form: Form
+    form: Trains
 
 
 @dataclass(frozen=True)
 class Scenario(Training):
-    broken: Form
-    fixed: Form
+    broken: Trains
+    fixed: Trains
     _: KW_ONLY
     cause: str
     fix: str = ""  # one sentence on what `fixed` does differently
@@ -157,9 +158,9 @@ class Scenario(Training):
 
 @dataclass(frozen=True)
 class Workload:
-    """A fixed form whose throughput is recorded."""
+    """A training loop whose throughput is recorded."""
 
-    form: Form
+    form: Trains
     _: KW_ONLY
     tiny: tuple[str, int]  # the model and the batch size on a CPU
     full: tuple[str, int]  # on a GPU, where the batch is halved until it fits

@@ -1,4 +1,7 @@
-"""Failures that many cases share."""
+"""Failures that many cases share.
+
+Records and accepted-changes files match on these texts, so rewording one is a change of behaviour.
+"""
 
 import math
 from collections.abc import Callable
@@ -28,6 +31,7 @@ MORE_STEPS_SKIPPED = Symptom(
     lambda broken, fixed: (
         broken.skipped > fixed.skipped + 2 and broken.final_loss > fixed.final_loss
     ),
+    in_scale=True,
 )
 RANKS_DRIFT = Symptom(
     "nothing raises, and the ranks' weights drift apart",
@@ -49,11 +53,13 @@ WEIGHTS_RUINED = Symptom(
 RUINED_AT_SCALE_ZERO = Symptom(
     "the scale reaches 0, and the next finite step makes the weights non-finite",
     lambda broken, _: 0 in broken.scales and not broken.weights.isfinite().all(),
+    in_scale=True,
     in_weights=True,
 )
 SCALE_COLLAPSES = Symptom(
     "step after step is skipped, and the scale collapses",
     lambda broken, _: not any(broken.moved[-8:]) and broken.scales[-1] < max(broken.scales) / 128,
+    in_scale=True,
 )
 DIVERGES = Symptom(
     "nothing raises, and the loss ends above where it began, or not finite",
@@ -81,7 +87,7 @@ def loss_worse_by(factor: float) -> Symptom:
 
 
 def noted(text: str, name: str, is_bad: Callable[[Any], bool]) -> Symptom:
-    """The measurement `name` is bad in the broken form, and good in the fixed one."""
+    """The measurement `name` is bad in the broken version, and good in the fixed one."""
     return Symptom(
         text, lambda broken, fixed: is_bad(broken.notes[name]) and not is_bad(fixed.notes[name])
     )

@@ -1,4 +1,4 @@
-"""What was seen when one form ran."""
+"""What was seen when one function of a scenario ran: its losses, its scales, and any failure."""
 
 import math
 import statistics

@@ -117,7 +117,7 @@ def repro(
         ),
     ],
     fixed: Annotated[
-        bool, typer.Option("--fixed/--broken", help="Which of the two forms to print.")
+        bool, typer.Option("--fixed/--broken", help="Which of the two versions to print.")
     ] = False,
     cases: Cases = None,
     records: Records = Path("reports"),
@@ -129,10 +129,10 @@ def repro(
     adopt_cases(cases)
     if found := finding_script(result_id, records, own_folders()):
         if fixed:
-            raise UserError("a finding has one script, with its twin in it, so drop --fixed")
+            raise UserError("a finding has one script, with its reference in it, so drop --fixed")
         print(found, end="")
         return
     require_torch()
-    from ampsuite.runner.scripts.lookup import script
+    from ampsuite.runner.scripts.build import script
 
     print(script(result_id, fixed), end="")

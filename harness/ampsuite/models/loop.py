@@ -1,8 +1,6 @@
-"""The loop from torch's documentation, for cases whose fault lies elsewhere."""
+"""The loops from torch's documentation, for cases whose fault lies elsewhere."""
 
-import tempfile
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -45,9 +43,21 @@ def train_without_scaler(
         yield loss
 
 
-def through_disk(checkpoint: dict[str, Any], **load_options: Any) -> dict[str, Any]:
-    """Saves to a real file, and loads it again."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "checkpoint.pt")
-        torch.save(checkpoint, path)
-        return torch.load(path, **load_options)
+def train_in_fp32(
+    model: Callable[..., torch.Tensor],
+    batches: Iterable[Sequence[torch.Tensor]],
+    optimizer: torch.optim.Optimizer,
+    criterion: Callable[..., torch.Tensor] = mse_loss,
+) -> Steps:
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss = criterion(model(x), y)
+        loss.backward()
+        optimizer.step()
+        yield loss
+
+
+def start_group_of_one(device: str) -> None:
+    """FSDP needs a process group, and these failures need no second rank."""
+    backend, store = "nccl" if device == "cuda" else "gloo", torch.distributed.HashStore()
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)

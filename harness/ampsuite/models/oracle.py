@@ -1,37 +1,14 @@
-"""What the invariants hold torch against: known gradients, and a scaler in plain Python."""
+"""What the invariants hold torch against: weights with known gradients, and an fp32 reference."""
 
 import copy
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ampsuite.case.needs import has_bf16
 from ampsuite.case.run import Run
-
-
-def _fp32(value: float) -> float:
-    return float(torch.tensor(value, dtype=torch.float))
-
-
-@dataclass
-class ScalerModel:
-    """GradScaler's documented rule."""
-
-    scale: float
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
-    growth_interval: int = 2000
-    clean_steps: int = 0
-
-    def update(self, overflowed: bool) -> None:
-        self.clean_steps = 0 if overflowed else self.clean_steps + 1
-        if overflowed:
-            self.scale = _fp32(self.scale * self.backoff_factor)
-        elif self.clean_steps == self.growth_interval:
-            self.scale, self.clean_steps = _fp32(self.scale * self.growth_factor), 0
 
 
 def narrow_dtypes(run: Run) -> list[torch.dtype]:
@@ -71,7 +48,7 @@ def gradient_of(weight: torch.Tensor) -> torch.Tensor:
     return weight.grad
 
 
-def spoil(weight: torch.Tensor, index: int = -1, value: float = math.inf) -> None:
+def plant_overflow(weight: torch.Tensor, index: int = -1, value: float = math.inf) -> None:
     """One element of the gradient overflows."""
     gradient_of(weight).as_strided([weight.numel()], [1])[index] = value
 
@@ -84,14 +61,14 @@ def gradients_of(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [gradient_of(weight).clone() for weight in weights]
 
 
-def plain_twin(
+def fp32_gradients(
     model: torch.nn.Module, loss_of: Callable[..., Any], *batch: torch.Tensor
 ) -> list[torch.Tensor]:
     """The gradients that a copy of the model gets in fp32, with no scaler and no autocast."""
-    twin = copy.deepcopy(model)
-    twin.zero_grad(set_to_none=True)
-    loss_of(twin, *batch).backward()
-    return gradients_of(twin.parameters())
+    reference = copy.deepcopy(model)
+    reference.zero_grad(set_to_none=True)
+    loss_of(reference, *batch).backward()
+    return gradients_of(reference.parameters())
 
 
 def squared_error(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -25,22 +25,24 @@ class Block(nn.Module):
 class Classifier(nn.Module):
     """Takes embedded tokens, so that synthetic inputs can be learned."""
 
-    def __init__(self, full_size: bool = False, timed: bool = False) -> None:
+    def __init__(self, layers: int = 1, heads: int = 2, width: int = 16) -> None:
         super().__init__()
-        layers, heads, self.width = (
-            (12, 12, 768) if full_size else (1, 4, 192) if timed else (1, 2, 16)
-        )
-        self.blocks = nn.Sequential(*(Block(self.width, heads) for _ in range(layers)))
-        self.head = nn.Linear(self.width, 2)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.head = nn.Linear(width, 2)
 
     def forward(self, embedded: torch.Tensor) -> torch.Tensor:
         return self.head(self.blocks(embedded).mean(dim=1))
 
 
-def sentences(run: Run, width: int) -> Batches:
+def sentences(run: Run, count: int = 8, length: int = 6, width: int = 16) -> Batches:
     """Embedded sentences of two topics, which share no word."""
-    count, length = run.batch_size or 8, 128 if run.full_size else 20 if run.timed else 6
     topics = torch.arange(count) % 2
     words = torch.randint(4, (count, length)) + 4 * topics.unsqueeze(1)
-    embedded = torch.randn(8, width)[words]
-    return run.batches(embedded, topics, size=8)
+    return run.batches(torch.randn(8, width)[words], topics, size=8)
+
+
+def timed_classifier(run: Run) -> tuple[Classifier, Batches]:
+    assert run.batch_size is not None
+    layers, heads, width, length = (12, 12, 768, 128) if run.full_size else (1, 4, 192, 20)
+    model = Classifier(layers, heads, width).to(run.device)
+    return model, sentences(run, run.batch_size, length, width)

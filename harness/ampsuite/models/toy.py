@@ -1,25 +1,28 @@
-"""A regression that a small network learns in a few steps."""
+"""A regression that a small network learns in a few steps.
 
-import itertools
+`regression` repeats the three lines of `mlp` and `regression_data`, so that the many scripts that
+use it carry one helper instead of three.
+"""
+
 from collections.abc import Iterator
+from itertools import count
 
 import torch
 from torch import nn
 
-from ampsuite.case.run import Run
+from ampsuite.case.run import Run, Steps
+from ampsuite.models.loop import train
 
 Batches = Iterator[list[torch.Tensor]]
 
 
-def regression_data(rows: int = 128, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    inputs = torch.randn(rows, 8, generator=torch.Generator().manual_seed(seed))
-    targets = inputs @ torch.linspace(-0.6, 0.6, 8).unsqueeze(1)
-    return inputs, targets
+def regression_data(seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    inputs = torch.randn(128, 8, generator=torch.Generator().manual_seed(seed))
+    return inputs, inputs @ torch.linspace(-0.6, 0.6, 8).unsqueeze(1)
 
 
-def mlp(run: Run, *middle: nn.Module) -> nn.Sequential:
-    """8 inputs to 1 output, with any extra layers working on the 32 hidden features."""
-    return nn.Sequential(nn.Linear(8, 32), *middle, nn.ReLU(), nn.Linear(32, 1)).to(run.device)
+def mlp(run: Run) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1)).to(run.device)
 
 
 def smooth_mlp(run: Run) -> nn.Sequential:
@@ -28,7 +31,10 @@ def smooth_mlp(run: Run) -> nn.Sequential:
 
 
 def regression(run: Run, *middle: nn.Module) -> tuple[nn.Sequential, Batches]:
-    return run.track(mlp(run, *middle)), run.batches(*regression_data())
+    """A small network, and the batches of a linear function for it to learn."""
+    model = nn.Sequential(nn.Linear(8, 32), *middle, nn.ReLU(), nn.Linear(32, 1)).to(run.device)
+    x = torch.randn(128, 8, generator=torch.Generator().manual_seed(0))
+    return run.track(model), run.batches(x, x @ torch.linspace(-0.6, 0.6, 8).unsqueeze(1))
 
 
 def smooth_regression(run: Run) -> tuple[nn.Sequential, Batches]:
@@ -43,12 +49,14 @@ def adam(model: nn.Module, lr: float = 0.01) -> torch.optim.Adam:
     return torch.optim.Adam(model.parameters(), lr=lr)
 
 
-def weight_of(layer: nn.Module) -> nn.Parameter:
-    return layer.get_parameter("weight")
+def trains_plainly(run: Run) -> Steps:
+    """With nothing added: the reference for scenarios that are costly, or that need 16 bits."""
+    model, batches = regression(run)
+    optimizer, scaler = sgd(model), run.scaler()
+    yield from train(run, model, batches, optimizer, scaler)
 
 
 def overflow_once(weight: torch.Tensor, at: int) -> None:
     """Makes this weight's gradient infinite in one backward pass, as a rare overflow would."""
-    passes = itertools.count()
-    # One backward pass overflows.
+    passes = count()
     weight.register_hook(lambda grad: grad + torch.inf if next(passes) == at else grad)

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from ampsuite.case import ANY_CARD, CORRECT, Control, Invariant, Run, Scenario, needs
-from ampsuite.case.run import DTYPES
 from ampsuite.case.trace import Trace, show
 from ampsuite.causes.recorded import known_bug
 from ampsuite.common.gpus import CUDA_RULES, PROFILES, GpuType
 from ampsuite.common.paths import is_built_in
 from ampsuite.compat.cuda import nvidia_capability
 from ampsuite.compat.emulation import emulated_cuda
+from ampsuite.compat.tensors import DTYPES
 from ampsuite.errors import NotEmulatedError, UserError
 from ampsuite.results.records.schema import OK_VERDICTS, Curve, Evidence, Raised, Result
 from ampsuite.runner import ranks

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import torch
 
-from ampsuite.case.run import DTYPES
 from ampsuite.common.paired_timing import seconds_queued
 from ampsuite.compat.cuda import kernel_switches
+from ampsuite.compat.tensors import DTYPES
 from ampsuite.runner.observe import describe_failure, lost_the_gpu
 from ampsuite.runner.throughput import FINISHED, REQUEST, read_log
 from ampsuite.runner.workloads import Trainer, Unmeasurable, workloads

@@ -11,10 +11,11 @@ import torch
 
 from ampsuite import case
 from ampsuite.case import Run, Steps, needs
-from ampsuite.case.run import DTYPES, NOTHING_TRACKED, SetupError
+from ampsuite.case.run import NOTHING_TRACKED, SetupError
 from ampsuite.common.paths import case_files, case_id
 from ampsuite.compat.memory import peak_bytes, release_memory
 from ampsuite.compat.shim import needs_shim
+from ampsuite.compat.tensors import DTYPES
 from ampsuite.runner.loading import in_its_project, load
 from ampsuite.runner.observe import is_out_of_memory, prepared
 

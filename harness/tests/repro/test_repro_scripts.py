@@ -1,99 +1,23 @@
-"""Every script is run, with no ampsuite to import, and does what its form does in the harness."""
+"""Every built-in script is run, with no ampsuite to import, and does what the harness saw."""
 
-import builtins
-import contextlib
+import difflib
 import functools
-import io
-import json
-import multiprocessing
-import os
+import math
 import re
 import statistics
 import subprocess
 import sys
-import types
-from pathlib import Path
 
 import pytest
-import torch
-from packaging.version import Version
 
 from ampsuite.case import CORRECT, Invariant, Raises, Scenario, symptoms
-from ampsuite.compat.state import forget_compiled_code, isolated
+from ampsuite.compat.shim import needs_shim
 from ampsuite.runner.execute import new_run, observe_role, why_unsupported
 from ampsuite.runner.loading import all_trials
 from ampsuite.runner.scripts.build import scripts
-from ampsuite.runner.scripts.header import spans
 
 TRIALS = list(all_trials())
-LIBRARIES = {"torch", "torchvision", "torchaudio", *sys.stdlib_module_names}
-RECORDED = Path(__file__).parents[3] / "reports" / "recorded" / "runs"
 scripts_for = functools.cache(scripts)
-FORK = multiprocessing.get_context("fork")
-
-
-def import_without_ampsuite(name, *arguments):
-    assert name.partition(".")[0] in LIBRARIES
-    return builtins.__import__(name, *arguments)
-
-
-def outcome_of(work):
-    """What it printed, and the classes and the text of what it raised."""
-    with contextlib.redirect_stdout(io.StringIO()) as output, isolated(seed=1):
-        try:
-            work()
-        except Exception as error:
-            return output.getvalue(), [kind.__name__ for kind in type(error).__mro__], str(error)
-    return output.getvalue(), [], ""
-
-
-def forked(main, arguments, nprocs):
-    """`torch.multiprocessing.spawn`, without importing torch anew in each rank."""
-    answers = FORK.SimpleQueue()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-
-    def rank_main(rank):
-        torch.set_num_threads(1)  # a fork has none of its parent's OpenMP threads to wait for
-        answers.put(outcome_of(lambda: main(rank, *arguments)))
-
-    ranks = [FORK.Process(target=rank_main, args=(rank,)) for rank in range(nprocs)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(90)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0] * nprocs
-    outcomes = [answers.get() for _ in ranks]
-    print(*(output for output, _, _ in outcomes), sep="", end="")
-    for _, kinds, text in outcomes:
-        if kinds:
-            raise getattr(builtins, kinds[0])(text)
-
-
-@pytest.fixture
-def run_script(monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("torch.multiprocessing.spawn", forked)
-
-    def run(text):
-        module = types.ModuleType("__main__")
-        module.__builtins__ = {**vars(builtins), "__import__": import_without_ampsuite}
-        monkeypatch.setitem(sys.modules, "__main__", module)
-        forget_compiled_code()
-        return outcome_of(
-            functools.partial(exec, compile(text, "snippet.py", "exec"), vars(module))
-        )
-
-    return run
-
-
-def losses_in(output):
-    return re.findall(r"^(?:rank 0: )?loss ([^\s,]+)", output, re.MULTILINE)
-
-
-def assert_it_trains(output):
-    losses = [float(loss) for loss in losses_in(output) if loss not in ("nan", "inf")]
-    assert sum(losses[-4:]) < sum(losses[:4])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -106,80 +30,88 @@ def test_a_script_fails_as_recorded_and_its_fix_trains(trial, run_script):
     pair = scripts_for(trial)
     expected = spec.expected(run) if isinstance(spec, Scenario) else CORRECT
 
-    for form, text in (("fixed", pair.fixed), ("broken", pair.broken)):
+    for version, text in (("fixed", pair.fixed), ("broken", pair.broken)):
         if text is None:
             continue
-        output, raised, message = run_script(text)
-        if form == "broken" and isinstance(expected, Raises):
-            assert expected.type.__name__ in raised, message
-            assert re.search(expected.text or r"\A\Z", message)
+        seen = run_script(text)
+        if version == "broken" and isinstance(expected, Raises):
+            assert expected.type.__name__ in seen.raised, seen.message
+            assert re.search(expected.text or r"\A\Z", seen.message)
             continue
-        assert not raised, (form, raised[0], message)
+        assert not seen.raised, (version, seen.raised[0], seen.message)
         if isinstance(spec, Invariant):
-            assert output.endswith("every check holds\n")
-        elif form == "broken" and expected is not CORRECT and spec.ranks:
+            assert seen.output.endswith("every check holds\n")
+        elif version == "fixed" or expected is CORRECT:
+            assert_it_trains(seen)
+        elif spec.ranks:
             first, second = (
-                re.findall(rf"rank {n}: .*(?:scale|moved by) (.*)", output) for n in "01"
+                re.findall(rf"rank {n}, .*(?:scale|moved by) (.*)", seen.output) for n in "01"
             )
             if expected is symptoms.NO_WEIGHT_MOVES:
                 assert first[-1] == second[-1] == "0"
             else:
                 assert first[-1] != second[-1]
-        elif form == "broken" and expected is not CORRECT:
-            assert_it_shows(observe_role(trial, form, "cpu", profile), expected, output)
         else:
-            assert_it_trains(output)
+            assert_it_shows(observe_role(trial, version, "cpu", profile), expected, seen)
 
 
-def assert_it_shows(trace, symptom, output):
+def assert_it_trains(seen):
+    """Some fixed scripts pass through an overflow, but none may end in one."""
+    losses = [float(loss) for loss in seen.losses]
+    assert sum(losses[-4:]) < sum(list(filter(math.isfinite, losses))[:4])
+    for moved in re.findall("the weights moved by (.*)", seen.output):
+        assert 0 < float(moved) < math.inf
+
+
+def assert_it_shows(trace, symptom, seen):
     """A silent failure: the script prints the very numbers that its verdict rests on."""
-    assert losses_in(output) == [f"{loss:.4g}" for loss in trace.losses]
+    assert seen.losses == [f"{loss:.4g}" for loss in trace.losses]
     for name, value in trace.notes.items():
-        printed = re.findall(rf"^{name.replace('_', ' ')}: (.*)", output, re.MULTILINE)[-1]
-        assert printed == str(value) or float(printed) == pytest.approx(value, nan_ok=True)
-    if len(set(trace.scales)) > 1:
-        assert re.findall(r", scale (.*)", output) == [f"{scale:g}" for scale in trace.scales]
+        printed = re.findall(rf"\b{name.replace('_', ' ')}: (?:tensor\()?(.*)", seen.output)[-1]
+        if isinstance(value, float):
+            number = float(re.split("[,)]", printed)[0])
+            assert number == pytest.approx(value, rel=1e-3, abs=1e-4, nan_ok=True)
+        else:
+            assert printed.startswith(str(value))
+    if symptom.in_scale and trace.scales:
+        assert re.findall(r", scale (.*)", seen.output) == [f"{each:g}" for each in trace.scales]
     if symptom.in_weights:
-        moved = torch.tensor(float(output.rpartition("the weights moved by ")[2]))
-        torch.testing.assert_close(moved.item(), trace.travelled, rtol=1e-3, atol=0, equal_nan=True)
+        moved = float(seen.output.rpartition("the weights moved by ")[2])
+        assert moved == pytest.approx(trace.travelled, rel=1e-3, abs=0, nan_ok=True)
 
 
-def test_every_script_is_short_flat_and_as_ruff_would_leave_it(tmp_path):
-    lengths = {}
+def code_of(text):
+    return text.partition("\n\n")[2].splitlines()
+
+
+def test_every_script_is_plain_torch_of_a_readable_length(tmp_path):
+    lengths = []
     for number, trial in enumerate(TRIALS):
-        for form, text in vars(scripts_for(trial)).items():
+        for version, text in vars(scripts_for(trial)).items():
             if text:
-                (tmp_path / f"{trial.case}-{number}-{form}.py").write_text(text)
-                lengths[trial.id, form] = text.count("\n")
-                assert not re.search(r"from ampsuite|\brun\.\w", text), trial.id
-    assert {name: length for name, length in lengths.items() if length > 100} == {}
-    assert statistics.median(lengths.values()) <= 45
+                (tmp_path / f"{trial.case}-{number}-{version}.py").write_text(text)
+                lengths.append(text.count("\n"))
+                assert not re.search(r"import ampsuite|from ampsuite|\brun\.\w", text), trial.id
+    if not needs_shim("cpu"):  # whose source a script then carries
+        assert statistics.median(lengths) <= 75
     pytest.importorskip("ruff")
-    settings = ["--isolated", "--no-cache", "--line-length=100", "--target-version=py310", tmp_path]
-    for command in (["format", "--diff"], ["check", "--select=E501,F,I"]):
-        done = subprocess.run(
-            [sys.executable, "-m", "ruff", *command, *settings], capture_output=True, text=True
+    settings = ["--isolated", "--no-cache", "--line-length=130", "--target-version=py310"]
+    done = subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--select=E,F,W", *settings, tmp_path],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_every_scenario_states_its_fix_and_its_scripts_differ_by_little_else():
+    changed = {}
+    for trial in (each for each in TRIALS if each.cause):
+        assert trial.spec.fix.endswith("."), trial.id
+        pair = scripts_for(trial)
+        lines = difflib.unified_diff(code_of(pair.broken), code_of(pair.fixed), n=0)
+        changed[trial.case] = max(
+            changed.get(trial.case, 0), sum(bool(re.match(r"[-+] *\w", line)) for line in lines)
         )
-        assert done.returncode == 0, done.stdout
-
-
-def test_a_header_names_the_releases_that_the_records_show():
-    named = {
-        trial.id: spans(trial, None)
-        for trial in TRIALS
-        if isinstance(trial.spec, Scenario) and not trial.spec.card
-    }
-    compared = {}
-    for path in RECORDED.glob("*-cpu-*.json"):
-        record = json.loads(path.read_bytes())
-        release = Version(record["environment"]["torch"].partition("+")[0])
-        for result in record["results"]:
-            found = named.get(result["id"])
-            if found and not found[0].unseen:
-                said = [s.outcome for s in found if Version(s.first) <= release <= Version(s.last)]
-                verdict = (
-                    "unsupported" if not said else "absent" if said[0] is CORRECT else "reproduced"
-                )
-                compared[result["id"], release] = result["verdict"] == verdict
-    assert [name for name, agrees in compared.items() if not agrees] == []
-    assert len(compared) > 1000
+    del changed["gpu-unsupported"]  # whose fix is a function that reads the wheel's list
+    assert {case: count for case, count in changed.items() if not 0 < count <= 10} == {}

@@ -25,6 +25,7 @@ CASE = Case(
         broken=lambda run: fine_tune(run, torch.float16),
         fixed=lambda run: fine_tune(run, torch.float32),
         cause="fp16-params",
+        fix="Load the weights in fp32.",
         expect=Raises(ValueError, "Attempting to unscale FP16 gradients"),
         needs=[needs.fp16],
     )

@@ -1,130 +1,154 @@
-"""The comments that open a script: what happens when it is run, and on which releases."""
+"""The comment that opens a script: what happens when it is run, and on which releases.
 
+A release is named only if `recorded.json` shows that the scenario ran on it. Anything else is
+worded as an expectation. To rewrite that file from the shipped records:
+
+    python -m ampsuite.runner.scripts.header reports/recorded/runs
+"""
+
+import functools
+import inspect
 import itertools
+import json
 import re
+import sys
 import textwrap
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 from packaging.version import Version
 
-from ampsuite.case import CORRECT, Invariant, Outcome, Raises, Run, Scenario, Symptom, needs
-from ampsuite.case.spec import Need, Spec
-from ampsuite.common.gpus import GpuType
+from ampsuite.case import ANY_CARD, CORRECT, Invariant, Outcome, Raises, Run, Scenario, needs
+from ampsuite.common.gpus import PROFILES
 from ampsuite.common.paths import is_built_in
-from ampsuite.common.releases import RELEASES
-from ampsuite.runner.loading import Trial
-from ampsuite.runner.scripts.flatten.printing import WIDTH
-from ampsuite.runner.scripts.flatten.setting import CPU_SCALER
+from ampsuite.results.records.read import find_records, read_record
+from ampsuite.runner.loading import Trial, module_of
 
-# They ask about the machine, whatever the release.
-_OF_THE_MACHINE = (needs.bf16, needs.compiler, needs.cuda_build)
-_REAL_ON_A_CPU_FROM = {needs.fp16: "2.3", needs.real_scaler: "2.3", needs.cuda_policy: "2.4"}
-
-
-@dataclass(frozen=True)
-class Span:
-    """Releases in a row on which a trial does the same."""
-
-    first: str
-    last: str
-    outcome: Outcome
-    unseen: bool  # it is expected of a GPU, and none has shown it
+FIRST_CPU_SCALER = "2.3"  # the first release with a GradScaler, and fp16, for the CPU
+RECORDED = Path(__file__).with_name("recorded.json")
+_WIDTH = 100
+_FAILS, _WORKS, _UNKNOWN = "F", "W", "-"
 
 
-def running_release() -> str:
-    return Version(str(torch.__version__)).base_version
-
-
-def spans(trial: Trial, card: GpuType | None) -> list[Span]:
-    """From what the case expects, which each run of the matrix holds to what torch does."""
+def header(trial: Trial, fixed: bool, remarks: list[str]) -> str:
     spec = trial.spec
-    on_cuda = isinstance(spec, Scenario) and spec.expect is CORRECT and bool(spec.on_cuda)
-    only_on_cuda = needs.cuda in trial.needs or on_cuda
-    run = Run("cuda" if only_on_cuda else "cpu", variant=trial.variant, card=card)
-    run.precision = trial.precision
-    expectation = spec.expectation(run) if isinstance(spec, Scenario) else CORRECT
-    releases = {each.torch for each in RELEASES}
-    if isinstance(expectation, Mapping):
-        releases |= {first for first in expectation if first.count(".") == 2}
-    elif card and callable(expectation):  # it may depend on the kernels in this very wheel
-        releases = {running_release()}
-    asked = list(filter(_is_about_the_release, trial.needs)) if is_built_in(trial.path) else []
-    outcomes = {each: _outcome(spec, asked, run, each) for each in sorted(releases, key=Version)}
-    unseen = only_on_cuda and not getattr(spec, "seen_on_a_card", False)
-    found = []
-    for outcome, group in itertools.groupby(outcomes, outcomes.__getitem__):
-        alike = list(group)
-        found += [Span(alike[0], alike[-1], outcome, unseen)] if outcome else []
-    return found
-
-
-def _outcome(spec: Spec, asked: list[Need], run: Run, release: str) -> Outcome | None:
-    """None where the release lacks what the trial needs."""
-    with mock.patch.object(torch, "__version__", release):
-        for need in asked:
-            if need in _REAL_ON_A_CPU_FROM:
-                too_old = Version(release) < Version(_REAL_ON_A_CPU_FROM[need])
-                if run.device == "cpu" and too_old and not run.without_fp16:
-                    return None
-            elif need is needs.fused_flag and Version(release) < Version(CPU_SCALER):
-                continue  # the shim builds such an optimizer
-            elif (reason := need(run)) and ("torch " in reason or type(need) is needs.OnlyInFp16):
-                return None
-        return spec.expected(run) if isinstance(spec, Scenario) else CORRECT
-
-
-def _is_about_the_release(need: object) -> bool:
-    return need not in _OF_THE_MACHINE and not isinstance(need, needs.Library)
-
-
-def header(trial: Trial, title: str, found: list[Span], fixed: bool, remarks: list[str]) -> str:
-    spec = trial.spec
-    lines = [title, spec.doc]
-    outcomes = dict.fromkeys(span.outcome for span in found)
-    for outcome in sorted(outcomes, key=lambda each: each is CORRECT):
-        ranges = (
-            " to ".join(
-                dict.fromkeys(_short(release, found) for release in (span.first, span.last))
-            )
-            for span in found
-            if span.outcome == outcome
-        )
-        start = "On" if is_built_in(trial.path) else "Expected on"
-        if found[0].unseen:
-            start = "Expected, and not yet seen, on a card with"
-        works = "every check holds" if isinstance(spec, Invariant) else "it trains"
-        where = f"{start} torch {' and '.join(ranges)}"
-        if not is_built_in(trial.path) and len(found) == 1:  # nothing is known of other releases
-            where = "Expected"
-        lines.append(f"{where}: {_in_words(outcome) or works}.")
-    name = trial.id.replace("[", ":").removesuffix("]")
-    origin = f"From `ampsuite repro {name}`."
+    title = inspect.cleandoc(module_of(trial.path).__doc__ or "").partition("\n")[0]
+    command = f"ampsuite repro {trial.id.replace('[', ':').removesuffix(']')}"
     if fixed and isinstance(spec, Scenario):
-        origin = f"With the fix, it trains. From `ampsuite repro {name} --fixed`."
-    lines += [" ".join(remarks), origin]
-    wrapped = (textwrap.wrap(line, WIDTH - 2, break_on_hyphens=False) for line in lines)
+        lines = [title, f"This is the fixed version. {spec.fix}"]
+        command += " --fixed"
+    else:
+        lines = [title, spec.doc, *_what_happens(trial)]
+    lines += [" ".join(remarks), f"From `{command}`."]
+    wrapped = (textwrap.wrap(line, _WIDTH - 2, break_on_hyphens=False) for line in lines)
     return "\n".join(f"# {line}" for line in itertools.chain(*wrapped))
 
 
-def _short(release: str, found: list[Span]) -> str:
-    """2.4 for 2.4.1, unless the patch matters."""
-    minor = release.rpartition(".")[0]
-    alike = [
-        s for s in found if f"{minor}." in (s.first[: len(minor) + 1], s.last[: len(minor) + 1])
-    ]
-    return release if len(alike) > 1 else minor
+def recorded_before(trial: Trial, release: str) -> bool:
+    marks = _marks(trial).items()
+    return any(mark != _UNKNOWN and Version(each) < Version(release) for each, mark in marks)
 
 
-def _in_words(outcome: Outcome) -> str:
-    if isinstance(outcome, Symptom):
-        return outcome.text.replace("fixed version", "fixed script")
+def _what_happens(trial: Trial) -> Iterator[str]:
+    spec = trial.spec
+    run = Run(variant=trial.variant, precision=trial.precision)
+    run.card = PROFILES.get("k80" if spec.card == ANY_CARD else spec.card or "")
+    needs_gpu = needs.cuda in trial.needs
+    differs_on_gpu = needs_gpu or (isinstance(spec, Scenario) and spec.on_cuda is not None)
+    if recorded := _recorded_ranges(trial, run):
+        for outcome in sorted(recorded, key=lambda each: each is CORRECT):
+            where = "On a CPU with" if differs_on_gpu else "On"
+            yield f"{where} torch {' and '.join(recorded[outcome])}: {_in_words(trial, outcome)}."
+    elif not needs_gpu:
+        yield from _expectations(trial, run, "Expected")
+    if differs_on_gpu:
+        run.device = "cuda"
+        unseen = "" if getattr(spec, "seen_on_a_card", False) else " (not yet run on one)"
+        yield from _expectations(trial, run, f"Expected on a GPU{unseen}")
+
+
+def _expectations(trial: Trial, run: Run, opening: str) -> Iterator[str]:
+    spec = trial.spec
+    expectation = spec.expectation(run) if isinstance(spec, Scenario) else CORRECT
+    if isinstance(expectation, Mapping):
+        for release, outcome in expectation.items():
+            yield f"{opening} from torch {release}: {_in_words(trial, outcome)}."
+    else:
+        outcome = spec.expected(run) if isinstance(spec, Scenario) else CORRECT
+        yield f"{opening}: {_in_words(trial, outcome)}."
+
+
+def _recorded_ranges(trial: Trial, run: Run) -> dict[Outcome, list[str]]:
+    """For each outcome, the runs of releases that showed it, such as "2.1 to 2.16"."""
+
+    def outcome_on(release: str) -> Outcome | None:
+        if marks[release] == _WORKS:
+            return CORRECT
+        if marks[release] == _UNKNOWN or not isinstance(trial.spec, Scenario):
+            return None
+        # It failed as the case expected it to on that release.
+        with mock.patch.object(torch, "__version__", release):
+            expected = trial.spec.expected(run)
+        return None if expected is CORRECT else expected
+
+    marks = _marks(trial)
+    ranges: dict[Outcome, list[str]] = {}
+    for outcome, group in itertools.groupby(marks, outcome_on):
+        minors = [release.rpartition(".")[0] for release in group]
+        if outcome:
+            ranges.setdefault(outcome, []).append(
+                " to ".join(dict.fromkeys([minors[0], minors[-1]]))
+            )
+    return ranges
+
+
+def _in_words(trial: Trial, outcome: Outcome) -> str:
+    if outcome is CORRECT:
+        return "every check holds" if isinstance(trial.spec, Invariant) else "it trains"
     if not isinstance(outcome, Raises):
-        return ""
+        return str(outcome)
     kind = "an error" if outcome.type is Exception else outcome.type.__name__
     wordings = re.split(r"\|(?![^(]*\))", outcome.text.replace(".*", "...").replace("\\", ""))
     whole = [each for each in wordings if "..." not in each]
     quoted = " or ".join(f'"{each}"' for each in whole or wordings)
     return f"it raises {kind}, " + (quoted if outcome.text else "with no text")
+
+
+def _marks(trial: Trial) -> dict[str, str]:
+    """What the records show of this trial, by release."""
+    recorded = _recorded()
+    marks = recorded["results"].get(trial.id, "") if is_built_in(trial.path) else ""
+    return dict(zip(recorded["releases"], marks, strict=False))
+
+
+@functools.cache
+def _recorded() -> Any:
+    return json.loads(RECORDED.read_bytes())
+
+
+def summarise(files: Iterable[Path]) -> str:
+    """The text of `recorded.json`: one letter for each result and release, from its newest record.
+
+    The scenarios that take any GPU profile count as they ran on the K80's, which scripts use.
+    """
+    marks: dict[str, dict[str, str]] = {}
+    for record in sorted(map(read_record, files), key=lambda each: each.started):
+        if record.environment.device not in ("cpu", "k80"):
+            continue
+        for result in record.results:
+            if result.verdict != "unsupported":
+                mark = {"reproduced": _FAILS, "absent": _WORKS}.get(result.verdict, _UNKNOWN)
+                marks.setdefault(result.id, {})[record.environment.release] = mark
+    releases = sorted({release for each in marks.values() for release in each}, key=Version)
+    results = {
+        name: "".join(marks[name].get(release, _UNKNOWN) for release in releases)
+        for name in sorted(marks)
+    }
+    return json.dumps({"releases": releases, "results": results}, indent=0) + "\n"
+
+
+if __name__ == "__main__":
+    RECORDED.write_text(summarise(find_records(Path(sys.argv[1]))), encoding="utf-8")
