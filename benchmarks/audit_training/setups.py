@@ -9,6 +9,8 @@ import tasks
 import torch
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+ADAMW = partial(torch.optim.AdamW, fused=True)
+SGD = partial(torch.optim.SGD, momentum=0.9)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Setup:
     lr: float = 0.0
     steps: int = 0  # 0 for inference
     cast_weights: Callable | None = None  # picks the weights that are held in `precision`
-    optimizer: Callable = partial(torch.optim.AdamW, fused=True)
+    optimizer: Callable = ADAMW
 
     def build(self, seed, in_fp32=False):
         """The task and its optimizer."""
@@ -39,7 +41,6 @@ def frozen_matrices(weight):
     return not weight.requires_grad and weight.dim() > 1
 
 
-SGD = partial(torch.optim.SGD, momentum=0.9)
 SMOLLM = partial(tasks.language_model, "HuggingFaceTB/SmolLM2-135M-Instruct")
 GPT2 = partial(tasks.language_model, "distilbert/distilgpt2")
 FLAN = partial(tasks.t5, "google/flan-t5-small")
@@ -106,7 +107,9 @@ SETUPS = {
     "resnet18-frozen-bf16-weights": Setup(
         partial(RESNET18, frozen=True), "bf16", 3e-3, 30, frozen_matrices
     ),
-    "resnet50-from-scratch-bf16": Setup(partial(tasks.resnet, "resnet50", False), "bf16", 3e-4, 50),
+    "resnet50-from-scratch-bf16": Setup(
+        partial(tasks.resnet, "resnet50", False), "bf16", 3e-4, 150
+    ),
     "smollm2-bf16-weights": Setup(SMOLLM, "bf16", 2e-5, 15, every),
     "smollm2-bf16": Setup(SMOLLM, "bf16", 2e-5, 15),
 }

@@ -5,6 +5,7 @@ only the pretrained weights are downloaded.
 """
 
 import functools
+import itertools
 import math
 import pydoc_data.topics
 import re
@@ -36,9 +37,7 @@ def some_sentences(count):
 
 def mlp(*widths):
     layers = [
-        layer
-        for pair in zip(widths, widths[1:], strict=False)
-        for layer in (nn.Linear(*pair), nn.GELU())
+        layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())
     ]
     return nn.Sequential(*layers[:-1])
 

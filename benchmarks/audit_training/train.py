@@ -58,10 +58,15 @@ def test_loss(task, precision):
 
 
 @functools.cache
-def train(setup, seed):
+def train(setup, seed, prepare=contextlib.nullcontext):
     """The test loss before and after. The seed decides the weights, batches and dropout masks."""
-    precision = setup.precision
     task, optimizer = setup.build(seed)
+    with prepare(task.model):
+        return _train(setup, seed, task, optimizer)
+
+
+def _train(setup, seed, task, optimizer):
+    precision = setup.precision
     scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     before = test_loss(task, precision) if precision == "fp32" else None
     step = skipped = 0
@@ -82,11 +87,12 @@ def train(setup, seed):
     return before, test_loss(task, precision)
 
 
-def label_training(setup):
+def label_training(setup, prepare=contextlib.nullcontext):
     """Harmful if it fails, or if it ends worse than fp32 on every seed, by a margin.
 
     The mean gap must exceed both the standard deviation of fp32's test loss between seeds, and
     10% of what fp32 gained or of the loss that it reached, whichever is less.
+    The 16-bit runs are made inside `prepare(model)`.
     """
     reference = Setup(setup.task, "fp32", setup.lr, setup.steps, None, setup.optimizer)
     start, fp32 = zip(*(train(reference, seed) for seed in SEEDS), strict=True)
@@ -95,7 +101,7 @@ def label_training(setup):
     if gain <= 0:
         sys.exit(f"it does not learn in fp32: {runs}")
     try:
-        ends = [train(setup, seed)[1] for seed in SEEDS]
+        ends = [train(setup, seed, prepare)[1] for seed in SEEDS]
     except (RuntimeError, ValueError) as error:
         return {"harmful": True, **runs, "raises": str(error).splitlines()[0]}
     if not all(map(math.isfinite, ends)):

@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
 
         return watch
     if name == "audit":
-        from ampsuite.diagnose.audit.run import audit
+        from ampsuite.diagnose.audit.api import audit
 
         return audit
     raise AttributeError(f"module 'ampsuite' has no attribute {name!r}")

@@ -1,15 +1,21 @@
 """The commands that look at a user's own work: `audit`, `doctor`, `explain` and `inspect`."""
 
+import contextlib
 import enum
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ampsuite.cli.output_files import HTML, JSON, claim_output, claim_outputs, write_output
 from ampsuite.errors import UserError
+
+if TYPE_CHECKING:
+    from ampsuite.diagnose.audit.report import AuditReport
+
+_SECONDS_TO_STOP = 30  # for an interrupted audit, which cannot stop inside a kernel
 
 
 def audit(
@@ -44,10 +50,10 @@ def audit(
     ] = None,
 ) -> None:
     """Tell whether a model is safe in 16 bits, what must stay in fp32, and whether it pays."""
-    from ampsuite.diagnose.audit import launch, page
+    from ampsuite.diagnose.audit import page
+    from ampsuite.diagnose.audit.report import details_text
     from ampsuite.diagnose.audit.results import PRECISIONS, checked_precisions
-    from ampsuite.diagnose.audit.target import audit_target, locate_target
-    from ampsuite.diagnose.doctor.launch import interpreter
+    from ampsuite.diagnose.audit.target import locate_target
 
     json_file, html_file = claim_outputs(("--json", json_file, JSON), ("--html", html_file, HTML))
     file, function = locate_target(target)
@@ -56,16 +62,46 @@ def audit(
         "emulate_cuda": emulate_cuda,
         "timing_seconds": timing_seconds,
     }
-    if python is None:
-        report = audit_target(file, function, **options)
-    else:
-        report = launch.audit_in(interpreter(python), file, function, **options)
-    print(report, flush=True)
+    arguments = str(file), function, options
+    report = _audit_here(*arguments) if python is None else _audit_in(python, *arguments)
+    print(details_text(report), flush=True)
     if json_file is not None:
         write_output("--json", json_file, json.dumps(report.to_json(), indent=2) + "\n")
     if html_file is not None:
         write_output("--html", html_file, page.as_html(report))
-    raise typer.Exit(0 if report.safe else 1)
+    raise typer.Exit(130 if report.interrupted else 0 if report.safe else 1)
+
+
+def _audit_here(file: str, function: str, options: dict[str, Any]) -> "AuditReport":
+    from ampsuite.diagnose.audit.report import verdicts_text
+    from ampsuite.diagnose.audit.target import TargetAudit
+
+    target = TargetAudit(file, function, options)
+    print(verdicts_text(target.judge()), flush=True)
+    return target.finish()
+
+
+def _audit_in(python: Path, file: str, function: str, options: dict[str, Any]) -> "AuditReport":
+    from ampsuite.common.remote import Remote, RemoteError
+    from ampsuite.diagnose.audit.report import verdicts_text
+    from ampsuite.diagnose.doctor.launch import interpreter
+
+    factory = "ampsuite.diagnose.audit.target:TargetAudit"
+    target = Remote(interpreter(python), factory, file, function, options, quiet=False)
+    try:
+        report: AuditReport = target.call("judge")
+        print(verdicts_text(report), flush=True)
+        try:
+            report = target.call("finish")
+        except KeyboardInterrupt:
+            # Ctrl-C reaches the child too, which answers with what it has. If not, the verdicts do.
+            with contextlib.suppress(RemoteError, KeyboardInterrupt):
+                report = target.receive(_SECONDS_TO_STOP)
+        return report
+    except RemoteError as error:
+        raise UserError(f"the audit did not finish: {error}") from None
+    finally:
+        target.close()
 
 
 # Everything after the script's name is the script's own.

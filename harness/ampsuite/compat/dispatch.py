@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from ampsuite.compat.api import at_least
 
 CAST = "to_copy"  # the kernel that every change of dtype comes down to
-_TENSOR_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 @dataclass(frozen=True)
@@ -83,11 +81,6 @@ def unwatched() -> contextlib.AbstractContextManager[object]:
     return no_dispatch()
 
 
-def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
-    """Through tuples, lists, dictionaries and the containers that libraries register with torch."""
-    return tree_map(change, value)
-
-
 def newest_node() -> int | None:
     """The number of the autograd node that this thread made last."""
     next_number = getattr(torch.autograd, "_get_sequence_nr", None)
@@ -105,12 +98,6 @@ def storage_of(tensor: torch.Tensor) -> int:
     if tensor.layout is not torch.strided:
         return id(tensor)
     return int((tensor.untyped_storage() if at_least("2.0") else tensor.storage()).data_ptr())
-
-
-def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dictionaries in which a module keeps its attributes, weights, buffers and children."""
-    own = vars(module)
-    return [own, *(own[name] for name in _TENSOR_TABLES if isinstance(own.get(name), dict))]
 
 
 def late_gradient_hooks(leaf: torch.Tensor) -> dict[int, Any]:

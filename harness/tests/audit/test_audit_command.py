@@ -1,4 +1,7 @@
+import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -82,7 +85,41 @@ def test_another_environment_needs_only_torch(audit):
         "from audited_models import regression\n"
     )
     status, said, _ = audit("mine.py:regression", "--precision=bf16", "--python", sys.executable)
-    assert status == 1 and "bf16: not safe: the loss is" in said
+    assert status == 1 and "bf16: not safe: rounding is" in said
+
+
+@pytest.mark.parametrize("elsewhere", [[], ["--python", sys.executable]])
+def test_the_verdict_comes_before_the_search_and_survives_ctrl_c(tmp_path, elsewhere):
+    (tmp_path / "mine.py").write_text(
+        "import sys, time\n"
+        f"sys.path.append({str(MODELS.parent)!r})\n"
+        "from audited_models import regression\n"
+        "def make():\n"
+        "    model, loss = regression()\n"
+        "    def stalls_under_a_plan():\n"
+        "        if any('_replicate_for_data_parallel' in vars(each) for each in model):\n"
+        "            print('searching', flush=True)\n"
+        "            time.sleep(600)\n"
+        "        return loss()\n"
+        "    return model, stalls_under_a_plan\n"
+    )
+    arguments = ["audit", "mine.py:make", "--precision=bf16", "--json=a.json", *elsewhere]
+    with subprocess.Popen(
+        [sys.executable, "-m", "ampsuite", *arguments],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        before = "".join(itertools.takewhile("searching\n".__ne__, command.stdout))
+        os.killpg(command.pid, signal.SIGINT)
+        after = command.stdout.read()
+    assert "bf16: not safe" in before and "interrupted before it found a plan" in after
+    found = json.loads((tmp_path / "a.json").read_text())
+    assert (command.returncode, found["safe"], found["interrupted"]) == (130, False, True)
 
 
 def test_the_name_is_free_of_torch_until_it_is_used():

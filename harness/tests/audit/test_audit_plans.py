@@ -1,6 +1,10 @@
+import contextlib
 import copy
 import functools
+import itertools
 import math
+import pickle
+import types
 
 import audited_models as models
 import pytest
@@ -39,7 +43,7 @@ def holds(model, loss, precision, wanted):
         (models.functional, "fp16", "overflow", ["1"]),
         (models.together, "fp16", "overflow", ["1", "2"]),
         (models.in_backward, "fp16", "backward-overflow", ["0"]),
-        (models.regression, "bf16", "loss", ["2"]),
+        (models.regression, "bf16", "coarse-targets", ["2"]),
     ],
 )
 def test_the_plan_holds_and_no_layer_of_it_is_spare(make, precision, fault, kept):
@@ -59,14 +63,40 @@ def test_the_printed_code_and_a_dropped_handle_both_keep_the_plan():
     model, loss = models.together()
     wanted = loss().item()
     report = ampsuite.audit(model, loss, precisions="fp16", timing_seconds=0)
-    exec(report.to_json()["precisions"]["fp16"]["code"], {"model": model})
+    assert report["fp16"].code == report.to_json()["precisions"]["fp16"]["code"]
+    exec(report["fp16"].code, {"model": model})
     assert holds(model, loss, "fp16", wanted)
     model, loss = models.together()
     report["fp16"].apply(model)
     assert holds(model, loss, "fp16", wanted)
-    double = copy.deepcopy(model)
-    nn.init.zeros_(double[2].weight)
-    assert not torch.equal(double(torch.ones(1, 8)), model(torch.ones(1, 8)))
+    for double in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        nn.init.zeros_(double[2].weight)
+        assert not torch.equal(double(torch.ones(1, 8)), model(torch.ones(1, 8)))
+
+
+@pytest.mark.parametrize("pasted", [True, False])
+def test_a_data_parallel_replica_keeps_the_plan_and_runs_its_own_weights(pasted):
+    model, loss = models.together()
+    found = audited(model, loss)
+    exec(found.code, {"model": model}) if pasted else found.apply(model)
+    replica = model[1]._replicate_for_data_parallel()  # as `torch.nn.parallel.replicate` does
+    replica.weight, replica.bias = torch.eye(8) * 1e6, None
+    with torch.autocast("cpu", dtype=torch.float16):
+        assert torch.equal(replica(torch.ones(8).half()), torch.full((8,), 1e6))
+
+
+def test_the_printed_code_turns_autocast_off_on_the_device_of_the_tensors(monkeypatch):
+    model, loss = models.together()
+    exec(audited(model, loss).code, {"model": model})
+    turned_off = []
+
+    def autocast(device, enabled):
+        turned_off.append((device, enabled))
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(torch, "autocast", autocast)
+    model.to("meta")(torch.ones(8, device="meta"))
+    assert set(turned_off) == {("meta", False)}
 
 
 def test_functional_code_is_placed_at_its_line():
@@ -89,13 +119,13 @@ def test_a_line_of_the_loss_is_kept_where_no_module_helps():
     assert not holds(model, loss, "fp16", wanted)
 
 
-def test_a_healthy_model_needs_nothing_and_at_most_ten_passes():
+def test_a_healthy_model_needs_no_plan_and_few_passes():
     model, loss = models.healthy()
     calls = []
     for precision in DTYPES:
         calls.clear()
         found = audited(model, lambda: calls.append(1) or loss(), precision)
-        assert found.safe and not found.plan and found.after is None
+        assert found.safe and not found.plan and found.after is None and found.code == ""
         assert len(calls) == found.passes + 2 <= 10
 
 
@@ -105,10 +135,25 @@ def test_the_search_does_not_grow_with_the_model():
     assert large.passes <= small.passes + 1
 
 
-def test_a_search_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr(search, "MOST_TRIALS", 0)
-    found = audited(*models.stack(2, hot=(0, 1)))
-    assert found.plan_works and not found.minimal
+@pytest.mark.parametrize("stop", ["timed-out", "interrupted"])
+@pytest.mark.parametrize(("trials", "kept"), [(0, []), (2, ["0.down", "1.down"])])
+def test_a_search_that_is_stopped_keeps_what_it_knows(monkeypatch, stop, trials, kept):
+    ticks = itertools.count()
+
+    def clock():  # is read once at the start, and once before each trial
+        if next(ticks) <= trials:
+            return 0
+        if stop == "interrupted":
+            raise KeyboardInterrupt
+        return search.TIME_LIMIT_SECONDS
+
+    monkeypatch.setattr(search, "time", types.SimpleNamespace(monotonic=clock))
+    report = ampsuite.audit(*models.stack(2, hot=(0, 1)), timing_seconds=0)
+    found = report["fp16"]
+    assert (found.safe, found.search, found.keep_in_fp32) == (False, stop, kept)
+    assert found.plan_works == bool(kept) and report["bf16"].safe
+    assert report.interrupted == (stop == "interrupted")
+    assert ("a smaller plan may exist" if kept else "before it found a plan") in str(report)
 
 
 def test_targets_that_bf16_cannot_hit_show_before_training():
@@ -143,7 +188,7 @@ def test_the_scales_that_are_reported_work_and_the_next_does_not():
 def test_no_plan_is_said_plainly():
     model, loss = models.classified(models.Stubborn(), models.seeded())
     found = audited(model, loss)
-    assert not found.plan_works and found.before.twin_loss < 10
+    assert not found.plan_works and found.before.fp32_loss < 10
     assert "mul_(1e6)" in models.source(found.overflows[0].at)
     with pytest.raises(ValueError, match="no plan"):
         found.apply(model)
@@ -181,36 +226,11 @@ def test_checkpointed_layers(reentrant):
     assert found.keep_in_fp32 == ["0.down"] and x.grad is None
 
 
-def test_the_twin_is_fp32_despite_the_models_own_autocast():
+def test_the_reference_is_fp32_despite_the_models_own_autocast():
     model, loss = models.together()
     found = audited(model, torch.autocast("cpu", dtype=torch.float16)(loss), "bf16")
-    assert found.before.twin_loss == pytest.approx(loss().item())
+    assert found.before.fp32_loss == pytest.approx(loss().item())
     assert found.keep_in_fp32 == ["1", "2"] and found.other_dtype_ran
-
-
-def test_weights_in_16_bits():
-    x = models.seeded().half() * 100
-    model = nn.Sequential(models.scaled(nn.Linear(8, 8), 1e3), nn.Linear(8, 4)).half()
-    model, loss = models.classified(model, x)
-    found = audited(model, loss)
-    assert found.keep_in_fp32 == ["0", "1"] and model[0].weight.dtype is torch.float16
-    with found.apply(model), torch.autocast("cpu", dtype=torch.float16):
-        assert loss().item() == pytest.approx(found.before.twin_loss)
-    assert model[0].weight.dtype is torch.float16
-
-
-@pytest.mark.parametrize("kind", ["fitted", "cancelling", "at-its-optimum"])
-def test_a_loss_or_a_gradient_near_zero_raises_no_alarm(kind):
-    x, model = models.seeded(64), nn.Linear(8, 1)
-    exact, noise = model(x).detach(), torch.randn(64, 1)
-    features = F.pad(x, (0, 1), value=1.0)
-    noise -= features @ torch.linalg.lstsq(features, noise).solution
-    loss = {
-        "fitted": lambda: F.mse_loss(model(x), exact),
-        "cancelling": lambda: (model(x) * 10 - 10 * exact.mean()).mean(),
-        "at-its-optimum": lambda: F.mse_loss(model(x), exact + noise),
-    }[kind]
-    assert audited(model, loss, "bf16").safe
 
 
 def test_every_batch_counts():
@@ -267,50 +287,3 @@ def test_an_overflow_that_dropout_hid_is_found_on_another_draw():
     )
     torch.manual_seed(hidden)
     assert audited(model, loss).keep_in_fp32 == ["0.down", "1.down"]
-
-
-def test_large_scalars_that_cancel_are_no_excuse():
-    x, model = models.seeded(), nn.Sequential(models.scaled(nn.Linear(8, 8), 2, bias=100))
-    found = audited(model, lambda: model(x).square().mean() - model(x).mean().square(), "bf16")
-    assert (found.before.fault, found.keep_in_fp32) == ("loss", ["0"])
-
-
-def test_a_loss_that_is_close_by_luck_is_not_called_safe():
-    def error_of(loss):
-        with torch.autocast("cpu", torch.bfloat16):
-            rounded = loss()
-        return abs(rounded / loss() - 1)
-
-    x = models.seeded(rows=4)
-    for seed in range(100):
-        torch.manual_seed(seed)
-        head = nn.Linear(8, 8)
-        head.weight.data += 64  # logits in the hundreds, of which only the differences count
-
-        def loss(head=head):
-            return F.cross_entropy(head(x).float(), torch.zeros(len(x), dtype=torch.long))
-
-        if 0.001 < error_of(loss) < 0.01:
-            break
-    report = ampsuite.audit(nn.Sequential(head), loss, precisions="bf16", timing_seconds=0)
-    assert report["bf16"].held_by_luck and report["bf16"].keep_in_fp32 == ["0"]
-    assert "by luck" in str(report)
-
-
-def test_a_plan_for_a_wrong_loss_holds_on_other_draws_too():
-    """Both heads round their logits away, and the audited draw happens to drop the second."""
-    x = models.seeded()
-    heads = nn.ModuleList(models.scaled(nn.Linear(8, 8), 1, bias=1000) for _ in range(2))
-    targets = heads[0](x).argmax(1)
-
-    def loss():
-        first, second = (F.cross_entropy(head(x).float(), targets) for head in heads)
-        return first + 10 * second * (torch.rand(()) > 0.5)
-
-    torch.manual_seed(0)
-    assert torch.rand(()) < 0.5
-    torch.manual_seed(0)
-    before = [weight.clone() for weight in heads.parameters()]
-    found = audited(heads, loss, "bf16")
-    assert (found.before.fault, found.keep_in_fp32) == ("loss", ["0", "1"])
-    assert all(map(torch.equal, heads.parameters(), before))  # the draws shake them

@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import os
 import statistics
-import sys
 import time
-from collections.abc import Iterator
 from unittest import mock
 
 import torch
 
 from ampsuite.common import paired_timing
 from ampsuite.compat.memory import peak_bytes
-from ampsuite.diagnose.audit.passes import DTYPES, loss_in
+from ampsuite.compat.tensors import DTYPES
+from ampsuite.diagnose.audit.passes import loss_in
 from ampsuite.diagnose.audit.results import Fp32Plan, OddShape, StepCost, StepTime
 from ampsuite.diagnose.audit.sketches import relative
-from ampsuite.diagnose.audit.trials import PlanRun, PrecisionBench
+from ampsuite.diagnose.audit.trials import Trial, Trials
 
 _MOST_ROUNDS = 12
 _MARGIN = 0.05
@@ -24,11 +23,25 @@ _ERROR_RATE = 0.05
 _MOST_SHAPES = 50
 
 
-def counted(bench: PrecisionBench, final: PlanRun) -> StepCost:
-    work, machinery = final.passes[0].work, bench.rig.machinery
+def step_cost(trials: Trials, final: Trial, emulated: bool, seconds: float) -> StepCost:
+    """For the first batch, under the plan. `seconds` is for the timing, and may be overrun."""
+    cost = _counted(trials, final)
+    if emulated:
+        return dataclasses.replace(cost, native=None, not_measured="emulated")
+    if not final.holds:
+        return dataclasses.replace(cost, not_measured="no-plan")
+    if seconds <= 0:
+        return dataclasses.replace(cost, not_measured="not-asked")
+    if _seconds_in_slow_kernels(trials, final) * (paired_timing.MIN_ROUNDS + 1) > seconds:
+        return dataclasses.replace(cost, not_measured="too-slow")
+    return _with_time_and_memory(cost, trials, final, seconds)
+
+
+def _counted(trials: Trials, final: Trial) -> StepCost:
+    work, device = final.traces[0].work, trials.runner.device
     return StepCost(
-        native=machinery.computes_in(bench.precision),
-        tensor_cores=machinery.has_tensor_cores(bench.precision),
+        native=device.computes_in(trials.precision),
+        tensor_cores=device.has_tensor_cores(trials.precision),
         share_in_16_bits=relative(work.flops_in_16_bits, sum(work.flops.values())),
         casts=work.casts,
         cast_bytes=work.cast_bytes,
@@ -41,23 +54,20 @@ def counted(bench: PrecisionBench, final: PlanRun) -> StepCost:
     )
 
 
-def measured(bench: PrecisionBench, final: PlanRun, plan: Fp32Plan, seconds: float) -> StepCost:
-    """With the machine's own kernels, and nothing watching. `seconds` may be overrun."""
-    cost, machinery = counted(bench, final), bench.rig.machinery
-    if _seconds_in_slow_kernels(bench, final) * (paired_timing.MIN_ROUNDS + 1) > seconds:
-        return dataclasses.replace(cost, not_measured="too-slow")
-    scale = final.agreement.loss_scale
+def _with_time_and_memory(cost: StepCost, trials: Trials, final: Trial, seconds: float) -> StepCost:
+    """With the machine's own kernels, and no tracing."""
+    device = trials.runner.device
     sides = [
-        _Stepper(bench, "fp32", Fp32Plan(), 1.0),
-        _Stepper(bench, bench.precision, plan, scale),
+        _Stepper(trials, "fp32", Fp32Plan(), 1.0),
+        _Stepper(trials, trials.precision, final.plan, final.comparison.loss_scale),
     ]
     started = time.perf_counter()
     fp32_peak, peak = (side.peak_bytes() for side in sides)  # which also warms them up
     rounds: list[list[float]] = []
     steps = 1
-    if machinery.is_gpu or time.perf_counter() - started < seconds / _MOST_ROUNDS:
+    if device.is_gpu or time.perf_counter() - started < seconds / _MOST_ROUNDS:
         step_seconds = statistics.geometric_mean(side.time_block(1) for side in sides)
-        steps = paired_timing.block_steps(machinery.kind, step_seconds)
+        steps = paired_timing.block_steps(device.kind, step_seconds)
     while len(rounds) < paired_timing.MIN_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and time.perf_counter() - started < seconds / 4
     ):
@@ -73,13 +83,13 @@ def measured(bench: PrecisionBench, final: PlanRun, plan: Fp32Plan, seconds: flo
     return dataclasses.replace(cost, time=took, fp32_peak_bytes=fp32_peak, peak_bytes=peak)
 
 
-def _seconds_in_slow_kernels(bench: PrecisionBench, final: PlanRun) -> float:
+def _seconds_in_slow_kernels(trials: Trials, final: Trial) -> float:
     """An estimate for one step, from small samples of those kernels."""
-    work, machinery = final.passes[0].work, bench.rig.machinery
+    work, device = final.traces[0].work, trials.runner.device
     seconds = 0.0
-    if machinery.lacks(bench.precision):
-        seconds = work.flops_in_16_bits / _flops_a_second(bench.precision)
-    if work.fp16_convolution_flops and not machinery.is_gpu:
+    if device.lacks(trials.precision):
+        seconds = work.flops_in_16_bits / _flops_a_second(trials.precision)
+    if work.fp16_convolution_flops and not device.is_gpu:
         seconds = max(seconds, work.fp16_convolution_flops / _convolution_flops_a_second())
     return seconds
 
@@ -109,42 +119,38 @@ def _flops_a_second(precision: str) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Stepper:
-    bench: PrecisionBench
+    """One side of the timing: forward and backward, without the optimizer."""
+
+    trials: Trials
     precision: str
     plan: Fp32Plan
     scale: float
 
-    @contextlib.contextmanager
-    def _ready(self) -> Iterator[None]:
-        self.bench.rig.on_pass()
-        with self.bench.rig.prepared(self.precision, self.plan):
-            yield
+    def _ready(self) -> contextlib.AbstractContextManager[object]:
+        loss = self.trials.references[0].loss
+        return self.trials.runner.prepared(loss, self.precision, self.plan)
 
     def _step(self) -> None:
-        rig = self.bench.rig
-        with rig.autocast(self.precision):
-            value = loss_in(self.bench.batches[0].loss())
+        runner = self.trials.runner
+        with runner.autocast(self.precision):
+            value = loss_in(self.trials.references[0].loss())
         if value is not None and value.requires_grad:
-            rig.backward(value, self.scale)
-            rig.model.zero_grad(set_to_none=True)
+            runner.backward(value, self.scale)
+            runner.model.zero_grad(set_to_none=True)
 
-    def _wait(self) -> None:
-        if self.bench.rig.machinery.is_gpu:
+    def _advance(self, steps: int) -> None:
+        for _ in range(steps):
+            self._step()
+        if self.trials.runner.device.is_gpu:
             torch.cuda.synchronize()
 
     def peak_bytes(self) -> int:
         # On a CPU this starts the profiler, which would announce itself.
         with self._ready(), mock.patch.dict(os.environ, KINETO_LOG_LEVEL="6"):
-            return peak_bytes(self.bench.rig.machinery.kind, self._step)
+            return peak_bytes(self.trials.runner.device.kind, self._step)
 
     def time_block(self, steps: int) -> float:
-        # One thread's own time leaves out its waits for a core.
-        alone = not self.bench.rig.machinery.is_gpu and torch.get_num_threads() == 1
-        clock = time.thread_time if alone and sys.platform == "linux" else time.perf_counter
+        one_thread = not self.trials.runner.device.is_gpu and torch.get_num_threads() == 1
         with self._ready():
-            self._wait()
-            started = clock()
-            for _ in range(steps):
-                self._step()
-            self._wait()
-            return max(clock() - started, 1e-9) / steps
+            self._advance(0)  # waits for the work that prepared the model
+            return paired_timing.time_block(self._advance, steps, one_thread)

@@ -14,7 +14,7 @@ _FIRST_TENSOR_CORES = {"fp16": (7, 0), "bf16": (8, 0)}
 
 
 @dataclass(frozen=True)
-class Machinery:
+class DeviceInfo:
     kind: str  # as torch.autocast takes it
     name: str
     native: list[str] | None  # None if it is not known
@@ -43,12 +43,12 @@ class Machinery:
         return False
 
 
-def machinery_of(device: torch.device) -> Machinery:
+def device_info(device: torch.device) -> DeviceInfo:
     if device.type == "cuda" and torch.version.hip:  # whose numbers are not NVIDIA's
-        return Machinery("cuda", torch.cuda.get_device_name(device), None)
+        return DeviceInfo("cuda", torch.cuda.get_device_name(device), None)
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
-        return Machinery("cuda", name, gpus.native_precisions(capability), capability)
+        return DeviceInfo("cuda", name, gpus.native_precisions(capability), capability)
     name = gpus.cpu_info("model name") or platform.machine()
-    return Machinery("cpu", name, gpus.native_on_the_cpu())
+    return DeviceInfo("cpu", name, gpus.native_on_the_cpu())

@@ -1,9 +1,11 @@
-"""Runs the user's loss once, forward and backward: as the fp32 twin, or in 16 bits under a plan."""
+"""Runs the user's loss once, forward and backward: in fp32, or in 16 bits under a plan."""
 
 import contextlib
+import functools
+import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +15,26 @@ from torch import nn
 from ampsuite.compat import watchpoints
 from ampsuite.compat.dispatch import KernelMode
 from ampsuite.compat.state import true_fp32
-from ampsuite.compat.tensors import leaves_behind, measurable
+from ampsuite.compat.tensors import (
+    DTYPES,
+    SIXTEEN_BIT,
+    leaves_behind,
+    measurable,
+    nodes_behind,
+)
 from ampsuite.diagnose.audit import sketches
-from ampsuite.diagnose.audit.hardware import Machinery
-from ampsuite.diagnose.audit.keeping import weights_in_16_bits
-from ampsuite.diagnose.audit.places import innermost_outside_torch
+from ampsuite.diagnose.audit.hardware import DeviceInfo
+from ampsuite.diagnose.audit.locations import code_line
 from ampsuite.diagnose.audit.results import Fp32Plan
-from ampsuite.diagnose.audit.sketches import FINE, numbers_in, sketch
-from ampsuite.diagnose.audit.untouched import Keepsake
-from ampsuite.diagnose.audit.watching import SeenPass, Watch, aside
+from ampsuite.diagnose.audit.snapshot import ModelSnapshot
+from ampsuite.diagnose.audit.tracing import Trace, Tracer, untraced
 
 Loss = Callable[[], Any]
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # A loss that is itself in fp16 receives the scale as its gradient.
 _HIGHEST_SCALE_OF_AN_FP16_LOSS = 2.0**15
+# `perturbed` moves a weight by about one small optimizer step, and by no more than bf16 rounds it.
+_SMALL_STEP = 1e-4
+_MOST_RELATIVE_STEP = 2.0**-8
 
 
 def loss_in(returned: Any) -> torch.Tensor | None:
@@ -49,127 +57,89 @@ def describe(error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
-class Rig:
-    """A model, and the means to run it without leaving a trace."""
+class PassRunner:
+    """Runs a model, and leaves it as it was."""
 
     model: nn.Module
-    machinery: Machinery
-    state: Keepsake
+    device: DeviceInfo
+    snapshot: ModelSnapshot
     on_pass: Callable[[], None]
 
+    def in_fp32(self, loss: Loss, with_gradients: Callable[[], None] = lambda: None) -> Trace:
+        """`with_gradients` is called at the end, while the weights have their gradients."""
+        tracer = Tracer(self.snapshot, self.device, "fp32")
+        with self.prepared(loss, "fp32", Fp32Plan()) as undo, true_fp32():
+            self._run(tracer, loss, undo)
+            for name, gradient in self._gradients():
+                tracer.trace.weight_exponents[name] = sketches.exponents(gradient)
+            if tracer.trace.gradients:
+                with_gradients()
+        return tracer.trace
+
+    def in_16_bits(
+        self, loss: Loss, precision: str, plan: Fp32Plan, scale: float, backward: bool = True
+    ) -> Trace:
+        """An exception is a finding, so it goes into the trace."""
+        tracer = Tracer(self.snapshot, self.device, precision)
+        tracer.trace.scale = scale
+        with self.prepared(loss, precision, plan) as undo:
+            warnings.simplefilter("ignore")  # the reference has shown the model's own
+            try:
+                self._run(tracer, loss, undo, backward)
+            except (MemoryError, torch.cuda.OutOfMemoryError):
+                raise
+            except Exception as error:
+                tracer.trace.error = describe(error)
+                tracer.trace.error_at = code_line(tracer.stack.failed_in, error)
+        return tracer.trace
+
     @contextlib.contextmanager
-    def prepared(self, precision: str, plan: Fp32Plan) -> Iterator[contextlib.ExitStack]:
+    def prepared(
+        self, loss: Loss, precision: str, plan: Fp32Plan
+    ) -> Iterator[contextlib.ExitStack]:
+        """The model under the plan, with fp32 weights for an fp32 pass. All is undone after."""
+        self.on_pass()
         with contextlib.ExitStack() as undo:
-            undo.enter_context(self.state.restored())
+            undo.enter_context(self.snapshot.restored(loss))
             undo.enter_context(watchpoints.without_autocast())
             undo.enter_context(torch.enable_grad())
-            if precision == "fp32":
-                for tensor in weights_in_16_bits(self.model):
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                if precision == "fp32" and tensor.dtype in SIXTEEN_BIT:
                     tensor.data = tensor.data.float()
             undo.enter_context(plan.apply(self.model))
             yield undo
 
     def autocast(self, precision: str) -> torch.autocast:
-        dtype = DTYPES.get(precision)
-        return torch.autocast(self.machinery.kind, dtype=dtype, enabled=dtype is not None)
+        if precision == "fp32":
+            return torch.autocast(self.device.kind, enabled=False)
+        return torch.autocast(self.device.kind, dtype=DTYPES[precision])
 
     def backward(self, value: torch.Tensor, scale: float) -> None:
-        self.state.set_gradients_aside(leaves_behind([value]))
+        self.snapshot.set_gradients_aside(leaves_behind([value]))
         (value.float() * scale).backward()
 
-    def twin(
-        self,
-        loss: Loss,
-        shaken_like: str | None = None,
-        with_gradients: Callable[[], None] = lambda: None,
-    ) -> SeenPass:
-        """`shaken_like` moves each weight at random, as far as rounding to that precision can."""
-        watch = Watch(self.state, is_twin=True, on_gpu=self.machinery.is_gpu, widens=False)
-        with self.prepared("fp32", Fp32Plan()) as undo, true_fp32():
-            if shaken_like:
-                _shake(self.model.parameters(), DTYPES[shaken_like], seed=0)
-            self._watched(watch, loss, "fp32", undo, lambda seen: True)
-            for name, gradient in self._gradients():
-                watch.seen.weight_exponents[name] = sketches.exponents(gradient)
-            if watch.seen.gradients:
-                with_gradients()
-        return watch.seen
-
-    def redrawn(self, loss: Loss, seed: int, shaken_like: str | None = None) -> Loss:
-        """With other dropout masks and, if the fp32 weights are shaken, other rounding errors."""
-        shaken = self._shaken(loss, 1 + seed, shaken_like) if shaken_like else loss
-
-        def again() -> Any:
-            torch.default_generator.manual_seed(torch.initial_seed() % 2**32 + 1 + seed)
-            return shaken()
-
-        return again
-
-    def rounded_anew(self, loss: Loss, seed: int, precision: str) -> Loss:
-        """Shaken too little to need another twin, and enough to redraw the activations' errors."""
-        return self._shaken(loss, 1 + seed, precision, roundings=1 / 8)
-
-    def _shaken(self, loss: Loss, seed: int, precision: str, roundings: float = 1) -> Loss:
-        wide = [each for each in self.model.parameters() if each.dtype is torch.float32]
-
-        def again() -> Any:
-            with aside():
-                _shake(wide, DTYPES[precision], seed, roundings)
-            return loss()
-
-        return again
-
-    def in_16_bits(
-        self,
-        loss: Loss,
-        precision: str,
-        plan: Fp32Plan,
-        scale: float,
-        goes_on: Callable[[SeenPass], bool],
-    ) -> SeenPass:
-        """`goes_on` sees the forward pass, and says whether backward is worth running."""
-        widens = self.machinery.lacks(precision)
-        watch = Watch(self.state, is_twin=False, on_gpu=self.machinery.is_gpu, widens=widens)
-        watch.seen.scale = scale
-        with self.prepared(precision, plan) as undo:
-            warnings.simplefilter("ignore")  # the twin has shown the model's own, once
-            self._watched(watch, loss, precision, undo, goes_on)
-        return watch.seen
-
-    def _watched(
-        self,
-        watch: Watch,
-        loss: Loss,
-        precision: str,
-        undo: contextlib.ExitStack,
-        goes_on: Callable[[SeenPass], bool],
+    def _run(
+        self, tracer: Tracer, loss: Loss, undo: contextlib.ExitStack, backward: bool = True
     ) -> None:
-        seen = watch.seen
-        self.on_pass()
-        watch.where.follow(self.model, undo)
-        try:
-            with self.autocast(precision), KernelMode(watch.on_kernel):
-                returned = loss()
-            value = loss_in(returned)
-            if value is None:
-                seen.outputs += [sketch(each, FINE) for each in numbers_in(returned)]
-                return
-            del returned
-            seen.loss, seen.loss_terms = float(value.detach()), watch.terms.of(value.detach())
-            if not (value.requires_grad and goes_on(seen)):
-                return
-            if value.dtype is torch.float16:
-                seen.scale = min(seen.scale, _HIGHEST_SCALE_OF_AN_FP16_LOSS)
-            watch.in_backward = True
-            with KernelMode(watch.on_kernel):
-                self.backward(value, seen.scale)
-        except Exception as error:
-            if precision == "fp32" or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-                raise
-            seen.error = describe(error)
-            seen.error_at = innermost_outside_torch(watch.where.failed_in, error)
+        trace = tracer.trace
+        tracer.stack.follow(self.model, undo)
+        with self.autocast(tracer.precision), KernelMode(tracer.on_kernel):
+            returned = loss()
+        value = loss_in(returned)
+        if value is None:
+            tracer.add_outputs(returned)
             return
-        seen.gradients = {name: sketch(each, FINE, seen.scale) for name, each in self._gradients()}
+        del returned
+        trace.loss = float(value.detach())
+        if not (backward and value.requires_grad and math.isfinite(trace.loss)):
+            return
+        if value.dtype is torch.float16:
+            trace.scale = min(trace.scale, _HIGHEST_SCALE_OF_AN_FP16_LOSS)
+        trace.ran_backward = True
+        with KernelMode(tracer.on_kernel):
+            self.backward(value, trace.scale)
+        for name, gradient in self._gradients():
+            trace.gradients[name] = sketches.sketch(gradient, sketches.FINE, trace.scale)
 
     def _gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, weight in self.model.named_parameters():
@@ -182,12 +152,64 @@ class Rig:
                 yield name, gradient
 
 
-def _shake(
-    weights: Iterable[torch.Tensor], dtype: torch.dtype, seed: int, roundings: float = 1
-) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    reach = roundings * torch.finfo(dtype).eps / 2
-    for weight in filter(measurable, weights):
-        factors = torch.empty_like(weight.data, device="cpu")
-        factors.uniform_(1 - reach, 1 + reach, generator=generator)
-        weight.data = factors.to(weight.device).mul_(weight.data)
+# Variants of a loss. They are partials, so that the snapshot can see the user's function in them.
+
+
+def reseeded(loss: Loss, seed: int) -> Loss:
+    """With other dropout masks and other noise."""
+    return functools.partial(_reseeded, loss, seed)
+
+
+def _reseeded(loss: Loss, seed: int) -> Any:
+    torch.default_generator.manual_seed(torch.initial_seed() % 2**32 + 1 + seed)
+    return loss()
+
+
+def perturbed(loss: Loss, model: nn.Module) -> Loss:
+    """With the weights that train moved at random, by less than a step of training moves them."""
+    return functools.partial(_perturbed, loss, model)
+
+
+def _perturbed(loss: Loss, model: nn.Module) -> Any:
+    generator = torch.Generator().manual_seed(0)
+    with untraced():
+        for weight in model.parameters():
+            if weight.requires_grad and measurable(weight):
+                step = weight.data.abs().mul_(_MOST_RELATIVE_STEP).clamp_(max=_SMALL_STEP)
+                weight.data = step.mul_(_signs(step, generator)).add_(weight.data)
+    return loss()
+
+
+def with_random_signs(loss: Loss) -> Loss:
+    """With the same value, but in backward each term of the loss counts with a random sign.
+
+    The terms' common part then cancels. What is left is as large as the gradient's scatter between
+    batches of this size, so one batch is enough to measure that.
+    """
+    return functools.partial(_with_random_signs, loss)
+
+
+def _with_random_signs(loss: Loss) -> Any:
+    returned = loss()
+    for node in nodes_behind([loss_in(returned)]):
+        node.register_hook(_flip_terms)
+    return returned
+
+
+def _flip_terms(to_inputs: Any, from_outputs: Any) -> Any:
+    """Acts on a reduction: a node that turns a scalar's gradient into many."""
+    if any(each is not None and each.numel() > 1 for each in from_outputs):
+        return None
+    with untraced():
+        # One seed, so that two sums over the same examples give each example the same sign.
+        return tuple(
+            each * _signs(each, torch.Generator().manual_seed(0))
+            if measurable(each) and each.numel() > 1
+            else each
+            for each in to_inputs
+        )
+
+
+def _signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return bits.mul_(2).sub_(1).to(like.device)

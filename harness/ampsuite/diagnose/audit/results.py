@@ -1,13 +1,11 @@
 """What an audit finds. Plain data: it needs no torch, so another environment can show it."""
 
 import contextlib
-import dataclasses
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+from ampsuite.diagnose.audit.locations import CodeLine
 from ampsuite.errors import UserError
 
 if TYPE_CHECKING:
@@ -15,20 +13,22 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("fp16", "bf16")
 LARGEST = {"fp16": 65504.0, "bf16": 3.3895313892515355e38}
-LOSS_TOLERANCE = 0.01
 
 # In the order in which they are looked for.
 Fault = Literal[
     "unavailable",
+    "fp16-weights",
+    "lost-updates",
     "raises",
     "overflow",
+    "coarse-targets",
     "loss",
     "outputs",
-    "coarse-targets",
     "backward-overflow",
     "lost-gradients",
     "gradients",
 ]
+SearchEnd = Literal["finished", "timed-out", "interrupted"]
 
 
 def checked_precisions(asked: str | Sequence[str]) -> list[str]:
@@ -40,30 +40,21 @@ def checked_precisions(asked: str | Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class CodeLine:
-    module: str | None  # the innermost that was running; None outside the model
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
-
-
-@dataclass(frozen=True)
 class Fp32Plan:
-    """What runs in fp32: whole modules, and single lines of functional code."""
+    """What runs in fp32: whole modules, single lines of functional code, and weights."""
 
     keep_in_fp32: list[str] = field(default_factory=list)
     lines: list[CodeLine] = field(default_factory=list)
+    fp32_weights: bool = False  # the layers that train get fp32 weights
 
     def __bool__(self) -> bool:
-        return bool(self.keep_in_fp32 or self.lines)
+        return bool(self.keep_in_fp32 or self.lines or self.fp32_weights)
 
     def apply(self, model: "torch.nn.Module") -> contextlib.ExitStack:
         """Changes the model in place. What it returns undoes that, on `close()` or in a `with`."""
-        from ampsuite.diagnose.audit.keeping import apply_plan
+        from ampsuite.diagnose.audit.apply import apply_plan
 
-        return apply_plan(model, self)
+        return apply_plan(model, self.keep_in_fp32, self.lines, self.fp32_weights)
 
 
 @dataclass(frozen=True)
@@ -77,15 +68,26 @@ class Overflow:
 
 
 @dataclass(frozen=True)
-class Closeness:
-    """How far a 16-bit pass is from its twin, on the worst batch. Errors are relative."""
+class Excess:
+    """A gradient's error that the noise of training does not cover. Both are over its norm."""
+
+    name: str | None  # of a weight; None for all of them together
+    error: float
+    allowed: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How far a 16-bit pass is from the fp32 reference, on the worst batch. Errors are relative."""
 
     fault: Fault | None
     loss: float | None = None
-    twin_loss: float | None = None
+    fp32_loss: float | None = None
     loss_error: float | None = None
     output_error: float | None = None
     gradient_error: float | None = None
+    gradient_noise: float | None = None  # how much the fp32 gradient differs between batches
+    excess: Excess | None = None  # the worst, for the fault `gradients`
     loss_scale: float = 1.0
     lost_gradients: list[str] = field(default_factory=list)  # the weights' names
     target_rounding: float = 0.0  # what 16 bits do to a regression's targets, over their spread
@@ -97,7 +99,7 @@ class Closeness:
 class LayerRange:
     name: str
     kind: str
-    peak: float  # in its own 16-bit tensors; for a layer that is kept, in its twin's
+    peak: float  # in its own 16-bit tensors; for a layer that is kept, in fp32
     headroom: float | None  # the dtype's largest number over `peak`; None if it has no 16-bit work
     error: float | None  # of its output, as the model stands
     planned_error: float | None
@@ -115,10 +117,13 @@ class GradientRange:
 
 @dataclass(frozen=True)
 class LostUpdates:
-    """The share of one optimizer step that would leave 16-bit weights as they were."""
+    """What 16-bit weights lose of one optimizer step."""
 
-    share: float
+    share: float  # of the weights that the step moves in fp32, those that stay as they were
     by_weight: dict[str, float]
+    progress_lost: float  # of the fall in the loss that the step brings in fp32; inf if not finite
+    actual: bool  # True for weights that are 16-bit; False for what fp32 weights would lose
+    assumed_lr: float | None = None  # AdamW's, if no optimizer was given
 
 
 @dataclass(frozen=True)
@@ -158,13 +163,16 @@ class StepCost:
 
 @dataclass(frozen=True)
 class PrecisionAudit:
+    """The verdict for one precision, with the plan and the figures behind it."""
+
     name: str
-    before: Closeness
+    before: Comparison  # as the model stands
+    search: SearchEnd = "finished"  # unless it is, a plan or a smaller one may have been missed
     plan: Fp32Plan = field(default_factory=Fp32Plan)
-    after: Closeness | None = None  # under the plan; None if none is needed, or none works
+    after: Comparison | None = None  # under the plan; None if none is needed, or none works
     narrower: Fp32Plan | None = None  # also proved: with lines in the place of whole modules
     at_the_brink: list[str] = field(default_factory=list)  # kept, though they only just fit
-    minimal: bool = True  # False if the search ran out of trials
+    code: str = ""  # what `apply` does, in plain torch
     overflows: list[Overflow] = field(default_factory=list)
     scale_below_one: float | None = None  # a loss scale at which it works with no plan
     layers: list[LayerRange] = field(default_factory=list)
@@ -175,7 +183,6 @@ class PrecisionAudit:
     other_dtype_ran: bool = False  # the code itself casts to the other 16-bit dtype
     widened_kernels: bool = False  # large products were summed in fp32 and rounded, for speed
     passes: int = 0  # over each batch, timing aside
-    held_by_luck: bool = False  # `before` fails only once its rounding errors are redrawn
 
     @property
     def safe(self) -> bool:
@@ -187,62 +194,14 @@ class PrecisionAudit:
         return self.plan.keep_in_fp32
 
     @property
+    def lines(self) -> list[CodeLine]:
+        return self.plan.lines
+
+    @property
     def plan_works(self) -> bool:
         return self.safe or self.after is not None
 
     def apply(self, model: "torch.nn.Module") -> contextlib.ExitStack:
         if not self.plan_works:
-            raise ValueError(f"no plan makes this model safe in {self.name}")
+            raise ValueError(f"no plan was found that makes this model safe in {self.name}")
         return self.plan.apply(model)
-
-
-@dataclass(frozen=True, repr=False)
-class AuditReport:
-    model: str
-    torch: str
-    device: str
-    evidence: Literal["gpu", "cpu", "emulated"]
-    batches: int
-    has_loss: bool
-    has_backward: bool
-    weight_dtypes: list[str]
-    twin_passes: int
-    precisions: dict[str, PrecisionAudit]
-
-    @property
-    def safe(self) -> bool:
-        return all(each.safe for each in self.precisions.values())
-
-    def __getitem__(self, precision: str) -> PrecisionAudit:
-        return self.precisions[precision]
-
-    def __repr__(self) -> str:
-        from ampsuite.diagnose.audit.text import as_text
-
-        return as_text(self)
-
-    def to_json(self) -> dict[str, Any]:
-        from ampsuite.diagnose.audit import wording
-
-        data = dataclasses.asdict(self)
-        for name, found in self.precisions.items():
-            details = data["precisions"][name]
-            data["precisions"][name] = {
-                "safe": found.safe,
-                "verdict": wording.verdict(found),
-                **details.pop("plan"),
-                "plan_works": found.plan_works,
-                "code": wording.plain_torch(self, found.plan),
-                **details,
-            }
-        advice = wording.recommendation(self)
-        return {"safe": self.safe, "recommendation": advice, **_strict(data)}
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no inf and no NaN, so they become strings that `float` reads."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,20 +1,18 @@
-"""A few numbers that stand for a tensor, so that the twin's tensors need not be kept.
+"""A few numbers that stand for a tensor, so that the reference's tensors need not be kept.
 
 The values are folded into buckets with random signs. That is linear and keeps lengths, so the
 distance between two sketches is that between their tensors, to within a few percent.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ampsuite.compat import tolerances
-from ampsuite.compat.tensors import measurable
+from ampsuite.compat.tensors import measurable, tensors_held_by
 
 # Primes, so that no layer's width lines up with them.
 COARSE, FINE = 251, 2039
@@ -22,6 +20,7 @@ _CHUNK = 2**20  # values that are widened at a time
 _MASKED_BELOW = -1e8
 _MASKED_BELOW_IN_FP16 = -65000.0  # its lowest number, with a score added
 _SAMPLE = 4099
+_LEAST_ROWS = 8
 _EXPONENTS = range(-150, 128)
 
 
@@ -34,12 +33,12 @@ class Sketch:
     nonfinite: int
     left_out: int  # the values that are not finite, or that mask
 
-    def broke(self, reference: "Sketch") -> bool:
-        """Whether it holds inf or NaN where the twin has numbers."""
+    def overflowed(self, reference: "Sketch") -> bool:
+        """Whether it holds inf or NaN where the reference has numbers."""
         return self.nonfinite > reference.left_out
 
     def error(self, reference: "Sketch") -> float:
-        if self.broke(reference) or self.shape != reference.shape:
+        if self.overflowed(reference) or self.shape != reference.shape:
             return math.inf
         return relative(
             tolerances.distance(self.values, reference.values), tolerances.size(reference.values)
@@ -47,10 +46,12 @@ class Sketch:
 
 
 def relative(gap: float, size: float) -> float:
+    """`gap / size`, where any gap from a size of zero counts as 100%."""
     return gap / size if size else float(gap > 0)
 
 
 def masked_below(dtype: torch.dtype) -> float:
+    """Values this low are taken for an attention or logit mask, and are not compared."""
     return _MASKED_BELOW_IN_FP16 if dtype is torch.float16 else _MASKED_BELOW
 
 
@@ -81,6 +82,26 @@ def sketch(tensor: torch.Tensor, buckets: int, scale: float | None = None) -> Sk
     return Sketch(total.cpu() / scale, shape, tensor.dtype, peak / scale, nonfinite, left_out)
 
 
+def spread(tensor: torch.Tensor) -> float:
+    """The norm of an output around its mean, which is the part that carries information.
+
+    Logits of -100 +/- 3 are read by their differences, and so are predictions of 1000 +/- 1. The
+    mean is taken along the last dimension or, given enough rows, across them, if that leaves less.
+    """
+    rows = tensor.detach().reshape(-1, tensor.size(-1) if tensor.dim() else 1)
+    stride = rows.numel() // _CHUNK + 1
+    sample = rows[::stride].float()
+    sample = sample.masked_fill(
+        ~sample.isfinite() | (sample <= masked_below(tensor.dtype)), math.nan
+    )
+    enough = [dim for dim, least in ((0, _LEAST_ROWS), (1, 2)) if sample.size(dim) >= least]
+    norms = [tolerances.size(sample - sample.nanmean(dim, keepdim=True)) for dim in enough]
+    whole = tolerances.size(sample)
+    # Rows that are all the same differ only by fp32's own rounding.
+    least = min((each for each in norms if each > 1e-6 * whole), default=whole)
+    return least * math.sqrt(len(rows) / len(sample))
+
+
 @functools.lru_cache(maxsize=256)
 def _signs(buckets: int, chunk: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(chunk)
@@ -104,23 +125,6 @@ def underflow(counts: torch.Tensor, dtype: torch.dtype, scale: float) -> float:
     return relative(float(counts[: max(0, vanishes - _EXPONENTS.start)].sum()), float(counts.sum()))
 
 
-def numbers_in(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
-    """The floating tensors in an output, however it is nested."""
-    if isinstance(value, torch.Tensor):
-        if measurable(value):
-            yield value
-    elif depth:
-        for item in _parts(value):
-            yield from numbers_in(item, depth - 1)
-
-
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if isinstance(value, tuple | list):
-        return list(value)
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
-    # Any other object, such as a distribution or a namespace, gives the tensors that it holds.
-    held = () if callable(value) else getattr(value, "__dict__", {}).values()
-    return [each for each in held if isinstance(each, torch.Tensor)]
+def float_tensors(output: Any) -> list[torch.Tensor]:
+    """The floating-point tensors in a module's output, however it is nested."""
+    return list(filter(measurable, tensors_held_by(output)))

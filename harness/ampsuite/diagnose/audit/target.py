@@ -1,4 +1,4 @@
-"""Finds and calls the user's FILE:FUNCTION, and audits what it returns."""
+"""Audits what the user's FILE:FUNCTION returns. With `--python`, this runs in the child."""
 
 import contextlib
 import importlib.util
@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ampsuite.diagnose.audit.results import AuditReport
+from ampsuite.diagnose.audit.report import AuditReport
 from ampsuite.errors import UserError
 
 _USAGE = "FILE.py:FUNCTION, where the function returns (model, loss)"
@@ -27,18 +27,29 @@ def locate_target(target: str) -> tuple[Path, str]:
     return file.absolute(), function
 
 
-def audit_target(file: Path, function: str, **options: Any) -> AuditReport:
-    # The answer alone goes to the standard output.
-    with contextlib.redirect_stdout(sys.stderr):
-        made = _call(file, function)
-        if not isinstance(made, tuple | list) or len(made) not in (2, 3):
-            raise UserError(
-                f"{function}() must return (model, loss) or (model, loss, optimizer); "
-                f"got {type(made).__name__}"
-            )
-        from ampsuite.diagnose.audit.run import audit
+class TargetAudit:
+    """An `Audit` of a target. The user's own prints go to stderr, to keep stdout for the answer."""
 
-        return audit(made[0], made[1], optimizer=made[2] if made[2:] else None, **options)
+    def __init__(self, file: str, function: str, options: dict[str, Any]) -> None:
+        self._file, self._function, self._options = Path(file), function, options
+
+    def judge(self) -> AuditReport:
+        with contextlib.redirect_stdout(sys.stderr):
+            made = _call(self._file, self._function)
+            if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+                raise UserError(
+                    f"{self._function}() must return (model, loss) or (model, loss, optimizer); "
+                    f"got {type(made).__name__}"
+                )
+            # Only now, since the user's file may set variables that torch reads as it is imported.
+            from ampsuite.diagnose.audit.api import Audit
+
+            self._audit = Audit(made[0], made[1], made[2] if made[2:] else None, **self._options)
+            return self._audit.judge()
+
+    def finish(self) -> AuditReport:
+        with contextlib.redirect_stdout(sys.stderr):
+            return self._audit.finish()
 
 
 def _call(file: Path, function: str) -> Any:

@@ -1,9 +1,12 @@
 """What it leaves alone, what it refuses, and what it says of cost and hardware."""
 
+import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import random
+import threading
 
 import audited_models as models
 import numpy as np
@@ -12,9 +15,13 @@ import torch
 from torch import nn
 
 import ampsuite
+from ampsuite.compat.api import at_least
 from ampsuite.compat.dispatch import KernelMode
-from ampsuite.diagnose.audit import cost, hardware, kernels, sketches, wording
+from ampsuite.diagnose.audit import cost, hardware, kernels, sketches
+from ampsuite.diagnose.audit.report import recommendation
 from ampsuite.errors import UserError
+
+needs_fp16 = pytest.mark.skipif(not at_least("2.4"), reason="needs fp16 autocast on the CPU")
 
 
 def audited(model, loss, **options):
@@ -62,13 +69,95 @@ def test_all_is_left_as_it_was(interrupted):
         return copy.deepcopy(tensors), others
 
     tensors, others = state()
-    if interrupted:
+    if interrupted:  # before the verdict, so there is nothing to keep
         with pytest.raises(KeyboardInterrupt):
             audited(model, loss, optimizer=optimizer)
     else:
         assert audited(model, loss, optimizer=optimizer, timing_seconds=0.2).safe
     torch.testing.assert_close(state()[0], tensors, rtol=0, atol=0)
     assert state()[1] == others
+
+
+class Holder:
+    table = None
+
+
+CACHE, TABLE = {}, None
+
+
+def large():
+    return torch.full((4, 4), 200.0) @ torch.full((4, 4), 200.0)
+
+
+cached_large = functools.lru_cache(large)
+
+
+class Caching(nn.Module):
+    shared = None
+
+    def __init__(self, place):
+        super().__init__()
+        self.linear, self.place = nn.Linear(4, 4), place
+        self.nested, self.holder = {"tables": [], "calls": torch.zeros(())}, Holder()
+        self.recent = collections.deque(maxlen=1)
+
+    def table(self):
+        global TABLE
+        if self.place == "global":
+            TABLE = large() if TABLE is None else TABLE
+        elif self.place == "class":
+            Caching.shared = large() if Caching.shared is None else Caching.shared
+        elif self.place == "object":
+            self.holder.table = large() if self.holder.table is None else self.holder.table
+        elif self.place == "global-dict" and not CACHE:
+            CACHE["table"] = large()
+        elif self.place == "list" and not self.nested["tables"]:
+            self.nested["tables"].append(large())
+        elif self.place == "deque" and not self.recent:
+            self.recent.append(large())
+        return cached_large() if self.place == "lru_cache" else self.cached()[0]
+
+    def cached(self):
+        places = TABLE, self.shared, self.holder.table, *CACHE.values(), *self.nested["tables"]
+        return [each for each in (*places, *self.recent) if each is not None]
+
+    def forward(self, x):
+        self.nested["calls"] += 1
+        return self.linear(x) * (self.table()[0] / 1e5)
+
+
+@needs_fp16
+@pytest.mark.parametrize(
+    "place", ["list", "deque", "object", "class", "global", "global-dict", "lru_cache"]
+)
+def test_a_table_that_the_reference_cached_does_not_hide_an_overflow(place):
+    x, model, log = models.seeded(8, 4), Caching(place), []
+
+    def loss():
+        log.append("called")
+        return model(x).square().mean()
+
+    assert audited(model, loss, precisions="fp16")["fp16"].before.fault == "overflow"
+    assert not model.cached() and not cached_large.cache_info().currsize
+    assert model.nested["calls"] == 0 and log
+
+
+def test_a_cache_that_cannot_be_reset_is_refused():
+    x, model, hidden = models.seeded(8, 4), nn.Linear(4, 4), threading.local()
+
+    def loss():
+        if not hasattr(hidden, "table"):
+            hidden.table = large()
+        return (model(x) * hidden.table[0]).mean()
+
+    with pytest.raises(UserError, match=r"test_audit_api.py:\d+ runs only on the first call"):
+        audited(model, loss)
+
+
+def test_a_batch_that_the_loss_changes_in_place_is_put_back():
+    x, model = models.seeded(), nn.Linear(8, 1)
+    assert audited(model, lambda: model(x.mul_(2)).square().mean()).safe
+    assert torch.equal(x, models.seeded())
 
 
 def test_bad_input_names_its_cause():
@@ -81,7 +170,7 @@ def test_bad_input_names_its_cause():
         "does not run the model": lambda: audited(nn.Linear(1, 1), loss),
         "already nan in fp32": lambda: audited(model, lambda: loss() * torch.nan),
         "gradient of .* not finite in fp32": lambda: audited(model, lambda: (loss() * 0).sqrt()),
-        r"fails in fp32 at test_audit_manners.py:\d+": lambda: audited(model, lambda: model(x.T)),
+        r"fails in fp32 at test_audit_api.py:\d+": lambda: audited(model, lambda: model(x.T)),
         "another result each time": lambda: audited(model, lambda: loss() * next(batches)),
         "unknown precision 'fp8'": lambda: audited(model, loss, precisions="fp8"),
         "lazy": lambda: audited(nn.LazyLinear(2), loss),
@@ -140,23 +229,23 @@ def test_a_cpu_without_the_dtype_is_not_waited_for(monkeypatch):
         ((8, 0), True, True, "Use bf16."),
     ],
 )
-def test_the_advice_follows_the_card(monkeypatch, capability, native, tensor_cores, advice):
+def test_the_advice_follows_the_gpu(monkeypatch, capability, native, tensor_cores, advice):
     report = audited(*models.healthy())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
-    card = hardware.machinery_of(torch.device("cuda:0"))
-    assert (card.computes_in("bf16"), card.has_tensor_cores("bf16")) == (native, tensor_cores)
-    assert card.has_tensor_cores("fp16") == (capability >= (7, 0)) and not card.lacks("bf16")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    gpu = hardware.device_info(torch.device("cuda:0"))
+    assert (gpu.computes_in("bf16"), gpu.has_tensor_cores("bf16")) == (native, tensor_cores)
+    assert gpu.has_tensor_cores("fp16") == (capability >= (7, 0)) and not gpu.lacks("bf16")
     found = report["bf16"]
     costs = {
-        n: dataclasses.replace(found.cost, native=card.computes_in(n)) for n in ("fp16", "bf16")
+        n: dataclasses.replace(found.cost, native=gpu.computes_in(n)) for n in ("fp16", "bf16")
     }
     both = {n: dataclasses.replace(found, name=n, cost=each) for n, each in costs.items()}
     on_gpu = dataclasses.replace(report, evidence="gpu", precisions=both)
-    assert wording.recommendation(on_gpu).startswith(advice)
+    assert recommendation(on_gpu).startswith(advice)
 
 
-def test_on_a_card_dropout_drops_nothing():
+def test_on_a_gpu_dropout_drops_nothing():
     x = torch.ones(100, requires_grad=True)
     with KernelMode(lambda call: kernels.without_dropout(call).run()):
         output, _ = torch.native_dropout(x, 0.5, True)
@@ -165,7 +254,7 @@ def test_on_a_card_dropout_drops_nothing():
 
 
 def test_a_precision_that_torch_lacks_is_not_called_safe(monkeypatch):
-    monkeypatch.setattr(hardware.Machinery, "autocasts_to", lambda self, dtype: False)
+    monkeypatch.setattr(hardware.DeviceInfo, "autocasts_to", lambda self, dtype: False)
     report = audited(*models.healthy())
     assert not report.safe and "bf16: not audited" in str(report)
 
