@@ -39,34 +39,37 @@ def diagnose(path: Path, python: str | None) -> Answer:
     }
 
 
-def explain(log: Path) -> list[str]:
+def explain(log: Path) -> tuple[list[str], bool]:
+    """The causes in order, and whether `explain` says that it cannot tell them apart."""
     command = [sys.executable, "-m", "ampsuite", "explain", "--json", "-"]
     done = subprocess.run(command, input=log.read_bytes(), stdout=subprocess.PIPE)
-    return [each["cause"] for each in json.loads(done.stdout)["causes"]]
+    found = json.loads(done.stdout)
+    return [each["cause"] for each in found["causes"]], found["ambiguous"]
 
 
-def answer(stem: Path, label: dict[str, Any], python: str | None) -> Answer:
-    offered = explain(stem.with_suffix(".log"))
+def answer(stem: Path, label: dict[str, Any], options: argparse.Namespace) -> Answer:
+    offered, cannot_tell = explain(stem.with_suffix(".log"))
     result: Answer = {
         "wanted": label["causes"],
         "error_line": bool(label["error_line"]),
         "explain": offered,
-        "explain_right": bool(offered) and offered[0] in label["causes"],
+        "explain_cannot_tell": cannot_tell,
+        "explain_right": bool(offered) and not cannot_tell and offered[0] in label["causes"],
     }
-    if label["not_scripted"]:
+    if label["not_scripted"] or options.explain_only:
         return result
-    broken = diagnose(stem.with_suffix(".py"), python)
-    fixed = diagnose(stem.with_name(f"{stem.name}_fixed.py"), python)
+    broken = diagnose(stem.with_suffix(".py"), options.python)
+    fixed = diagnose(stem.with_name(f"{stem.name}_fixed.py"), options.python)
     first = next(iter(broken["findings"]), None)
     right_cause = bool(first) and first["cause"] in label["causes"]
     return result | {
         "doctor": broken,
-        "doctor_on_twin": fixed,
+        "doctor_on_fixed": fixed,
         "right_cause": right_cause,
         "right_line": (
             right_cause and first["file"] == "train.py" and first["line"] in label["lines"]
         ),
-        "twin_clean": not any(fixed.values()),
+        "fixed_is_clean": not any(fixed.values()),
     }
 
 
@@ -79,7 +82,7 @@ def scores(answers: dict[str, Answer]) -> dict[str, dict[str, Any]]:
     return {
         "doctor: right cause first": tally("right_cause", bool),
         "doctor: right cause and line": tally("right_line", bool),
-        "doctor: nothing said of the twin": tally("twin_clean", bool),
+        "doctor: nothing said of the fixed script": tally("fixed_is_clean", bool),
         "explain, with an error line": tally("explain_right", lambda each: each["error_line"]),
         "explain, without one": tally("explain_right", lambda each: not each["error_line"]),
     }
@@ -90,13 +93,14 @@ def main() -> None:
     add = parser.add_argument
     add("json", type=Path, metavar="FILE", help="where to write each answer")
     add("--python", help="run the real command, in this environment")
+    add("--explain-only", action="store_true", help="do not run the doctor")
     add("--folder", type=Path, default=HERE, help="another labels.json and reports/")
     options = parser.parse_args()
     labels = json.loads((options.folder / "labels.json").read_text(encoding="utf-8"))
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)], lr=1)  # imports the compiler once, for every fork
     answers = {
-        name: answer(options.folder / "reports" / name, label, options.python)
+        name: answer(options.folder / "reports" / name, label, options)
         for name, label in labels.items()
     }
     result = {"torch": str(torch.__version__), "scores": scores(answers), "answers": answers}

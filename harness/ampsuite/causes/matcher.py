@@ -100,7 +100,12 @@ _SPELLINGS = {
 }
 _NAMESPACE = "(?:(?:torch|cuda|c10|at) ){0,3}"  # as in `c10::Half` and `torch.cuda.HalfTensor`
 _PRINTED = "(?:[0-9]+e?|tiny|inf|nan|masked|device|cuda|mps)"  # a word of a tensor's repr
+_LINKING = (
+    "(?:is|are|was|were|be|becomes?|became|becoming|go|goes|going|went|turns?|turned|turning|gets?"
+    "|got|getting|stays?|to|into|of|values?|always|all|suddenly)"
+)
 WILDCARDS = {
+    "<becomes>": f"{_LINKING}(?: {_LINKING}){{0,3}}",
     "<0>": "[0-9]+",
     "<inf>": f"(?=(?:{_PRINTED} ){{0,3000}}inf ){_PRINTED}(?: {_PRINTED}){{0,3000}}",
     **{name: f"{_NAMESPACE}(?:{'|'.join(each)})" for name, each in _SPELLINGS.items()},
@@ -151,8 +156,9 @@ class Phrase:
 def phrase(text: str) -> Phrase:
     """`text` is written as it is printed, with ` * ` for a gap of up to twelve words.
 
-    `<0>` stands for any whole number, `<inf>` for a tensor's printed values with an inf among them,
-    and a name in `_SPELLINGS` for any of its spellings.
+    `<0>` stands for any whole number, `<becomes>` for linking words such as "is" or "turns into",
+    `<inf>` for a tensor's printed values with an inf among them, and a name in `_SPELLINGS` for
+    any of its spellings.
     """
     parts = [re.findall(r"<\w+>|[a-z0-9]+", part) for part in text.lower().split("*")]
     wrapped = [len(part) >= _LONG for part in parts]
@@ -171,7 +177,7 @@ def phrase(text: str) -> Phrase:
         )
         for part in parts
         for word in part
-        if word != "<0>"
+        if word not in ("<0>", "<becomes>")
     )
     return Phrase(source + " ", needs, sum(wrapped))
 

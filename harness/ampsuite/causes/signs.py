@@ -110,12 +110,7 @@ _WORSE_RESULTS = _near(
         *(f"{kind} results" for kind in ("different", "wrong", "incorrect", "inconsistent")),
     ),
 )
-_LOSS_WORDINGS = (
-    *("loss {}", "loss is {}", "loss was {}", "loss became {}", "loss becomes {}"),
-    *("loss goes to {}", "loss turns {}", "loss: tensor({}", "loss value {}", "loss is always {}"),
-    *("loss to be {}", "loss becoming {}", "loss goes {}", "loss went to {}", "loss going to {}"),
-    *("losses are {}", "losses become {}", "loss turns to {}", "loss gets {}"),
-)
+_LOSS_WORDINGS = ("loss {}", "loss: tensor({}", "loss <becomes> {}", "losses <becomes> {}")
 _MEASURE = "`ampsuite audit FILE:FUNCTION` measures this on your own model, against fp32."
 
 # Symptoms
@@ -354,9 +349,7 @@ SOME_NAN = LogSymptom(
     "Something is NaN",
     (
         "<exception> * nan",
-        *_near(["<amp>"], (f"{verb} NaN" for verb in ("become", "becomes", "goes", "get", "got"))),
-        *_near(["<amp>"], (f"{verb} NaN" for verb in ("is", "are"))),
-        *_near(["<amp>"], ("NaN values", "NaN problem")),
+        *_near(["<amp>"], ("<becomes> NaN", "NaN values", "NaN problem")),
     ),
     weight=HINT - 100,
     vague=True,

@@ -306,6 +306,7 @@ def test_the_step_at_which_nan_begins_picks_the_cause(text, cause):
     "text",
     [
         "the loss is NaN",
+        "my losses suddenly turn into nan",
         "step 700 loss 3.1\nstep 701 loss nan",
         "iter 0: loss 4.2\niter 100: loss nan\niter 200: loss nan",
         "epoch 1 loss 2.3\nepoch 2 loss nan\nepoch 3 loss nan",

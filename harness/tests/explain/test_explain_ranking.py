@@ -77,6 +77,7 @@ def test_each_threads_error_leads_to_its_case(text, case):
         "An epoch takes twice as long, and the samples are gibberish.",
         "Using 16bit Automatic Mixed Precision (AMP)\n" + "step 1 loss 0.5\n" * 4 + "slower loader",
         "best_val_loss: inf",
+        "the loss is not NaN",
         "{'fp16': True, 'min_loss_scale': 0.0001, 'loss_scale': 0}",
         "val_loss improved from inf to 0.3",
         "loss_nan_count=0 skip_nan_loss=True",
