@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _python_dispatch
-from torch.utils._pytree import tree_map
 
 from ampsuite.compat.api import autocast_state, set_autocast_state
+from ampsuite.compat.tensors import map_tensors
 
 LEAVE_ALONE = getattr(torch.library, "fallthrough_kernel", None)
 _EXAMPLES = {"int": 1, "SymInt": 1, "float": 1.0, "number": 1, "bool": False, "str": "fro"}
@@ -62,10 +62,6 @@ def operand_dtypes(arguments: Any) -> tuple[torch.dtype, ...]:
     found: list[torch.dtype] = []
     map_tensors(lambda tensor: found.append(tensor.dtype), arguments)
     return tuple(found)
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], arguments: Any) -> Any:
-    return tree_map(lambda x: function(x) if isinstance(x, torch.Tensor) else x, arguments)
 
 
 def example_arguments(op: Any, tensor: Callable[[], torch.Tensor]) -> list[Any]:

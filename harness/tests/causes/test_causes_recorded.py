@@ -4,9 +4,16 @@ from pathlib import Path
 import pytest
 
 from ampsuite.causes import CAUSES
-from ampsuite.causes.recorded import DIGEST, known_bug, missing_api, missing_kernel, scenario_for
+from ampsuite.causes.recorded import (
+    CASE_MARKS,
+    DIGEST,
+    known_bug,
+    missing_api,
+    missing_kernel,
+    scenario_for,
+)
 from ampsuite.common.paths import case_files, case_id
-from ampsuite.diagnose.explain.digest import CASE_MARKS, digest, shipped_digest
+from ampsuite.diagnose.explain.digest import digest, shipped_digest
 from ampsuite.results.baselines.known_findings import Baseline, KnownFinding, Triage
 
 RECORDED = Path(__file__).parents[3] / "reports" / "recorded"

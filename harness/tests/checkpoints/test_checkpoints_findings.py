@@ -117,10 +117,10 @@ def test_other_libraries_scalers(causes):
 def test_real_scalers_as_state_and_as_objects(causes):
     collapsed = torch.amp.GradScaler("cpu", init_scale=1e-6)
     disabled = torch.amp.GradScaler("cpu", enabled=False)
-    for form in (lambda scaler: scaler, lambda scaler: scaler.state_dict()):
-        assert causes({"s": form(torch.amp.GradScaler("cpu"))}) == []
-        assert causes({"s": form(collapsed)}) == ["scale-collapse"]
-        assert causes({"grad_scaler": form(disabled)}) == ["empty-scaler-state"]
+    for save in (lambda scaler: scaler, lambda scaler: scaler.state_dict()):
+        assert causes({"s": save(torch.amp.GradScaler("cpu"))}) == []
+        assert causes({"s": save(collapsed)}) == ["scale-collapse"]
+        assert causes({"grad_scaler": save(disabled)}) == ["empty-scaler-state"]
 
 
 def test_a_disabled_scaler_suits_bf16(trained, causes):

@@ -17,9 +17,9 @@ from ampsuite.errors import UserError
 
 # On a GPU these become one call of cuDNN, which autocast runs in 16 bits.
 _RECURRENT = [
-    f"aten::{layer}.{form}"
+    f"aten::{layer}.{overload}"
     for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    for form in ("input", "data")
+    for overload in ("input", "data")
 ]
 _DTYPE_PATTERNS = ([torch.float32], [torch.float16], [torch.float16, torch.float32])
 _is_applied = False

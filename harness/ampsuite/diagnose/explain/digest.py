@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ampsuite.causes.recorded import DIGEST, KnownBug, opening
+from ampsuite.causes.recorded import CASE_MARKS, DIGEST, MODE_MARKS, KnownBug, opening
 from ampsuite.common.files import write_atomically
 from ampsuite.common.releases import release_order
 from ampsuite.errors import UserError
@@ -19,39 +19,6 @@ from ampsuite.results.baselines.known_findings import Baseline, Triage, baseline
 from ampsuite.results.records.read import read_records
 from ampsuite.results.records.schema import CaseText, Record, Result
 from ampsuite.results.torch_bugs import occurs
-
-# Names that a traceback must hold, beside the message, to be attributed to a bug in torch.
-# A user's own mistake raises the same messages as most of these cases. A case that is not listed
-# here cannot be told from a mistake, and never matches.
-CASE_MARKS = {
-    "adaptive-softmax-mixes-dtypes": ("modules/adaptive.py", "AdaptiveLogSoftmaxWithLoss"),
-    "attention-float-mask": ("multi_head_attention_forward",),
-    "attention-ignores-autocast": ("_native_multi_head_attention",),
-    "cat-other-half-dtype": ("at::autocast::prioritize",),
-    "causal-bias-mixed-dtypes": ("attention/bias.py", "CausalBias"),
-    "custom-fwd-setup-context": ("_fwd_used_autocast",),
-    "embedding-bag-learned-weights": ("per_sample_weights",),
-    "encoder-fast-path": ("_transformer_encoder_layer_fwd",),
-    "export-autocast-block": ("_enter_autocast",),
-    "fake-quantize-is-not-cast": ("fake_quant",),
-    "flex-attention-mixed-dtypes": ("flex_attention",),
-    "fsdp2-recompute-skips-cast": ("fully_shard", "_fsdp_state"),
-    "grouped-mm-is-not-cast": ("grouped_mm",),
-    "lfilter-under-autocast": ("lfilter",),
-    "one-element-scale-refused": ("new_scale",),
-    "prelu-under-autocast": ("prelu",),
-    "selective-checkpoint-meets-cache": ("utils/checkpoint.py",),
-    "sharded-scaler-fused-adamw": ("_fused_adam", "_fused_adamw"),
-    "sparse-mm-backward-fails": ("sparse.mm",),
-}
-# The same for the sweep's findings, beside their subjects' names.
-MODE_MARKS = {
-    "compile": ("_dynamo", "torch.compile"),
-    "export": ("torch.export", "torch.jit"),
-    "func": ("_functorch", "torch.func", "vmap"),
-    "checkpoint": ("utils/checkpoint.py",),
-    "distributed": ("fsdp", "DistributedDataParallel"),
-}
 
 _FEWEST_WORDS = 4  # of a message that is to identify a bug
 _Seen = list[tuple[str, Result]]  # a scenario's result on each release, oldest first

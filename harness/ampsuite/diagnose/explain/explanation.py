@@ -119,8 +119,8 @@ def as_text(explanation: Explanation) -> str:
         if sighting.line:
             lines.append(f"  line {sighting.line}: {sighting.quote}")
         lines += wrap(sighting.symptom.note, "  ")
-    for known in filter(None, (explanation.bug, explanation.kernel)):
-        lines += wrap(f"On record: {known.advice}")
+    for known in (explanation.bug, explanation.kernel):
+        lines += wrap(f"On record: {known.advice}") if known else []
     if explanation.is_ambiguous:
         lines += _possible_causes(explanation)
     elif explanation.candidates:
