@@ -24,6 +24,7 @@ CANNOT_TELL = (
     "`ampsuite doctor train.py`, which watches the run and names the cause and its line."
 )
 
+_TORCH_FOLDERS = "(?:_?tensor|autograd|utils|nn|distributed)"
 _NAME_GOES_ON = r"[\w/.-]{0,30}"
 _IS = r"""["']?[ ?|]*[=:?|][ ?|]*(?:["']|tensor\()?-?"""
 _NAN, _INF = r"[Nn][Aa][Nn]\b", r"[Ii]nf(?:inity)?\b"
@@ -33,11 +34,10 @@ NOISE = (
     (r"\x00", ""),  # UTF-16 appended to a UTF-8 log
     (r"\x1b\[[0-9;?]*[A-Za-z]", ""),
     # torch's own autograd functions, such as its checkpoint, must not pass for a user's.
-    (
-        r'packages[/\\]torch[/\\](?!_functorch)[^"\s]{0,80}", (?:line \d+, )?in backward',
-        '" in torch',
-    ),
+    (rf'torch[/\\]{_TORCH_FOLDERS}[^"\s]{{0,80}}", (?:line \d+, )?in backward', '" in torch'),
     (r"CheckpointFunction\.backward", "torch"),
+    # Any other `backward` that is the last frame was called by autograd, even if that was cut off.
+    (r"in backward(?=\r?\n(?:  +[^F ][^\n]*\n){0,3}\w+Error)", "in apply in backward"),
     # A folder's or a file's name is chance, such as "lora". A frame of torch's own is evidence.
     (r"/torch/(?=nn/|_dynamo/|_functorch/|_inductor/)", " "),
     (r'File "[^"\s]*', ""),

@@ -193,7 +193,7 @@ def test_a_script_that_wants_a_gpu_is_told_of_the_flag(tmp_path, monkeypatch):
         torch.ones(1).cuda()
     for crash, is_told in ((str(no_gpu.value), True), ("KeyError: 'cuda'", False)):
         monkeypatch.setattr(
-            launch.ranks, "merge", lambda *_, c=crash, **__: launch.Diagnosis(crash=c)
+            launch, "merge_reports", lambda *_, c=crash, **__: launch.Diagnosis(crash=c)
         )
         assert ("--emulate-cuda" in " ".join(launch.collect(tmp_path, 1).notes)) == is_told
 

@@ -162,8 +162,9 @@ LINEAR = (f"{SITE}/torch/nn/modules/linear.py", "forward", "return F.linear(inpu
             ],
             "dtype-mismatch",
         ),
+        ([("ops.py", "backward", "return grad.mm(weight)")], "custom-function-dtype"),
     ],
-    ids=["function", "checkpoint", "compiled", "torch", "deep-in-backward", "a-wrapper"],
+    ids=["function", "checkpoint", "compiled", "torch", "deep-in-backward", "a-wrapper", "cut"],
 )
 def test_the_frames_say_whose_mismatch_it_is(frames, cause):
     assert causes(traceback(MIXED, *frames))[0] == cause
@@ -334,6 +335,7 @@ def log_of_norms(norms, style="{{'loss': '{}', 'grad_norm': '{}'}}"):
         *((log_of_norms(each), False) for each in ("x...", ".x.", "xxxx....", "......x.....x")),
         *((log_of_norms(each), True) for each in ("xxxx", "." * 20 + "xxx", ".x.x.x.x.")),
         ("loss,grad_norm\n" + log_of_norms("x..x....", "{},{}"), False),
+        (log_of_norms("x...").replace("\n", " "), False),
         ("loss 2.9\ngrad_norm: inf, skipped\nloss 2.5\nloss 2.1", False),
         (log_of_norms("x...") + "\nFunction 'SqrtBackward0' returned nan values in its 0th", True),
         (log_of_norms("x...") + "\nloss: nan", True),

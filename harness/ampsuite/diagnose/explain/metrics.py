@@ -70,7 +70,7 @@ class Tables:
 
 def readings(text: str, header: str = "") -> Iterator[Reading]:
     """Each line that logs a loss or a gradient norm. `header` is that of a table already begun."""
-    for line in strip_colour(text).lower().splitlines():
+    for line in re.split(r"[\r\n}]", strip_colour(text).lower()):  # "}" ends a logged dict
         line = line[:_LONGEST_ROW]
         if header and not _METRIC.search(line):
             line = " ".join(f"{name}={value}" for name, value in _cells(header, line)).lower()
