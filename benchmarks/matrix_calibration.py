@@ -17,8 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from ampsuite.common.gpus import PRECISIONS
 from ampsuite.common.paired_timing import Interval
-from ampsuite.matrix.ab.compare import PRECISIONS, CaseChoice, matrix_plan
+from ampsuite.matrix.ab.compare import CaseChoice, matrix_plan
 from ampsuite.matrix.ab.experiment import Side, time_workloads
 from ampsuite.results.history.paired_ratios import StepRatio
 from ampsuite.results.records.schema import Environment, Ratio

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _PANEL = "Environments"
 
+_SIDE = "a torch release, latest, nightly, or the path of a Python."
+
 Discard = Annotated[
     bool,
     typer.Option(
@@ -84,7 +86,7 @@ def further_requirements(
     settings: "Settings",
     cases: Sequence[Path] = (),
 ) -> list[str]:
-    """The flags' or else the settings', and the dependencies of this project and the cases'."""
+    """What to install beside torch: the flags' or the settings', and the projects' dependencies."""
     from ampsuite.common.settings import load_settings
     from ampsuite.matrix.envs.environments import tell
     from ampsuite.matrix.envs.requirements import anchored, project_dependencies, read_requirements
@@ -101,7 +103,7 @@ def further_requirements(
 
 
 def release_pair(old: str | None, new: str | None, settings: "Settings") -> tuple[str, str] | None:
-    """The two given, with the settings' first and last release for one that is not."""
+    """The two releases, with the settings' first or last for one that was not given."""
     from ampsuite.common.releases import release_names
 
     if not (old and new) and settings.releases:
@@ -140,11 +142,11 @@ def matrix(
     gpu: Annotated[
         str | None,
         typer.Option(
-            metavar="P,Q", help="Types of card, such as t4,a100. Emulated, unless Slurm has them."
+            metavar="P,Q", help="Types of GPU, such as t4,a100. Emulated, unless Slurm has them."
         ),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(metavar="D", help="cpu or cuda. Default: a card if there is one.")
+        str | None, typer.Option(metavar="D", help="cpu or cuda. Default: a GPU if there is one.")
     ] = None,
     case: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this case or result. Repeatable.")
@@ -194,9 +196,16 @@ def matrix(
     from ampsuite.common.processes import resumable
     from ampsuite.common.releases import release_names
     from ampsuite.common.settings import case_folders, load_settings
-    from ampsuite.matrix.cells import Cell, Pairing, case_options, cases_at, check_device, lay_out
+    from ampsuite.matrix.cells import (
+        Cell,
+        Pairing,
+        case_options,
+        cases_at,
+        check_device,
+        plan_cells,
+    )
     from ampsuite.matrix.envs.environments import Environments, Target, parse_target, tell
-    from ampsuite.matrix.resume import circumstances
+    from ampsuite.matrix.resume import fingerprint
     from ampsuite.matrix.run import Matrix, run_here
     from ampsuite.matrix.slurm import Cluster, with_sbatch_flags
     from ampsuite.matrix.summary import print_summary
@@ -219,11 +228,12 @@ def matrix(
     accepted = accepted_by_team(None)
     own = case_folders(cases, settings) if cases or not paths else ()  # as for `run`
     places = [*own, *(file for path in paths for file in cases_at(path))]
-    options = (*case_options(own), *["--slow"] * slow, *["--no-throughput"] * no_throughput)
+    flags = {"--slow": slow, "--no-throughput": no_throughput}
+    options = (*case_options(own), *(flag for flag, given in flags.items() if given))
     cluster = with_sbatch_flags(settings.slurm, sbatch or [])
-    cards = gpu if gpu is not None else ",".join(settings.cards) or None
+    gpus = gpu if gpu is not None else ",".join(settings.cards) or None
     selection = [*map(str, paths), *_selection(case or [], keyword, places), *sweep]
-    cells = lay_out(Cell(device, options=options), selection, cards, cluster, slurm)
+    cells = plan_cells(Cell(device, options=options), selection, gpus, cluster, slurm)
     base = parse_target(reference) if reference else None
     pairing = None if no_throughput else Pairing(places, base)
 
@@ -239,23 +249,23 @@ def matrix(
         ) as environments,
     ):
         if base:
-            environments.identity(base)  # a wrong path is told before anything is installed
-        state = circumstances(places, [out / "runs", environments.home], on_this_machine=not slurm)
-        matrix = Matrix(
+            environments.identity(base)  # refuses a wrong path before anything is installed
+        state = fingerprint(places, [out / "runs", environments.home], on_this_machine=not slurm)
+        tasks = Matrix(
             environments,
             targets,
             cells,
             out,
             tell,
-            circumstances=state,
+            fingerprint=state,
             fresh=fresh,
             pairing=pairing,
         )
         if slurm:
-            Cluster(matrix, cluster).run()
+            Cluster(tasks, cluster).run()
         else:
-            run_here(matrix)
-        by_target = matrix.finish()
+            run_here(tasks)
+        by_target = tasks.finish()
     print_summary(by_target)
     records = list(itertools.chain(*by_target.values()))
     if junitxml:
@@ -263,8 +273,8 @@ def matrix(
     if discard:
         print(environments.peak_text)
     print(f"Records: {out / 'runs'}", flush=True)
-    is_whole = no_report or rebuild_report(out)
-    raise typer.Exit(exit_status(records, accepted) if is_whole else 2)
+    all_read = no_report or rebuild_report(out)
+    raise typer.Exit(exit_status(records, accepted) if all_read else 2)
 
 
 def _paths_and_sweep(words: list[str], subjects: str | None) -> tuple[list[Path], list[str]]:
@@ -289,7 +299,7 @@ def _paths_and_sweep(words: list[str], subjects: str | None) -> tuple[list[Path]
             raise UserError("--subjects narrows the sweep, so it needs --sweep")
         return paths, []
     sweep = f"--sweep={','.join(parse_modes(modes))}"
-    return paths, [sweep, *[f"--subjects={subjects}"] * bool(subjects)]
+    return paths, [sweep, f"--subjects={subjects}"] if subjects else [sweep]
 
 
 def _selection(cases: list[str], keyword: str | None, own: list[Path]) -> list[str]:
@@ -313,9 +323,6 @@ def _check_slurm(slurm: bool, discard: bool, sbatch: list[str] | None) -> None:
         require_slurm()
 
 
-_SIDE = "a torch release, latest, nightly, or the path of a Python."
-
-
 def ab(
     base: Annotated[str | None, Option(help=f"The side to compare with: {_SIDE}")] = None,
     new: Annotated[str | None, Option(help=f"The side under test: {_SIDE}")] = None,
@@ -330,7 +337,7 @@ def ab(
     precision: Annotated[
         list[str] | None, Option(help="For the cases: fp16 (the default), bf16, fp32, or a list.")
     ] = None,
-    device: Annotated[str, Option(help="cpu, cuda, or auto: CUDA where there is a card.")] = "auto",
+    device: Annotated[str, Option(help="cpu, cuda, or auto: CUDA where there is a GPU.")] = "auto",
     threads: Annotated[int, Option(min=1, max=1024, help="CPU threads for each process.")] = 1,
     margin: Annotated[float, Option(help="The smallest change that counts, in percent.")] = 5.0,
     looks: Annotated[
@@ -390,7 +397,7 @@ def ab(
     )
     device = place(device).device if device == "auto" else device
     plan = TimingPlan(device, threads, margin / 100, looks, time_limit, timeout)
-    _prepare(out)
+    _make_runs_folder(out)
     extras = further_requirements(packages, requirements, settings, choice.own)
     with Environments(
         envs, index=index, nightly_index=nightly_index, discard=discard, extras=extras
@@ -409,7 +416,7 @@ def ab(
         raise typer.Exit(2)
 
 
-def _prepare(out: Path) -> None:
+def _make_runs_folder(out: Path) -> None:
     """Before the timing, so that its result is not lost to a bad folder."""
     try:
         (out / "runs").mkdir(parents=True, exist_ok=True)
@@ -466,7 +473,7 @@ def bisect(
     from ampsuite.matrix.bisect.search import Bisection, existing, releases_between
     from ampsuite.matrix.bisect.subjects import ScriptSubject
     from ampsuite.matrix.envs.environments import Environments, tell
-    from ampsuite.matrix.resume import circumstances
+    from ampsuite.matrix.resume import fingerprint
 
     settings = load_settings()
     if python and (start or end or patch):
@@ -499,10 +506,10 @@ def bisect(
         points = (
             existing(environments, python) if python else releases_between(environments, *releases)
         )
-        state = circumstances([*own, *filter(None, [script])], [environments.home])
-        answer = Bisection(
-            subject, points, environments, tell, circumstances=state, fresh=fresh
-        ).run(every=every, patch=patch)
+        state = fingerprint([*own, *filter(None, [script])], [environments.home])
+        answer = Bisection(subject, points, environments, tell, fingerprint=state, fresh=fresh).run(
+            every=every, patch=patch
+        )
     tell(f"{environments.peak_text}\n" if discard and not python else "")
     typed = shlex.join(["ampsuite", *sys.argv[1:]])
     print(render.as_json(answer) if json else render.as_text(answer, typed))

@@ -1,6 +1,5 @@
 """The commands that read records: `report`, `compare` and `accept-sweep`."""
 
-import enum
 import json
 import os
 import sys
@@ -44,13 +43,6 @@ def report(
     raise typer.Exit(2 if complaints else 0)
 
 
-class Format(str, enum.Enum):
-    text = "text"
-    markdown = "markdown"
-    json = "json"
-    junit = "junit"
-
-
 def compare(
     old: Annotated[
         str | None,
@@ -61,7 +53,10 @@ def compare(
     new: Annotated[
         str | None, typer.Argument(help="The same, for the later side. Default: their last.")
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
+    form: Annotated[
+        Literal["text", "markdown", "json", "junit"],
+        typer.Option("--format", help="How to print it."),
+    ] = "text",
     json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
     reports: Annotated[
         Path, typer.Option("--in", metavar="DIR", help="Where a release's records are looked up.")
@@ -90,10 +85,10 @@ def compare(
         raise UserError("--reason is empty")
     kinds = parse_fail_on(fail_on or [])
     entries = accepted.accepted_by_team(accept, may_be_new=accept == write_accepted)
-    columns, unread = compare_sides(*_sides(old, new), reports)
+    diffs, unread = compare_sides(*_sides(old, new), reports)
     for problem in unread:
         print(f"ampsuite: {one_line(problem.detail, 900)}", file=sys.stderr)
-    gate = Gate.of(columns, entries, kinds)
+    gate = Gate.of(diffs, entries, kinds)
     if write_accepted:
         if unread:
             raise UserError("nothing was accepted, since a record could not be read")
@@ -102,14 +97,14 @@ def compare(
         entries = gate.accepting(earlier, os.fsencode(reason).decode(errors="replace"))
         accepted.save_accepted(write_accepted, entries)
         print(f"ampsuite: {write_accepted} accepts {len(entries)} in all", file=sys.stderr)
-        gate = Gate.of(columns, entries, kinds)
-    forms = {
-        Format.text: render.as_text,
-        Format.markdown: render.as_markdown,
-        Format.json: render.as_json,
-        Format.junit: junit.as_junit,
+        gate = Gate.of(diffs, entries, kinds)
+    formats = {
+        "text": render.as_text,
+        "markdown": render.as_markdown,
+        "json": render.as_json,
+        "junit": junit.as_junit,
     }
-    print(forms[Format.json if json else form](gate))
+    print(formats["json" if json else form](gate))
     raise typer.Exit(2 if unread else int(not gate.passes))
 
 
@@ -153,12 +148,14 @@ def accept_sweep(
             continue
         if sweep.problems or sweep.selection:
             why = sweep.problems[0] if sweep.problems else f"it took only {sweep.selection!r}"
-            typer.echo(f"Left out, a sweep of torch {release} that is not whole: {why}", err=True)
+            typer.echo(
+                f"Left out, a sweep of torch {release} that is not complete: {why}", err=True
+            )
             continue
         baseline = (before | after).get(sweep.hardware, known_findings.Baseline())
         after[sweep.hardware] = known_findings.accepted(baseline, sweep, release)
     if not after:
-        refuse("none of these records has a whole sweep; make one with `ampsuite run --sweep`")
+        refuse("none of these records has a complete sweep; make one with `ampsuite run --sweep`")
     for hardware, baseline in after.items():
         old = before.get(hardware, known_findings.Baseline()).findings.keys()
         added, removed = baseline.findings.keys() - old, old - baseline.findings.keys()

@@ -1,4 +1,9 @@
-"""A cell of the matrix is one `ampsuite run` in one environment."""
+"""The two kinds of work in a matrix, and which of them each release gets.
+
+A `Cell` is one `ampsuite run` in one environment. A `Pair` times that environment against the
+reference release. Each gives a command and gathers the records that it leaves, so that both are
+run, sent to Slurm and resumed in the same way.
+"""
 
 import contextlib
 import dataclasses
@@ -36,17 +41,20 @@ _REFUSAL = "refusal.txt"
 
 @dataclass(frozen=True)
 class Cell:
+    """One `ampsuite run`: on real hardware, or for a set of emulated profiles."""
+
     device: str | None = None  # None: a GPU if there is one
     profiles: tuple[str, ...] = ()
     channel: str | None = None  # "latest", "nightly", or the name of a user's environment
-    options: tuple[str, ...] = ()  # further words for `ampsuite run`
-    card: str | None = None  # the settings' name for the type of GPU that Slurm is asked for
+    options: tuple[str, ...] = ()  # further arguments for `ampsuite run`
+    gpu_type: str | None = None  # the settings' name for the type of GPU that Slurm is asked for
 
     @property
     def subject(self) -> str:
         return "the GPU profiles" if self.profiles else "the cases"
 
     def run(self, prepared: Prepared, seconds: float | None = None) -> list[Record]:
+        """Runs it on this machine, and returns its records."""
         with tempfile.TemporaryDirectory(prefix="ampsuite-") as name:
             out = Path(name)
             finished = execute(self.command(prepared, out), prepared.variables, out, seconds)
@@ -63,9 +71,10 @@ class Cell:
         return prepared.command(*arguments, f"--out={out}")
 
     def gather(self, prepared: Prepared, out: Path, failure: str) -> list[Record]:
-        """What a run that has ended left in `out`. `failure` is how it ended, if not well.
+        """The records that a finished run left in `out`, with an error for whatever is missing.
 
-        One that left no record raises `Unavailable`.
+        `failure` is how the process ended, if not well. A run that left no record raises
+        `Unavailable`.
         """
         if (out / _REFUSAL).exists():
             # Every release would refuse alike, so this ends the command before another is built.
@@ -76,11 +85,11 @@ class Cell:
         return records + self._unreported(records, failure)
 
     def written(self, prepared: Prepared, out: Path) -> list[Record]:
-        """The records in `out` so far, with what only the controller knows of their column."""
+        """The records in `out` so far, labelled with what only the controller knows."""
         records = []
         for record in map(read_record, sorted(out.glob("runs/*.json"))):
             seen = record.environment
-            packages, runner = seen.packages | prepared.packages, self.card or seen.runner
+            packages, runner = seen.packages | prepared.packages, self.gpu_type or seen.runner
             known = dataclasses.replace(
                 seen, packages=packages, runner=runner, channel=self.channel
             )
@@ -88,7 +97,7 @@ class Cell:
         return records
 
     def _unreported(self, records: list[Record], failure: str) -> list[Record]:
-        """Errors for what the records leave out, so that a silent column is never green."""
+        """Errors for what the records leave out, so that what did not report never passes."""
         first = records[0].environment
         if self.profiles:
             reported = {record.environment.device for record in records}
@@ -101,15 +110,15 @@ class Cell:
         return []
 
     def errors(self, torch: str, message: str) -> list[Record]:
-        """A record for each column that this cell would have filled."""
+        """An error record for each environment that this cell would have reported on."""
         device = "cuda" if self.device == "cuda" else "cpu"
-        runner = self.card or os.environ.get("AMPSUITE_RUNNER") or None
-        column = Environment(torch, device, channel=self.channel, runner=runner)
-        columns = [
-            dataclasses.replace(column, device=name, gpu=Gpu(ANY_PROFILE[name].name, emulated=True))
+        runner = self.gpu_type or os.environ.get("AMPSUITE_RUNNER") or None
+        real = Environment(torch, device, channel=self.channel, runner=runner)
+        profiles = [
+            dataclasses.replace(real, device=name, gpu=Gpu(ANY_PROFILE[name].name, emulated=True))
             for name in self.profiles
-        ] or [column]
-        return [environment_error(column, message) for column in columns]
+        ]
+        return [environment_error(each, message) for each in profiles or [real]]
 
 
 def execute(
@@ -123,13 +132,14 @@ def execute(
 
 
 def failure_of(finished: Finished) -> str:
+    """How a run ended, or "" if it ended well."""
     if finished.status == 0:
         return ""
     return f"the run {finished.ending}: {finished.last_line}".removesuffix(": ")
 
 
 def case_options(own: Sequence[Path]) -> tuple[str, ...]:
-    """The words that add a team's folders of cases to a run."""
+    """The arguments that add a team's folders of cases to a run."""
     return tuple(f"--cases={folder}" for folder in own)
 
 
@@ -159,12 +169,16 @@ def check_device(device: str | None) -> None:
         raise UserError(f"unknown device {device!r}; choose auto, cpu or cuda")
 
 
-def lay_out(
-    cell: Cell, narrowing: Sequence[str], cards: str | None, cluster: SlurmSettings, on_slurm: bool
+def plan_cells(
+    cell: Cell, narrowing: Sequence[str], gpus: str | None, cluster: SlurmSettings, on_slurm: bool
 ) -> list[Cell]:
-    """`cards` is a comma-separated list. One that Slurm is not asked for is emulated."""
-    names = [name.strip().lower() for name in (cards or "").split(",") if name.strip()]
-    every = cards is None or names == ["all"]
+    """The cells of each release: one for each type of GPU on Slurm, or one here, and the profiles.
+
+    `gpus` is a comma-separated list. One that Slurm is not asked for is emulated. `narrowing` holds
+    the arguments that select cases.
+    """
+    names = [name.strip().lower() for name in (gpus or "").split(",") if name.strip()]
+    every = gpus is None or names == ["all"]
     real = [name for name in cluster.cards if on_slurm and (every or name in names)]
     whole = dataclasses.replace(cell, options=(*cell.options, *narrowing))
     cells = [_on_gpu(whole, name, cluster) for name in real]
@@ -173,20 +187,22 @@ def lay_out(
     # A GPU of the cluster's that has no profile can only be run there.
     not_emulated = {*real, *(cluster.cards.keys() - ANY_PROFILE.keys())}
     emulated = [name for name in names if name not in not_emulated]
-    if emulated or (cards is not None and not names):
+    if emulated or (gpus is not None and not names):
         # Not narrowed: the profiles run a few cases of their own, which a selection would miss.
         profiles = tuple(parse_profiles(",".join(emulated)))
         cells.append(Cell(profiles=profiles, options=cell.options))
     return cells
 
 
-def channels(environments: Environments, targets: Sequence[Target]) -> dict[Target, str | None]:
+def channel_names(
+    environments: Environments, targets: Sequence[Target]
+) -> dict[Target, str | None]:
     """The name that each target's records go by, where its torch version is not enough.
 
-    So it is with `latest` and `nightly`, and with an interpreter whose torch another target has.
+    That is so for `latest` and `nightly`, and for an interpreter with the same torch as another.
     """
     for path in (target for target in targets if isinstance(target, Path)):
-        with contextlib.suppress(Unavailable):  # it is told in its turn
+        with contextlib.suppress(Unavailable):  # reported when its turn comes
             environments.identity(path)
     releases = {target: environments.version(target).partition("+")[0] for target in targets}
     counts = Counter(releases.values())
@@ -196,7 +212,7 @@ def channels(environments: Environments, targets: Sequence[Target]) -> dict[Targ
 
 
 def _short_names(interpreters: Sequence[Path]) -> list[str]:
-    """Records are published, so a name holds no more of the path than tells it apart."""
+    """Records are published, so a name holds as little of the path as will tell it apart."""
     paths = [path.expanduser().absolute() for path in interpreters]
     folders = [path.parents[1] if path.parent.name == "bin" else path for path in paths]
     for depth in (1, 2):
@@ -206,16 +222,16 @@ def _short_names(interpreters: Sequence[Path]) -> list[str]:
     return [f"{folder.name}-{number}" for number, folder in enumerate(folders, 1)]
 
 
-def _on_gpu(cell: Cell, card: str | None, cluster: SlurmSettings) -> Cell:
-    """A job that asks for a GPU must not pass on the CPU, unless that is what was asked."""
-    options = {**cluster.options, **cluster.cards.get(card or "", {})}
+def _on_gpu(cell: Cell, gpu_type: str | None, cluster: SlurmSettings) -> Cell:
+    """A job that asks for a GPU must not fall back to the CPU, unless `--device` says so."""
+    options = {**cluster.options, **cluster.cards.get(gpu_type or "", {})}
     device = cell.device or ("cuda" if asks_for_gpu(options) else None)
-    return dataclasses.replace(cell, device=device, card=card)
+    return dataclasses.replace(cell, device=device, gpu_type=gpu_type)
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """What the command asks for."""
+    """What the command line says about paired timing."""
 
     cases: Sequence[Path] = ()  # a team's folders of cases, and single files
     reference: Target | None = None  # None: the newest target that was timed on that hardware
@@ -223,6 +239,8 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Reference:
+    """The environment that the others are timed against, on one kind of hardware."""
+
     target: Target
     environment: Environment  # as far as it is known before the pair runs
     workloads: frozenset[str] | None = None  # those that its own run timed; None if it had none
@@ -230,7 +248,11 @@ class Reference:
 
 @dataclass(frozen=True)
 class Pair:
-    """Stands where a `Cell` does, so that it is run, sent to Slurm and resumed like one."""
+    """The paired timing of one environment against the reference.
+
+    Separate runs on a shared machine cannot be compared, so each environment is timed again, taking
+    turns with the reference. Any two then compare through their ratios to it.
+    """
 
     cell: Cell  # whose run it follows
     run: Record  # says what the selection held, and what this torch can time
@@ -239,8 +261,8 @@ class Pair:
     base: Prepared | None = None  # the reference's environment, once that is open
 
     @property
-    def card(self) -> str | None:
-        return self.cell.card
+    def gpu_type(self) -> str | None:
+        return self.cell.gpu_type
 
     @property
     def subject(self) -> str:
@@ -282,7 +304,7 @@ class Pair:
         return self.reference.workloads is None or workload in self.reference.workloads
 
     def _labelled(self, record: Record) -> Record:
-        """With what only the controller knows, so that each side joins its own run's record."""
+        """Labels both sides as their runs are, so that the history can match them up."""
         assert record.comparison is not None and self.base is not None
         own = self.run.environment
         base = dataclasses.replace(

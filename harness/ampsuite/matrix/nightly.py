@@ -1,4 +1,8 @@
-"""The nightly workflow's logic: `python -m ampsuite.matrix.nightly plan|publish`."""
+"""The nightly workflow's logic: `python -m ampsuite.matrix.nightly plan|publish`.
+
+`plan` lists a job for each release and runner, and each job runs `ampsuite matrix`. `publish` adds
+their records to the history, compares each environment with its own past, and builds the site.
+"""
 
 import itertools
 import json
@@ -32,10 +36,17 @@ from ampsuite.results.site.build import write_site
 NIGHTS_KEPT = 30
 _JOB_PREFIX = "records-"
 
+HOSTED_RUNNER = "ubuntu-latest"
+_OPERATOR = "[<>=!~]=?"
+# The gate asks what is new. A night is also red for what has failed before.
+_FAIL_ON = frozenset({"findings", "still-failing"})
+
 
 class Nights:
+    """The nightly's history: a folder for each night, which holds a folder for each job."""
+
     def __init__(self, folder: Path, night: int, tonight: Path, jobs: Collection[str]) -> None:
-        """Stores tonight's records and reads up to them. `jobs` should have reported."""
+        """Stores tonight's records, and reads the history up to them. All `jobs` should report."""
         self._folder, self._night = folder, night
         self.history = history = History(details=True)
         self._store(tonight)
@@ -46,39 +57,39 @@ class Nights:
         self._readable = {entry.path for entry in history.entries}
         self._earlier = build_timelines(entry for entry in history.entries if entry.night < night)
         self._just_retired: list[Timeline] = []
-        self._leave_out_the_retired(jobs)
+        self._drop_retired(jobs)
 
     def compare(self) -> list[EnvironmentDiff]:
-        """Each column as it stands, against its own past, and the newest against the one before."""
-        columns = self.history.timelines()
+        """Each environment against its own past, and new releases' speed against the last."""
+        timelines = self.history.timelines()
         # A job whose install failed has reported, though it could not name its GPU.
         broken = [
             each
-            for c in filter(self._reported, columns)
-            for each in with_identified_gpu(c, columns)
+            for c in filter(self._reported, timelines)
+            for each in with_identified_gpu(c, timelines)
         ]
         found = [
-            compare_pair(closest(column, self._earlier), column)
-            if self._reported(column)
-            else unreported(column)
-            for column in (*columns, *self._just_retired)
-            if self._reported(column) or column not in broken
+            compare_pair(closest(timeline, self._earlier), timeline)
+            if self._reported(timeline)
+            else unreported(timeline)
+            for timeline in (*timelines, *self._just_retired)
+            if self._reported(timeline) or timeline not in broken
         ]
-        return [*found, *self._slower(), *map(problem_diff, self.history.general_problems())]
+        return [*found, *self._slowdowns(), *map(problem_diff, self.history.general_problems())]
 
     def expect_sweeps(self) -> None:
-        """An earlier night's sweep must not stand in for one that was due tonight."""
+        """Makes it a problem that a sweep did not run tonight, whatever earlier nights have."""
         self.history.problems += [
-            Problem("unswept", "it has not run tonight", column.name)
-            for column in self.history.timelines()
-            if not column.is_profile and not column.problems and self._reported(column)
-            if not column.latest.sweep and not column.unusable
+            Problem("unswept", "it has not run tonight", timeline.name)
+            for timeline in self.history.timelines()
+            if not timeline.is_profile and not timeline.problems and self._reported(timeline)
+            if not timeline.latest.sweep and not timeline.unusable
         ]
 
     def expect_timings(self, references: Mapping[str, str]) -> list[str]:
-        """Each job here was to be timed against the release of another job.
+        """Makes it a problem that a job was not timed against its reference job's release.
 
-        Gives those for which that is no fault, as their runner cannot use that release.
+        Returns the jobs that are excused, because their runner cannot use that release.
         """
         tonight, excused = defaultdict(list), []
         for entry in self.history.entries:
@@ -97,27 +108,29 @@ class Nights:
         return excused
 
     def prune(self) -> None:
-        """Drops the oldest nights, except for the runs that a column is still held to."""
-        needed = {entry.path for column in self.history.timelines() for entry in column.needed_runs}
+        """Drops the oldest nights, except for the runs that a comparison still needs."""
+        needed = {
+            entry.path for timeline in self.history.timelines() for entry in timeline.needed_runs
+        }
         folders = [folder for _, folder in self._numbered()]
         for folder in folders:
             for file in set(folder.rglob("*.json")) - needed:
                 if folder in folders[:-NIGHTS_KEPT]:
                     file.unlink()
-                elif file not in self._readable:  # told tonight, and not each night to come
+                elif file not in self._readable:  # reported tonight, and then set aside
                     file.replace(file.with_suffix(".unread"))
             if not any(folder.rglob("*.json")):
                 shutil.rmtree(folder)
 
-    def _slower(self) -> Iterator[EnvironmentDiff]:
+    def _slowdowns(self) -> Iterator[EnvironmentDiff]:
         """Confirmed slowdowns of the newest release and the channels. Older ones are history."""
         by_hardware, timings = defaultdict(list), self.history.timings()
-        for column in self.history.timelines():
-            if column.results and self._reported(column):
-                by_hardware[column.hardware].append(column)
-        for columns in by_hardware.values():
-            numbered = sum(column.release not in CHANNELS for column in columns)
-            for old, new in itertools.pairwise(columns[max(numbered - 2, 0) :]):
+        for timeline in self.history.timelines():
+            if timeline.results and self._reported(timeline):
+                by_hardware[timeline.hardware].append(timeline)
+        for timelines in by_hardware.values():
+            numbered = sum(timeline.release not in CHANNELS for timeline in timelines)
+            for old, new in itertools.pairwise(timelines[max(numbered - 2, 0) :]):
                 changes, speed, runs = speed_between(old, new, timings)
                 if slower := [change for change in changes if change.kind == "slower"]:
                     yield diff_of(old, new, slower, speed, runs)
@@ -133,18 +146,22 @@ class Nights:
         return sorted(each for each in folders if each[0] <= self._night)
 
     def _job(self, entry: StoredRun) -> str:
-        """Empty in a history from before each job had its folder."""
+        """The job that made a run, or "" if its record lies in no job's folder."""
         assert entry.path is not None
         folders = entry.path.relative_to(self._folder).parts[1:-1]
         return folders[0].removeprefix(_JOB_PREFIX) if folders else ""
 
-    def _reported(self, column: Timeline) -> bool:
-        return column.entries[-1].night == self._night
+    def _reported(self, timeline: Timeline) -> bool:
+        return timeline.entries[-1].night == self._night
 
-    def _leave_out_the_retired(self, jobs: Collection[str]) -> None:
-        """A column is expected for as long as its job is, unless that has moved to a new build."""
-        entries, columns = self.history.entries, self.history.timelines()
-        tonight = list(filter(self._reported, columns))
+    def _drop_retired(self, jobs: Collection[str]) -> None:
+        """Forgets environments whose job is no longer planned, or has moved to a new build.
+
+        One that reported last night is kept for one more comparison, so that dropping a job is
+        noticed. Failed timings of earlier nights are forgotten too.
+        """
+        entries, timelines = self.history.entries, self.history.timelines()
+        tonight = list(filter(self._reported, timelines))
         last_night = max((e.night for e in entries if e.night < self._night), default=None)
         retired = {
             entry
@@ -153,19 +170,14 @@ class Nights:
             and entry.record.comparison
             and timing_problem(entry.record)
         }
-        for column in columns:
-            last, replaced = column.entries[-1], closest(column, tonight)
-            if column not in tonight and (replaced or self._job(last) not in jobs):
-                retired.update(column.entries)
-                if last.night == last_night and column.results and not replaced:
-                    self._just_retired.append(column)
+        for timeline in timelines:
+            last, replaced = timeline.entries[-1], closest(timeline, tonight)
+            if timeline not in tonight and (replaced or self._job(last) not in jobs):
+                retired.update(timeline.entries)
+                if last.night == last_night and timeline.results and not replaced:
+                    self._just_retired.append(timeline)
         self.history.entries = [entry for entry in entries if entry not in retired]
 
-
-HOSTED_RUNNER = "ubuntu-latest"
-_OPERATOR = "[<>=!~]=?"
-# The gate asks what is new. A night is also red for what has failed before.
-_FAIL_ON = frozenset({"findings", "still-failing"})
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 GpuRunners = Annotated[
@@ -181,7 +193,8 @@ def jobs(gpu_runners: str, nightly_index: str, releases: str) -> list[dict[str, 
     """A job for each release and runner. With no label, none waits for a GPU runner."""
     in_settings = ",".join(load_settings().releases)
     names = release_names(releases.strip() or in_settings or "all,latest")
-    names = list(dict.fromkeys([*names, *["nightly"] * bool(nightly_index)]))
+    if nightly_index and "nightly" not in names:
+        names.append("nightly")
     # A team's profiles are the GPUs in its settings, which `ampsuite matrix` reads itself.
     hosted = {"runner": [HOSTED_RUNNER], "device": "cpu", "profiles": "" if in_settings else "all"}
     planned = _jobs_on("cpu", names, {**hosted, "label": ""})
@@ -264,8 +277,8 @@ def publish(
         nights.expect_sweeps()
     accepted = accepted_by_team(accept)
     # The file also holds what a move between releases changes, which no night would find.
-    columns, _stale = apply_accepted(nights.compare(), accepted)
-    gate = Gate(columns, fail_on=_FAIL_ON)
+    diffs, _stale = apply_accepted(nights.compare(), accepted)
+    gate = Gate(diffs, fail_on=_FAIL_ON)
     print(render.as_markdown(gate), flush=True)
     if flags := speed_flags(nights.history, accepted):
         print(f"\n{render.speed_flags_as_markdown(flags)}", flush=True)

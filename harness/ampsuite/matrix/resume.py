@@ -1,4 +1,8 @@
-"""Remembers finished work until its command has ended, so that an interrupted one can resume."""
+"""Lets an interrupted command continue where it stopped.
+
+A `Journal` remembers finished work under a key. The key is a digest of all that could change the
+result, so work is reused only if doing it again would give the same.
+"""
 
 import contextlib
 import hashlib
@@ -14,9 +18,21 @@ from ampsuite.common.files import write_atomically
 from ampsuite.common.paths import cases_root, project_root
 from ampsuite.errors import UserError
 
+PACKAGE = Path(ampsuite.__file__).resolve().parent
+# What a model is built from, beside Python. With every file, a growing log would stop resuming.
+_DATA = {
+    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".so"),
+    *(".cfg", ".gin", ".ini", ".json", ".toml", ".yaml", ".yml"),
+    *(".bin", ".ckpt", ".csv", ".jsonl", ".npy", ".npz", ".pkl", ".pt", ".pth", ".safetensors"),
+}
+_NOT_SOURCES = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # a folder that holds one of these
+
 
 class Journal:
-    """A file for each entry, so that two commands at once lose none of each other's."""
+    """Finished work, kept until its command ends.
+
+    Each entry is a file, so that two commands at once lose none of each other's.
+    """
 
     def __init__(self, folder: Path, *, fresh: bool = False) -> None:
         self._folder, self._fresh = folder, fresh
@@ -42,7 +58,7 @@ class Journal:
         self._file(key).unlink(missing_ok=True)
 
     def finish(self) -> None:
-        """The same command again is then a new measurement, and not a replay of this one."""
+        """Forgets this command's entries, so that running it again measures again."""
         for file in self._touched:
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
@@ -54,23 +70,13 @@ class Journal:
         return file
 
 
-PACKAGE = Path(ampsuite.__file__).resolve().parent
-# What a model is built from, beside Python. With every file, a growing log would stop resuming.
-_DATA = {
-    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".so"),
-    *(".cfg", ".gin", ".ini", ".json", ".toml", ".yaml", ".yml"),
-    *(".bin", ".ckpt", ".csv", ".jsonl", ".npy", ".npz", ".pkl", ".pt", ".pth", ".safetensors"),
-}
-_NOT_SOURCES = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # a folder that holds one of these
-
-
 def digest(*parts: object) -> str:
     text = json.dumps(parts, sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def contents(*roots: Path, skipping: Sequence[Path] = ()) -> str:
-    """Of the Python files below these folders."""
+def source_digest(*roots: Path, skipping: Sequence[Path] = ()) -> str:
+    """A digest of the Python files below these folders."""
     code = hashlib.sha256()
     for root in roots:
         for file in _files(root, {".py"}, skipping):
@@ -80,26 +86,26 @@ def contents(*roots: Path, skipping: Sequence[Path] = ()) -> str:
     return code.hexdigest()[:12]
 
 
-def circumstances(
+def fingerprint(
     own: Sequence[Path] = (), skipping: Sequence[Path] = (), *, on_this_machine: bool = True
 ) -> str:
-    """What shapes a result, options and torch aside: the code, the machine and its GPUs.
+    """A digest of what shapes a result, besides options and torch: code, data and machine.
 
-    A team's case, in `own`, may import or open anything in its project. `skipping` are the
-    folders that the command itself writes into.
+    A team's case, in `own`, may import or open anything in its project. `skipping` are the folders
+    that the command itself writes into.
     """
     places = [each.resolve() for each in own]
     projects = sorted({project_root(each if each.is_dir() else each.parent) for each in places})
     on_path = map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     # The cases are named again, since they may lie in a folder of a kind that is not searched.
-    code = contents(PACKAGE, cases_root(), *places, *projects, *on_path, skipping=skipping)
+    code = source_digest(PACKAGE, cases_root(), *places, *projects, *on_path, skipping=skipping)
     data = [_stamp(file) for root in projects for file in _files(root, _DATA, skipping)]
     machine = [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")] if on_this_machine else []
     return digest(code, data, machine, os.environ.get("PYTEST_ADDOPTS"))
 
 
 def _stamp(file: Path) -> tuple[Path, int, int] | None:
-    """Weights are too large to read."""
+    """A file's size and date. Weights are too large to read."""
     with contextlib.suppress(OSError):
         status = file.stat()
         return file, status.st_size, status.st_mtime_ns
@@ -107,7 +113,7 @@ def _stamp(file: Path) -> tuple[Path, int, int] | None:
 
 
 def _files(root: Path, suffixes: Set[str], skipping: Sequence[Path]) -> Iterator[Path]:
-    """Through links too, but not in hidden folders, environments or caches."""
+    """The files with these suffixes, through links too, but not in environments or caches."""
     seen = {os.path.realpath(folder) for folder in skipping}
     for parent, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)

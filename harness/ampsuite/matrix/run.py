@@ -1,4 +1,4 @@
-"""The cells and paired timings of a matrix: which are still to run, and the others' records."""
+"""Works through a matrix: which cells and paired timings are still to run, and their records."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from ampsuite.matrix.cells import (
     Pair,
     Pairing,
     Reference,
-    channels,
+    channel_names,
     execute,
     failure_of,
     timed_in,
@@ -42,7 +42,12 @@ class Task:
 
 
 class Matrix:
-    """Records are written into `out` as they are made."""
+    """Hands out tasks, and takes their results. `run_here` or `slurm.Cluster` runs them.
+
+    Records are written into `out` as they are made, and the journal remembers them until the matrix
+    has finished. `fingerprint` covers the code and the machine, so that old work is reused only if
+    it would give the same result.
+    """
 
     def __init__(
         self,
@@ -52,19 +57,21 @@ class Matrix:
         out: Path,
         say: Callable[[str], None],
         *,
-        circumstances: str,
+        fingerprint: str,
         fresh: bool = False,
         pairing: Pairing | None = None,
     ) -> None:
-        self._environments, self._circumstances = environments, circumstances
+        self._environments, self._fingerprint = environments, fingerprint
         asked = [pairing.reference] if pairing and pairing.reference else []
-        self._channels = channels(environments, list(dict.fromkeys([*targets, *asked])))
+        self._channels = channel_names(environments, list(dict.fromkeys([*targets, *asked])))
         self._cells = {
             target: [dataclasses.replace(cell, channel=self._channels[target]) for cell in cells]
             for target in targets
         }
         self._pairing = pairing if pairing and (pairing.reference or len(targets) > 1) else None
-        self._candidates = sorted(targets, key=self._merit, reverse=True) if self._pairing else []
+        self._candidates = (
+            sorted(targets, key=self._preference, reverse=True) if self._pairing else []
+        )
         # Where environments are discarded the reference goes first, to be installed only once.
         self._pairs_at_once = bool(self._pairing and environments.discard)
         self._order = self._candidates if self._pairs_at_once else targets
@@ -73,21 +80,20 @@ class Matrix:
         self._open: dict[Target, tuple[Prepared | Unavailable, contextlib.ExitStack]] = {}
         self.out, self.say = out, say
         self.journal = Journal(out / ".matrix", fresh=fresh)
-        self.name = f"ampsuite-{digest(out.resolve(), circumstances, targets, cells)}"
+        self.name = f"ampsuite-{digest(out.resolve(), fingerprint, targets, cells)}"
 
     def tasks(self) -> Generator[Task, None, None]:
-        """Each unfinished cell.
+        """Each unfinished cell, with its environment built.
 
-        A throw-away environment lasts until the next one is asked for, unless it is a reference.
-        So its pairs follow its cells at once, and each task must be settled before the next.
+        A discarded environment lasts only until the next is built, unless it is a reference. So its
+        pairs follow its cells at once, and each task must be completed before the next is taken.
         """
         unfinished = [target for target in self._order if not self._is_finished(target)]
         self._environments.check_space(unfinished, at_once=2 if self._pairing else 1)
         try:
             for number, target in enumerate(self._order, 1):
-                self.say(
-                    f"[{number}/{len(self._order)}] {'torch ' * isinstance(target, str)}{target}"
-                )
+                name = f"torch {target}" if isinstance(target, str) else target
+                self.say(f"[{number}/{len(self._order)}] {name}")
                 yield from self._cell_tasks(target)
                 if self._pairs_at_once:
                     yield from self._pair_tasks(target)
@@ -97,15 +103,15 @@ class Matrix:
             self._close(*self._open)
 
     def pairs(self) -> Generator[Task, None, None]:
-        """The pairs that `tasks` left, for a caller that has settled all of those."""
+        """The pairs that `tasks` left, for a caller that has completed all of those."""
         try:
             for target in [] if self._pairs_at_once else self._order:
                 yield from self._pair_tasks(target)
         finally:
             self._close(*self._open)
 
-    def settle(self, task: Task, folder: Path, failure: str) -> list[Record]:
-        """Takes what the task left in `folder` as its result. `failure` is how it ended badly."""
+    def complete(self, task: Task, folder: Path, failure: str) -> list[Record]:
+        """Saves what the task left in `folder` as its result. `failure` is how it failed."""
         try:
             records = task.cell.gather(task.prepared, folder, failure)
         except Unavailable as error:
@@ -120,7 +126,7 @@ class Matrix:
         return records
 
     def rescue(self, task: Task, folder: Path) -> None:
-        """Keeps what an interrupted task had judged. It will run again."""
+        """Saves the partial records of an interrupted task, which will run again."""
         self._save(task.cell.written(task.prepared, folder))
 
     def finish(self) -> dict[Target, list[Record]]:
@@ -180,10 +186,10 @@ class Matrix:
         The newest release may not install, or may have dropped the GPU.
         """
         asked = self._pairing.reference if self._pairing else None
-        hardware = cell.card, run.environment.hardware
+        hardware = cell.gpu_type, run.environment.hardware
         for target in (each for each in self._candidates if asked in (None, each)):
             for its_cell, its_run in self._timed_runs(target):
-                if (its_cell.card, its_run.environment.hardware) == hardware:
+                if (its_cell.gpu_type, its_run.environment.hardware) == hardware:
                     return Reference(target, its_run.environment, frozenset(timed_in(its_run)))
         assert asked
         version, device = self._environments.version(asked), run.environment.device
@@ -194,10 +200,10 @@ class Matrix:
             return target == self._pairing.reference
         return any(self._reference(*run).target == target for run in self._timed_runs(target))
 
-    def _merit(self, target: Target) -> tuple[object, ...]:
-        """As a reference: the one asked for, then the newest, then a numbered release."""
+    def _preference(self, target: Target) -> tuple[object, ...]:
+        """Ranks candidates for the reference: the one asked for, the newest, a numbered release."""
         is_asked = self._pairing is not None and target == self._pairing.reference
-        with contextlib.suppress(Unavailable):  # it is told in its turn
+        with contextlib.suppress(Unavailable):  # reported when its turn comes
             self._environments.identity(target)  # asks what a channel or an interpreter stands for
         version = self._environments.version(target).partition("+")[0]
         is_numbered = isinstance(target, str) and target not in CHANNELS
@@ -227,9 +233,10 @@ class Matrix:
         return [write_record(record, self.out).name for record in records]
 
     def _key(self, target: Target, cell: Cell) -> str:
-        return digest(self._circumstances, self._environments.identity(target), cell)
+        return digest(self._fingerprint, self._environments.identity(target), cell)
 
     def _resume(self, key: str, cell: Cell | Pair) -> list[Record]:
+        """The records of a task that finished before an interruption, if there are any."""
         if records := self._recall(key):
             self.say(f"  {cell.subject} finished before the interruption: {tally(records)}")
         return records
@@ -248,7 +255,7 @@ class Matrix:
 
 
 def run_here(matrix: Matrix) -> None:
-    """One cell after another, with one environment at a time beside the reference."""
+    """Runs the tasks one after another on this machine."""
     with contextlib.closing(matrix.tasks()) as cells, contextlib.closing(matrix.pairs()) as pairs:
         for task in itertools.chain(cells, pairs):
             matrix.say(f"  running {task.cell.subject}")
@@ -261,5 +268,5 @@ def run_here(matrix: Matrix) -> None:
                 except KeyboardInterrupt:
                     matrix.rescue(task, folder)
                     raise
-                records = matrix.settle(task, folder, failure_of(finished))
+                records = matrix.complete(task, folder, failure_of(finished))
             matrix.say(f"  {tally(records)} ({time.monotonic() - started:.0f} s)")

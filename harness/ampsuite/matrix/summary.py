@@ -1,4 +1,4 @@
-"""The matrix's answer, for a terminal."""
+"""What `matrix` and `ab` print at their end."""
 
 import itertools
 import statistics
@@ -31,12 +31,15 @@ from ampsuite.results.table.terminal import table_lines
 
 _Row = tuple[str, Record]  # with its label
 _COUNTED = ("reproduced", "absent", "unsupported")
-_LISTED = 10  # unexpected results of one column
+_LISTED = 10  # unexpected results of one run
+
+_STYLES = {"slower": "bold red", "faster": "green", "inconclusive": "yellow", "error": "red"}
 
 
 def tally(records: Sequence[Record]) -> str:
-    if trouble := next(filter(None, map(_trouble, records)), None):
-        return f"error: {trouble}"
+    """One line on a finished task, such as "80 absent, 95 reproduced"."""
+    if problem := next(filter(None, map(_problem_text, records)), None):
+        return f"error: {problem}"
     counts = Counter[str](result.verdict for record in records for result in record.results)
     counts.update(each.verdict for r in records if r.comparison for each in r.comparison.ratios)
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
@@ -44,6 +47,7 @@ def tally(records: Sequence[Record]) -> str:
 
 
 def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
+    """The main table, a row for each run, what changed between releases, and what went wrong."""
     console = Console(markup=False, highlight=False, emoji=False)
     rows = [
         (_label(target, record), record) for target in by_target for record in by_target[target]
@@ -56,7 +60,7 @@ def print_summary(by_target: Mapping[str | Path, Sequence[Record]]) -> None:
         if not columns[0].is_profile and (lines := table_lines(table, columns)):
             on = f"torch {columns[0].label} on" if len(columns) == 1 else "By torch release, on"
             console.print("", one_line(f"{on} {hardware}"), *lines, sep="\n", soft_wrap=True)
-    console.print(_columns_table(ordinary))
+    console.print(_runs_table(ordinary))
     if profiles := [row for row in rows if is_gpu_profile(row[1].environment)]:
         console.print("Kernels in the wheel, by GPU profile (emulated: no GPU ran anything)")
         console.print(_profiles_table(profiles))
@@ -69,7 +73,7 @@ def _sweep_tally(sweep: Sweep) -> str:
     return f"sweep: {counted(len(sweep.findings), 'finding')}, {counts}"
 
 
-def _trouble(record: Record) -> str | None:
+def _problem_text(record: Record) -> str | None:
     problem = record_problem(record)
     if problem is None:
         return None
@@ -87,13 +91,13 @@ def _unexpected(record: Record) -> list[str]:
 
 
 def _label(target: str | Path, record: Record) -> str:
-    """The torch that ran, and what was asked for where that is not plain from it."""
+    """The torch that ran, and the target that was asked for if that is not obvious from it."""
     torch = record.environment.torch
     plain = isinstance(target, str) and torch.startswith(target)
     return one_line(torch if plain else f"{torch} ({target})")
 
 
-def _columns_table(rows: Sequence[_Row]) -> Table:
+def _runs_table(rows: Sequence[_Row]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("torch", "device", *_COUNTED, "emulated", "outcome"):
         numeric = heading in (*_COUNTED, "emulated")
@@ -104,7 +108,9 @@ def _columns_table(rows: Sequence[_Row]) -> Table:
             r.evidence == "emulated" and r.verdict != "unsupported" for r in record.results
         )
         unexpected = len(_unexpected(record))
-        outcome = "error" if _trouble(record) else f"{unexpected} not ok" if unexpected else "ok"
+        outcome = (
+            "error" if _problem_text(record) else f"{unexpected} not ok" if unexpected else "ok"
+        )
         figures = [str(count) for count in (*(counts[verdict] for verdict in _COUNTED), emulated)]
         table.add_row(
             label,
@@ -123,7 +129,7 @@ def _profiles_table(rows: Sequence[_Row]) -> Table:
         gpu, profile = record.environment.gpu, record.environment.device
         assert gpu is not None
         answer = {True: "yes", False: "NO", None: "unknown"}[gpu.kernels]
-        answers[label][profile] = "error" if _trouble(record) else answer
+        answers[label][profile] = "error" if _problem_text(record) else answer
         native[profile] = gpu.native or native[profile]
     table = Table("torch", *native, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for torch, row in answers.items():
@@ -134,9 +140,10 @@ def _profiles_table(rows: Sequence[_Row]) -> Table:
 
 
 def _between_releases(records: Sequence[Record]) -> Iterator[str]:
+    """The known failures that begin or are fixed from each release to the next."""
     by_hardware = defaultdict(list)
     for record in sorted(records, key=lambda record: release_order(record.environment.release)):
-        if not _trouble(record):
+        if not _problem_text(record):
             by_hardware[hardware_of(record.environment)].append(record)
     for old, new in itertools.chain(*map(itertools.pairwise, by_hardware.values())):
         known = [change for change in changes(old, new) if change.known and not change.sweep]
@@ -146,23 +153,23 @@ def _between_releases(records: Sequence[Record]) -> Iterator[str]:
         ):
             if cases := sorted({change.case for change in known if change.kind == kind}):
                 step = f"{old.environment.release} -> {new.environment.release}"
-                where = f" on {hardware_of(new.environment)}" * (len(by_hardware) > 1)
+                where = f" on {hardware_of(new.environment)}" if len(by_hardware) > 1 else ""
                 yield one_line(f"{step}{where}, {words}: {', '.join(cases)}", 900)
 
 
 def _problems(rows: Sequence[_Row]) -> Iterator[str]:
-    told = set()
+    reported = set()
     for label, record in rows:
         name = f"torch {label} on {one_line(hardware_of(record.environment))}"
-        trouble = _trouble(record)
-        if trouble and (label, trouble) not in told:  # and not again for each profile
-            told.add((label, trouble))
+        problem = _problem_text(record)
+        if problem and (label, problem) not in reported:  # and not again for each profile
+            reported.add((label, problem))
             answer = (
                 "no full answer"
                 if ran_something(record) or record.comparison
                 else "no verdict on torch"
             )
-            yield f"{name}: error, and {answer}: {trouble}"
+            yield f"{name}: error, and {answer}: {problem}"
         if record.sweep:
             yield f"{name}: {_sweep_tally(record.sweep)}"
         unexpected = _unexpected(record)
@@ -171,10 +178,8 @@ def _problems(rows: Sequence[_Row]) -> Iterator[str]:
             yield f"{name}: and {len(unexpected) - _LISTED} more, in the report"
 
 
-_STYLES = {"slower": "bold red", "faster": "green", "inconclusive": "yellow", "error": "red"}
-
-
 def print_comparison(new: Environment, comparison: Comparison) -> None:
+    """The result of `ab`. `new` is the environment of its record."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200  # a log has no right edge

@@ -1,4 +1,3 @@
-import contextlib
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +10,7 @@ from ampsuite.common.paths import child_environment
 from ampsuite.errors import UserError
 from ampsuite.matrix.ab import compare
 from ampsuite.matrix.ab.compare import CaseChoice, Survey, step_workloads
-from ampsuite.matrix.ab.experiment import Process, Side
+from ampsuite.matrix.ab.experiment import Process, Side, TimingPlan
 from ampsuite.results.records.read import read_record
 from ampsuite.results.records.schema import Environment, Ratio
 
@@ -97,9 +96,9 @@ def test_names(tmp_path):
 
 def test_a_worker_describes_its_torch_and_trains_a_thread():
     side = Side("base", Path(sys.executable), child_environment())
-    with contextlib.closing(Process(side, "cpu", 1, timeout=300)) as process:
-        assert process.ask("describe_environment")["torch"].startswith(version("torch"))
-        names = process.ask("list_cases")["names"]
+    with Process(side, TimingPlan()) as process:
+        assert process.call("describe_environment").torch.startswith(version("torch"))
+        names = process.call("list_cases")
         assert len({name.partition("/")[0] for name in names}) == 5
-        assert process.ask("load_case", "resume-from-checkpoint", "fp32")["batch"] > 0
-        assert process.ask("time_block", 0, 2, 0)["seconds"] > 0
+        assert process.call("load_case", "resume-from-checkpoint", "fp32").batch > 0
+        assert process.call("time_block", 0, 2, 0) > 0

@@ -7,6 +7,7 @@ import psutil
 import pytest
 from filelock import FileLock, Timeout
 
+from ampsuite.errors import UserError
 from ampsuite.matrix.ab import compare
 from ampsuite.matrix.ab.compare import can_share_gpu, step_workloads
 from ampsuite.matrix.ab.experiment import TimingPlan, time_workloads
@@ -20,13 +21,13 @@ PLAN = TimingPlan(threads=2)
 # Stands for torch. Each wait for the GPU writes down how many steps were queued.
 FAKE_GPU = """
 import fcntl, types
-card, queued = open({card!r}, "a", buffering=1), 0
+gpu, queued = open({gpu!r}, "a", buffering=1), 0
 def ones(size, device):
-    fcntl.flock(card, (fcntl.LOCK_EX if {exclusive} else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    fcntl.flock(gpu, (fcntl.LOCK_EX if {exclusive} else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     return types.SimpleNamespace(item=lambda: 1.0)
 def synchronize():
     global queued
-    print(queued, file=card)
+    print(queued, file=gpu)
     queued = 0
 def get_num_threads(): return 1
 cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
@@ -65,8 +66,8 @@ def test_a_clear_verdict_with_a_wide_interval_gets_another_look_in_a_matrix(
 
 
 def test_a_matrixs_pair_gets_its_type_of_gpu_and_each_sides_variables(monkeypatch, tmp_path):
-    cards = [FoundGpu("0", "A100", 1)], [[FoundGpu("3", "T4", 1)]]
-    monkeypatch.setattr(compare, "place", lambda device: Placement(device, *cards))
+    gpus = [FoundGpu("0", "A100", 1)], [[FoundGpu("3", "T4", 1)]]
+    monkeypatch.setattr(compare, "place", lambda device: Placement(device, *gpus))
     monkeypatch.setattr(compare, "compare_sides", lambda *arguments: arguments)
     monkeypatch.setattr(compare, "write_record", lambda made, out: calls.append(made))
     monkeypatch.setenv("PYTHONPATH", "of-new")
@@ -124,6 +125,20 @@ def test_a_failure_is_one_workloads_error(sides, step_file, fault, message):
     assert broken.message.startswith(message)
 
 
+def test_a_workload_that_one_side_cannot_time_leaves_the_next_one_right(sides, step_file):
+    file = step_file("""
+        from ampsuite.matrix.ab.worker import NotTimed
+        def refused():
+            if SIDE == "new": raise NotTimed("no fp16 here")
+            spend(0.1)
+        def step(): spend(0.2 if SIDE == "new" else 0.1)
+    """)
+    refused, timed = time_workloads(*sides, step_workloads([f"{file}:refused", file]), PLAN)
+    assert refused.verdict == "inconclusive"
+    assert refused.message == "not timed on the new side: no fp16 here"
+    assert timed.ratio == pytest.approx(2)
+
+
 def test_a_hang_is_an_error(sides, step_file):
     file = step_file("def step(): time.sleep(3600)")
     (row,) = time_workloads(*sides, step_workloads([file]), TimingPlan(timeout=0.5))
@@ -136,15 +151,15 @@ def test_a_block_of_skipped_steps_is_not_a_timing(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
     worker = Worker("cpu", threads=2)
     worker._skipped = iter([1, 0] + [1] * 100).__next__
-    assert worker.time_block(0, 1, 0) == {"seconds": 5}
-    with pytest.raises(RuntimeError, match="steps were skipped"):
+    assert worker.time_block(0, 1, 0) == 5
+    with pytest.raises(UserError, match="steps were skipped"):
         worker.time_block(0, 1, 0)
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
-def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp_path, exclusive):
-    card = tmp_path / "card"
-    (tmp_path / "torch.py").write_text(FAKE_GPU.format(card=str(card), exclusive=exclusive))
+def test_a_gpu_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp_path, exclusive):
+    gpu = tmp_path / "gpu"
+    (tmp_path / "torch.py").write_text(FAKE_GPU.format(gpu=str(gpu), exclusive=exclusive))
     for side in sides:
         side.variables["PYTHONPATH"] = str(tmp_path)
     file = step_file("""
@@ -158,7 +173,7 @@ def test_a_card_gets_a_stream_of_steps_in_any_compute_mode(sides, step_file, tmp
     assert together != exclusive
     (row,) = time_workloads(*sides, step_workloads([file]), TimingPlan("cuda", together=together))
     assert (row.verdict, row.ratio) == ("slower", pytest.approx(2))
-    assert card.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the GPU each
+    assert gpu.read_text().split().count("8") == 6 * 3  # blocks, with one wait for the GPU each
 
 
 def test_the_lock_is_for_one_device():

@@ -66,7 +66,7 @@ def test_equal_ends_are_told_at_once_and_all_looks_between(bisect):
     code, ends = "sys.exit(3 * (release[1] == 1))", "--from 2.0.1 --to 2.2.2"
     ran = bisect(code, ends, "utf-16")
     assert (ran.status, ran.errors.count("[try")) == (0, 2)
-    assert "come and gone" in ran.output
+    assert "appeared and been fixed" in ran.output
     assert "2.1.2: exited with status 3" in bisect(code, f"{ends} --all", "utf-8-sig").output
 
 

@@ -40,7 +40,7 @@ def test_a_finding_exits_1_and_its_text_stays_text(command, machine):
     ]
     ran = command("matrix", "--torch", "2.4.1", "--no-report")
     assert ran.status == 1
-    assert "fused-adam[a] regressed: [/bold] :fire: ?]0;title?" in ran.output
+    assert "fused-adam[a] regressed: [/bold] :fire: \\x1b]0;title\\x07" in ran.output
 
 
 def test_broken_environments_are_their_columns_errors(command, machine, monkeypatch):

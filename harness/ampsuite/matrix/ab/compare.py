@@ -1,4 +1,8 @@
-"""Turns the command's options into the workloads that workers load."""
+"""One whole comparison, from the user's options to a record.
+
+`ampsuite ab` calls `run_comparison`. The matrix runs this module with `python -m`, in the
+environment under test, so that Slurm can run it on a node. `cells.Pair` writes its argument.
+"""
 
 import contextlib
 import dataclasses
@@ -11,9 +15,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampsuite.common.gpus import PRECISIONS
 from ampsuite.errors import UserError
 from ampsuite.matrix.ab.experiment import (
     CONFIDENCE,
+    Process,
     Side,
     TimingPlan,
     WorkerError,
@@ -21,13 +27,10 @@ from ampsuite.matrix.ab.experiment import (
     time_workloads,
 )
 from ampsuite.matrix.envs.environments import Environments, Target, tell
-from ampsuite.results.records.decode import decode
 from ampsuite.results.records.schema import Comparison, Environment, Record, now
 from ampsuite.results.records.write import write_record
 from ampsuite.runner.device_lock import alone_on
 from ampsuite.runner.machine import place
-
-PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 def step_workloads(steps: Sequence[str]) -> list[WorkOrder]:
@@ -35,7 +38,7 @@ def step_workloads(steps: Sequence[str]) -> list[WorkOrder]:
     found = list(dict.fromkeys(map(_locate, steps)))
     workloads = []
     for file, function in found:
-        # A record is published, so a name holds no more of the path than tells it apart.
+        # A record is published, so a name holds as little of the path as will tell it apart.
         namesakes = [other for other, _ in found if other.name == file.name and other != file]
         label = f"{file.parent.name}/{file.name}" if namesakes else file.name
         workloads.append(WorkOrder(f"{label}:{function}", ("load_step", str(file), function)))
@@ -48,17 +51,20 @@ def case_order(name: str, precision: str, own: Sequence[Path]) -> WorkOrder:
 
 @dataclass(frozen=True)
 class CaseChoice:
+    """Which of the cases' workloads to time."""
+
     own: Sequence[Path]  # a team's folders of cases
-    wanted: Sequence[str]  # a case's name stands for all of its forms, and no name for every case
+    wanted: Sequence[str]  # a case's name stands for all its workloads; empty for every case
     precisions: Sequence[str]
 
     def among(self, known: Sequence[str]) -> list[WorkOrder]:
+        """The chosen ones of a side's workloads, each in each precision."""
         chosen = [] if self.wanted else list(known)
         for name in self.wanted:
-            forms = [each for each in known if name in (each, each.partition("/")[0])]
-            if not forms:
+            matching = [each for each in known if name in (each, each.partition("/")[0])]
+            if not matching:
                 raise UserError(f"there is no workload {name!r}; choose from {', '.join(known)}")
-            chosen += forms
+            chosen += matching
         return [
             case_order(name, precision, self.own)
             for name in dict.fromkeys(chosen)
@@ -81,6 +87,7 @@ def parse_precisions(options: Sequence[str]) -> list[str]:
 
 
 def _locate(step: str) -> tuple[Path, str]:
+    """The file and the function of FILE or FILE:FUNCTION. A file's name may hold a colon."""
     name, colon, function = step.rpartition(":")
     if not colon or not function.isidentifier() or Path(step).is_file():
         name, function = step, "step"
@@ -107,25 +114,23 @@ def open_side(environments: Environments, name: str, target: Target) -> Iterator
 
 
 def survey(side: Side, plan: TimingPlan, cases: CaseChoice | None) -> Survey:
-    with plan.start(side) as process:
-        try:
-            environment = decode(Environment, process.ask("describe_environment"))
-            names = process.ask("list_cases", *map(str, cases.own))["names"] if cases else []
-        except WorkerError as error:
-            raise UserError(str(error)) from None
+    """Asks a side what it is, and which workloads its cases have."""
+    with Process(side, plan) as process:
+        environment = process.call("describe_environment")
+        names = process.call("list_cases", *map(str, cases.own)) if cases else []
     packages = {**environment.packages, **side.packages}
     return Survey(dataclasses.replace(environment, packages=packages), names)
 
 
 def can_share_gpu(base: Side, new: Side, plan: TimingPlan) -> bool:
     """False where a second process is refused the GPU, as in exclusive-process mode."""
-    with alone_on(plan.device), plan.start(base) as first, plan.start(new) as second:
+    with alone_on(plan.device), Process(base, plan) as first, Process(new, plan) as second:
         try:
-            first.ask("take_gpu")
+            first.call("take_gpu")
         except WorkerError as error:
-            raise UserError(f"the card cannot be used: {error}") from None
+            raise UserError(f"the GPU cannot be used: {error}") from None
         try:
-            second.ask("take_gpu")
+            second.call("take_gpu")
         except WorkerError:
             return False
     return True
@@ -139,9 +144,10 @@ def run_comparison(
     plan: TimingPlan,
     say: Callable[[str], None],
 ) -> Record:
+    """Opens both environments, and compares them."""
     environments.check_space(targets, at_once=2)
     for target in targets:
-        environments.identity(target)  # a wrong path is told before the other side is installed
+        environments.identity(target)  # refuses a wrong path before the other side is installed
     with (
         open_side(environments, "base", targets[0]) as base,
         open_side(environments, "new", targets[1]) as new,
@@ -157,6 +163,7 @@ def compare_sides(
     plan: TimingPlan,
     say: Callable[[str], None],
 ) -> Record:
+    """Times the chosen cases and `orders` on two open sides."""
     started, clock = now(), time.monotonic()
     old = survey(base, plan, cases)
     workloads = [*(cases.among(old.workloads) if cases else []), *orders]
@@ -185,10 +192,10 @@ def matrix_plan(device: str) -> TimingPlan:
     )
 
 
-def _selecting(gpu: str) -> dict[str, str]:
+def _visible_gpu(gpu: str) -> dict[str, str]:
     """The variable that leaves a process one GPU of this type, on a host that may have several."""
     placement = place("cuda")
-    for first, *_ in (placement.cards, *placement.other_types):
+    for first, *_ in (placement.gpus, *placement.other_types):
         if first.name == gpu:
             return {"CUDA_VISIBLE_DEVICES": first.selector}
     raise UserError(f"the cases ran on the {gpu}, and this host has none")
@@ -201,7 +208,7 @@ def _side(name: str, python: str, changes: Mapping[str, str | None]) -> Side:
 
 def main() -> None:
     request = json.loads(sys.argv[1])
-    gpu = _selecting(request["gpu"]) if request["gpu"] else {}
+    gpu = _visible_gpu(request["gpu"]) if request["gpu"] else {}
     base = _side("base", request["python"], request["variables"] | gpu)
     new = _side("new", sys.executable, gpu)
     own = [Path(folder) for folder in request["cases"]]

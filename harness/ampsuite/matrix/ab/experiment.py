@@ -1,15 +1,15 @@
-"""Times workloads on two sides in waves of fresh processes, until each has a clear answer."""
+"""Times workloads on two sides, until each has a clear answer.
+
+A *wave* is a set of fresh processes, as many for each side, that take turns at blocks of steps.
+Each process gives one figure. A *look* adds three figures a side, and then checks whether the
+confidence interval is narrow enough to stop.
+"""
 
 import contextlib
-import json
 import math
 import os
-import queue
 import random
 import statistics
-import subprocess
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,90 +25,11 @@ from ampsuite.common.paired_timing import (
     summarize,
     timed_round,
 )
-from ampsuite.common.processes import Finished, end_of, started
+from ampsuite.common.remote import Remote, RemoteError
+from ampsuite.errors import UserError
+from ampsuite.matrix.ab.worker import Loaded, NotTimed
 from ampsuite.results.records.schema import Ratio
 from ampsuite.runner.device_lock import alone_on
-
-_WORKER = Path(__file__).with_name("worker.py")
-
-
-@dataclass(frozen=True)
-class Side:
-    name: str  # "base" or "new"
-    python: Path
-    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
-    packages: Mapping[str, str] = field(default_factory=dict)
-
-
-class WorkerError(Exception):
-    """A request raised, or its process died or hung."""
-
-
-class Process:
-    def __init__(self, side: Side, device: str, threads: int, timeout: float) -> None:
-        self.side = side
-        self._timeout = timeout
-        limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        with contextlib.ExitStack() as resources:
-            self._log = resources.enter_context(tempfile.TemporaryFile())
-            self._child = resources.enter_context(
-                started(
-                    [side.python, _WORKER, device, str(threads)],
-                    {**side.variables, **limits, "AMPSUITE_DEVICE": device},
-                    subprocess.PIPE,
-                    self._log,
-                    source=subprocess.PIPE,
-                )
-            )
-            self._resources = resources.pop_all()
-        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def ask(self, *request: object) -> dict[str, Any]:
-        self.send(*request)
-        return self.receive()
-
-    def send(self, *request: object) -> None:
-        assert self._child.stdin is not None
-        with contextlib.suppress(OSError):  # `receive` tells how it died
-            self._child.stdin.write(json.dumps(request).encode() + b"\n")
-            self._child.stdin.flush()
-
-    def receive(self) -> dict[str, Any]:
-        try:
-            line = self._replies.get(timeout=self._timeout)
-        except queue.Empty:
-            raise self._failure(f"no answer in {self._timeout:g} s") from None
-        if not line:
-            raise self._failure(self._cause_of_death())
-        reply: dict[str, Any] = json.loads(line)
-        if "error" in reply:
-            raise self._failure(reply["error"])
-        return reply
-
-    def close(self) -> None:
-        self._resources.close()
-        assert self._child.stdin is not None
-        with contextlib.suppress(OSError):
-            self._child.stdin.close()
-
-    def _listen(self) -> None:
-        assert self._child.stdout is not None
-        with self._child.stdout as lines:
-            for line in lines:
-                # Anything else was printed while the interpreter started.
-                if line.startswith(b'{"') and line.rstrip().endswith(b"}"):
-                    self._replies.put(line)
-        self._replies.put(b"")
-
-    def _failure(self, cause: str) -> WorkerError:
-        return WorkerError(f"{self.side.name} side: {cause}")
-
-    def _cause_of_death(self) -> str:
-        finished = Finished(self._child.wait(), "", end_of(self._log))
-        said = f" after printing {finished.last_line[:200]!r}" if finished.last_line else ""
-        return f"the process {finished.ending}{said}"
-
 
 CONFIDENCE = 0.95  # that every interval in the table, at every look, holds its true ratio
 PROCESSES_PER_LOOK = 3  # on each side
@@ -118,24 +39,34 @@ PROCESSES_PER_LOOK = 3  # on each side
 _SHORT_STEP_SECONDS = 0.03
 
 
-class NotTimed(Exception):
-    """Nothing is broken, but one side cannot time the workload."""
+@dataclass(frozen=True)
+class Side:
+    """One of the two environments that are compared."""
+
+    name: str  # "base" or "new"
+    python: Path
+    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    packages: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class WorkOrder:
+    """A workload, by its name in the record and the call that loads it."""
+
     name: str
-    request: tuple[str, ...]  # what makes a worker load it
+    request: tuple[str, ...]  # the worker's method that loads it, and the arguments
 
 
 @dataclass(frozen=True)
 class TimingPlan:
+    """How long and how precisely to time."""
+
     device: str = "cpu"
     threads: int = 1
     margin: float = 0.05
     looks: int = 4
     seconds: float = 60.0  # for each workload; the first look is always finished
-    timeout: float = 600.0  # for one request
+    timeout: float = 600.0  # for one call to a worker
     together: bool = True  # False: the device takes one process at a time
     process_seconds: float = 0.7  # of timed blocks, for each process and workload
     # Stop at an interval whose high over low is at most this, and not at a clear verdict.
@@ -146,8 +77,45 @@ class TimingPlan:
         """Processes a side that are alive together. A GPU has room for few full-size models."""
         return PROCESSES_PER_LOOK if self.device == "cpu" else 1
 
-    def start(self, side: Side) -> "contextlib.closing[Process]":
-        return contextlib.closing(Process(side, self.device, self.threads, self.timeout))
+
+class WorkerError(UserError):
+    """A call raised, or its process died or hung."""
+
+
+class Process:
+    """A `worker.Worker` in one side's environment. Its errors name that side."""
+
+    def __init__(self, side: Side, plan: TimingPlan) -> None:
+        self.side, self._timeout = side, plan.timeout
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(plan.threads))
+        self._remote = Remote(
+            side.python,
+            "ampsuite.matrix.ab.worker:Worker",
+            plan.device,
+            plan.threads,
+            variables={**side.variables, **limits, "AMPSUITE_DEVICE": plan.device},
+        )
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._remote.close()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+    def send(self, method: str, *arguments: object) -> None:
+        self._remote.send(method, *arguments)
+
+    def receive(self) -> Any:
+        try:
+            return self._remote.receive(self._timeout)
+        except NotTimed as reason:
+            raise NotTimed(f"not timed on the {self.side.name} side: {reason}") from None
+        except (UserError, RemoteError) as error:
+            raise WorkerError(f"{self.side.name} side: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -173,6 +141,7 @@ def time_workloads(
     plan: TimingPlan,
     progress: Callable[[str], None] = lambda text: None,
 ) -> list[Ratio]:
+    """The ratio of step times, new over base, for each workload. One that fails spares the rest."""
     # Bonferroni: every look at every workload is a chance of a false alarm, used or not.
     error_rate = (1 - CONFIDENCE) / (plan.looks * max(len(workloads), 1))
     rows = [_Timings(workload) for workload in workloads]
@@ -214,6 +183,7 @@ def _ratio(row: _Timings, error_rate: float, plan: TimingPlan) -> Ratio:
 
 
 def _run_wave(base: Side, new: Side, rows: Sequence[_Timings], plan: TimingPlan) -> None:
+    """Adds one wave of figures to each row, or marks the row as failed."""
     sides = random.sample([base, new] * plan.width, 2 * plan.width)
     figures: dict[WorkOrder, list[_Figure]] = {row.workload: [] for row in rows}
     for group in [sides] if plan.together else [[side] for side in sides]:
@@ -237,7 +207,7 @@ def _time_group(
     waiting = [row for row in rows if not row.failure]
     while waiting:
         with contextlib.ExitStack() as stack:
-            processes = [stack.enter_context(plan.start(side)) for side in sides]
+            processes = [stack.enter_context(Process(side, plan)) for side in sides]
             try:
                 while waiting:
                     row = waiting.pop(0)
@@ -251,22 +221,28 @@ def _time_group(
 
 
 def _measure(processes: Sequence[Process], workload: WorkOrder, plan: TimingPlan) -> list[_Figure]:
-    """The processes load side by side, and then run one at a time."""
+    """Loads the workload in all processes at once, and then times them in turns."""
     for process in processes:
         process.send(*workload.request)
-    loaded = [process.receive() for process in processes]
-    for process, reply in zip(processes, loaded, strict=True):
-        if "unmeasurable" in reply:
-            raise NotTimed(f"not timed on the {process.side.name} side: {reply['unmeasurable']}")
-    step_seconds = statistics.geometric_mean(reply["seconds"] for reply in loaded)
+    loaded: list[Loaded] = []
+    refusals = []
+    for process in processes:  # each reply is read, since the next workload reuses the processes
+        try:
+            loaded.append(process.receive())
+        except NotTimed as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    step_seconds = statistics.geometric_mean(each.step_seconds for each in loaded)
     steps = block_steps(plan.device, step_seconds)
     lead_in = math.ceil(steps / 2) if step_seconds < _SHORT_STEP_SECONDS else 0
-    block = ("time_block", lead_in, steps, random.randrange(os.cpu_count() or 1))
+    core = random.randrange(os.cpu_count() or 1)
     count = max(MIN_ROUNDS, round(plan.process_seconds / (steps * step_seconds)))
     rounds = [
-        timed_round(processes, lambda each: each.ask(*block)["seconds"]) for _ in range(count)
+        timed_round(processes, lambda process: process.call("time_block", lead_in, steps, core))
+        for _ in range(count)
     ]
     return [
-        _Figure(process.side, each, reply.get("batch"))
-        for process, each, reply in zip(processes, summarize(rounds), loaded, strict=True)
+        _Figure(process.side, seconds, each.batch)
+        for process, seconds, each in zip(processes, summarize(rounds), loaded, strict=True)
     ]

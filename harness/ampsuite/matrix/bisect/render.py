@@ -54,9 +54,10 @@ def _conclusion(answer: Answer) -> Iterator[str]:
     if not answer.boundaries:
         yield f"{subject} behaves the same on torch {answer.first} and {answer.last}:"
         for name in answer.tried[answer.last].signatures:
-            yield f"    {name}{': ' * bool(name)}{_shown(answer.tried[answer.last].texts[name])}"
+            text = _shown(answer.tried[answer.last].texts[name])
+            yield f"    {name}: {text}" if name else f"    {text}"
         if answer.untried:
-            yield "A bug may have come and gone between them; --all runs every release."
+            yield "A bug may have appeared and been fixed between them; --all runs every release."
     for number, boundary in enumerate(answer.boundaries):
         if number:
             yield ""
@@ -82,6 +83,7 @@ def _difference(answer: Answer, boundary: Boundary) -> Iterator[str]:
 
 
 def _letters(answer: Answer) -> dict[str, str]:
+    """A letter for each release that ran. Releases that behave alike share one."""
     behaviours = {
         release: tuple(seen.signatures.values())
         for release, seen in answer.tried.items()
@@ -92,6 +94,7 @@ def _letters(answer: Answer) -> dict[str, str]:
 
 
 def _with_third_behaviour(answer: Answer) -> list[str]:
+    """The releases that behave like neither end."""
     letters = _letters(answer)
     ends = (letters[answer.first], letters[answer.last])
     return [release for release, letter in letters.items() if letter not in ends]

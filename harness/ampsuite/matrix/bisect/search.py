@@ -1,4 +1,8 @@
-"""The search itself. It knows releases only as names, and behaviours only as equal or not."""
+"""The search for the releases between which behaviour changes.
+
+`search` is the algorithm, and knows behaviours only as equal or not. `Bisection` feeds it by trying
+a subject in real environments.
+"""
 
 import dataclasses
 import itertools
@@ -20,9 +24,13 @@ from ampsuite.results.formatting import one_line
 # A release's behaviour, or None where it cannot be tested.
 Behaviour = Callable[[str], Hashable | None]
 
+Points = dict[str, Target]  # the releases to search, by name, oldest first
+
 
 @dataclass(frozen=True)
 class Boundary:
+    """Two neighbouring tested releases that behave differently."""
+
     before: str
     after: str
     skipped: tuple[str, ...] = ()  # between the two, so the change may lie in any of them
@@ -59,10 +67,8 @@ def search(releases: Sequence[str], behaviour: Behaviour, *, every: bool = False
         seen[middle] = behaviour(releases[middle])
 
 
-Points = dict[str, Target]  # by the name that the answer gives each
-
-
 def releases_between(environments: Environments, start: str, end: str) -> Points:
+    """The two ends, in either order, and the release table's releases between them."""
     names = [environments.resolve(name) if name == "latest" else name for name in (start, end)]
     first, last = sorted(names, key=lambda name: public_version(environments, name))
     low, high = public_version(environments, first), public_version(environments, last)
@@ -73,7 +79,7 @@ def releases_between(environments: Environments, start: str, end: str) -> Points
 
 
 def existing(environments: Environments, interpreters: Sequence[Path]) -> Points:
-    """By torch's version. Builds of one version, such as of several commits, stay as given."""
+    """The user's environments, by torch version. Builds of one version keep the order given."""
     paths = list(dict.fromkeys(interpreters))
     if len(paths) < 2:
         raise UserError("give --python for each of two or more environments")
@@ -107,6 +113,8 @@ class Answer:
 
 
 class Bisection:
+    """Tries a subject on the releases that the search asks for, each at most once."""
+
     def __init__(
         self,
         subject: Subject,
@@ -114,16 +122,17 @@ class Bisection:
         environments: Environments,
         say: Callable[[str], None],
         *,
-        circumstances: str,
+        fingerprint: str,
         fresh: bool = False,
     ) -> None:
         self._subject, self._environments, self._say = subject, environments, say
         self._journal = Journal(environments.home / "bisect", fresh=fresh)
-        self._points, self._circumstances = points, circumstances
+        self._points, self._fingerprint = points, fingerprint
         self._seen: dict[str, Trial] = {}
         self._compared: list[str] = []
 
     def run(self, *, every: bool = False, patch: bool = False) -> Answer:
+        """`every` tries all releases. `patch` then searches the patches inside each change."""
         candidates = list(self._points)
         self._environments.check_space([self._points[candidates[-1]]])
         tries = len(candidates) if every else 2 + (len(candidates) - 2).bit_length()
@@ -157,7 +166,7 @@ class Bisection:
         return [boundary.before, *sorted(patches, key=Version), boundary.after]
 
     def _choose_results(self, releases: Sequence[str]) -> None:
-        """A result that one end cannot run would otherwise look like a change."""
+        """Compares only results that both ends run. Any other would look like a change."""
         if len(releases) < 2:
             name, seen = next(pair for pair in self._seen.items() if pair[1].skipped)
             raise UserError(
@@ -175,6 +184,7 @@ class Bisection:
         return tuple(self._narrowed(release).signatures.values()) or None
 
     def _narrowed(self, release: str) -> Trial:
+        """The release's trial, with only the compared results. If it lacks one, it is skipped."""
         seen = self._observe(release)
         if lacking := [name for name in self._compared if name not in seen.signatures]:
             return Trial(skipped=seen.skipped or f"{lacking[0]} did not run")
@@ -186,14 +196,14 @@ class Bisection:
             self._say(f"[try {len(self._seen) + 1}] torch {release}")
             seen = self._seen[release] = self._recall_or_try(release)
             distinct = "; ".join(dict.fromkeys(seen.texts.values()))
-            told = f"skipped: {seen.skipped}" if seen.skipped else distinct
-            self._say(f"  {one_line(told)}")
+            outcome = f"skipped: {seen.skipped}" if seen.skipped else distinct
+            self._say(f"  {one_line(outcome)}")
         return self._seen[release]
 
     def _recall_or_try(self, release: str) -> Trial:
         target = self._points.get(release, release)  # a patch is not among the points
         try:
-            key = digest(self._circumstances, self._subject, self._environments.identity(target))
+            key = digest(self._fingerprint, self._subject, self._environments.identity(target))
             if entry := self._journal.recall(key):
                 self._say("  tried before the interruption")
                 return Trial(**entry)

@@ -1,4 +1,4 @@
-"""What can be bisected, a case, a script or a finding, and what one try of it shows."""
+"""What can be bisected: a case, a script or a sweep's finding. Each is tried in one environment."""
 
 import json
 import signal
@@ -27,7 +27,7 @@ _ABOUT = (
 
 @dataclass(frozen=True)
 class Trial:
-    """Both dictionaries go by result id. A script has the one key ""."""
+    """What one try showed. Both dictionaries go by result id, and a script has the one key ""."""
 
     signatures: dict[str, str] = field(default_factory=dict)  # what is compared
     texts: dict[str, str] = field(default_factory=dict)  # what is shown
@@ -37,6 +37,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class CaseSubject:
+    """A case, or one of its results, run by `ampsuite run`."""
+
     name: str
     device: str | None
     seconds: float
@@ -63,6 +65,8 @@ class CaseSubject:
 
 @dataclass(frozen=True)
 class ScriptSubject:
+    """A user's script. `source` is read once, so an edit during the search changes nothing."""
+
     path: Path
     source: str
     arguments: tuple[str, ...]
@@ -124,7 +128,9 @@ Subject = CaseSubject | ScriptSubject
 
 
 def _setting(prepared: Prepared, empty_folder: Path) -> str:
-    """Asked apart, so that a broken torch is never taken for a failure of the script."""
+    """The torch and Python. It is a process of its own, so a broken torch is never the script's
+    fault.
+    """
     command: list[str | Path] = [prepared.python, "-c", _ABOUT]
     about = run_child(command, prepared.variables, folder=empty_folder, seconds=600)
     if about.status != 0:
@@ -142,8 +148,8 @@ def _signature(result: Result) -> str:
     if result.verdict in ("absent", "vanished"):
         return "behaves correctly"
     failure = stable_wording(_described(result.raised)) if result.raised else result.symptom
-    form = "its fix: " if result.verdict == "fix-broken" else ""
-    return form + (failure or "does not train")
+    prefix = "its fix: " if result.verdict == "fix-broken" else ""
+    return prefix + (failure or "does not train")
 
 
 def _text(result: Result) -> str:

@@ -1,4 +1,8 @@
-"""A folder from which ampsuite runs in someone else's environment, with no network."""
+"""Copies of ampsuite for other Pythons to import: on PYTHONPATH, or as a bundle for a container.
+
+The original cannot go on PYTHONPATH, since the folder around it may hold the controller's own
+torch. A link is not enough either: pytest follows it, and puts the real folder on `sys.path`.
+"""
 
 import contextlib
 import shutil
@@ -12,34 +16,10 @@ from ampsuite.common.paths import cases_root
 from ampsuite.errors import UserError
 from ampsuite.matrix.envs.requirements import HARNESS
 from ampsuite.matrix.envs.uv import OLDEST_PYTHON, Uv
-from ampsuite.matrix.resume import PACKAGE, contents
+from ampsuite.matrix.resume import PACKAGE, source_digest
 
 _KEPT_SECONDS = 30 * 24 * 3600
 _IGNORED = shutil.ignore_patterns("__pycache__")
-
-
-def copy_into(folder: Path) -> None:
-    shutil.copytree(PACKAGE, folder / "ampsuite", ignore=_IGNORED)
-    if not (folder / "ampsuite/cases").exists():  # in a checkout they lie outside the package
-        shutil.copytree(cases_root(), folder / "ampsuite/cases", ignore=_IGNORED)
-
-
-def copy_package(copies: Path, scratch: Path) -> Path:
-    """The folder to put on PYTHONPATH. It is made once for each state of the code."""
-    folder = copies / contents(PACKAGE, cases_root())
-    if not folder.exists():
-        draft = Path(tempfile.mkdtemp(dir=scratch))
-        copy_into(draft)
-        copies.mkdir(exist_ok=True)
-        with contextlib.suppress(OSError):  # another command has just made the same one
-            draft.rename(folder)
-    folder.touch()
-    for other in copies.iterdir():
-        with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
-                shutil.rmtree(other)
-    return folder
-
 
 _MAIN = '''\
 """Runs ampsuite on the torch of the Python that is given this folder: python FOLDER run"""
@@ -57,8 +37,31 @@ os.execv(sys.executable, [sys.executable, "-m", "ampsuite"] + sys.argv[1:])
 '''
 
 
+def copy_into(folder: Path) -> None:
+    shutil.copytree(PACKAGE, folder / "ampsuite", ignore=_IGNORED)
+    if not (folder / "ampsuite/cases").exists():  # in a checkout they lie outside the package
+        shutil.copytree(cases_root(), folder / "ampsuite/cases", ignore=_IGNORED)
+
+
+def copy_package(copies: Path, scratch: Path) -> Path:
+    """The folder to put on PYTHONPATH. One is made for each version of the code."""
+    folder = copies / source_digest(PACKAGE, cases_root())
+    if not folder.exists():
+        draft = Path(tempfile.mkdtemp(dir=scratch))
+        copy_into(draft)
+        copies.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError):  # another command has just made the same one
+            draft.rename(folder)
+    folder.touch()
+    for other in copies.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(other)
+    return folder
+
+
 def make_bundle(folder: Path, python: str, platform: str | None = None) -> None:
-    """Holds ampsuite, its cases and the harness's packages; neither torch nor NumPy."""
+    """Makes a folder with ampsuite, its cases and the harness's packages, but no torch or NumPy."""
     python = _minor_version(python)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} is already there; name a new folder")

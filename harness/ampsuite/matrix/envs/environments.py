@@ -1,4 +1,4 @@
-"""Gives a Python in which `python -m ampsuite` runs, for a release or for the user's own."""
+"""Opens an environment for a target: builds one for a release, or prepares the user's own."""
 
 import contextlib
 import dataclasses
@@ -44,10 +44,15 @@ from ampsuite.matrix.envs.requirements import (
     requirement_sets,
 )
 from ampsuite.matrix.envs.uv import OLDEST_PYTHON, Unavailable, Uv, listed
-from ampsuite.matrix.resume import contents, digest
+from ampsuite.matrix.resume import digest, source_digest
 from ampsuite.results.records.credentials import without_index_paths
 
-# Any Python can run this, so that an old one is told apart from a broken one.
+Target = str | Path  # a release's name, or the user's interpreter
+
+# The only variables in which one prepared environment differs from another.
+OWN_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE")
+
+# Any Python can run this, so an old one gets a clear error and not a SyntaxError.
 _PROBE = """
 import json, platform, sys, sysconfig
 packages, origins = [], []
@@ -63,14 +68,28 @@ print("\\n" + json.dumps([platform.python_version(), abi, packages] + editable))
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class Prepared:
+    """An environment that is ready: its Python, and the variables to run it with."""
+
+    python: Path
+    variables: dict[str, str]  # the whole environment of a child process
+    packages: dict[str, str] = field(default_factory=dict)  # the further requirements' versions
+
+    def command(self, *arguments: str) -> list[str]:
+        return [str(self.python), "-m", "ampsuite", *arguments]
+
+
+@dataclass(frozen=True)
+class UserEnvironment:
+    """An environment that the user already has. It is read and never written."""
+
     python: Path
     abi: str
     packages: dict[str, str]  # name to version
-    editable: Sequence[str] = ()  # the addresses of the folders that some are imported from
+    editable: Sequence[str] = ()  # the URLs of editable packages' folders
 
-    def lacking(self) -> list[str]:
-        """What to install elsewhere: missing or outdated packages, fitted to the user's pytest."""
+    def missing(self) -> list[str]:
+        """The harness's packages that it lacks or has too old, pinned to fit its own pytest."""
         wanted = [text for text in HARNESS if not self.has(text)]
         if wanted and not any(Requirement(text).name == "pytest" for text in wanted):
             wanted.append(f"pytest=={self.packages['pytest']}")
@@ -88,53 +107,6 @@ class Borrowed:
         return requirement.specifier.contains(version, prereleases=True)
 
 
-def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) -> Borrowed:
-    """`given` is an interpreter, an environment's folder, or a command on the PATH."""
-    python = _locate(given)
-    try:
-        finished = run_child([python, "-B", "-c", _PROBE], variables, seconds=120)
-    except OSError as error:
-        raise Unavailable(f"{given} cannot be run: {error.strerror}") from None
-    try:
-        version, abi, packages, *editable = json.loads(finished.output.splitlines()[-1])
-    except (ValueError, TypeError, IndexError):
-        raise Unavailable(
-            f"{given} is not a working Python: it {finished.ending}. {finished.last_line}".strip()
-        ) from None
-    if Version(version.rstrip("+")).release < OLDEST_PYTHON.release:
-        raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
-    # Reversed, so that the copy that Python would import wins.
-    versions = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
-    return Borrowed(python, str(abi), versions, editable)
-
-
-def _locate(given: Path) -> Path:
-    path = given.expanduser()
-    if path.is_dir():
-        path = path / "bin" / "python"
-    elif not path.exists():
-        path = Path(shutil.which(path) or path)
-    if not path.exists():
-        raise Unavailable(f"there is no interpreter at {path}")
-    return path.absolute()  # not resolved: a virtual environment's python is a link out of it
-
-
-Target = str | Path  # a release's name, or the user's interpreter
-
-# All in which the variables of one environment differ from another's, or from the user's.
-OWN_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE")
-
-
-@dataclass(frozen=True)
-class Prepared:
-    python: Path
-    variables: dict[str, str]  # the whole environment of a child process
-    packages: dict[str, str] = field(default_factory=dict)  # the further requirements' versions
-
-    def command(self, *arguments: str) -> list[str]:
-        return [str(self.python), "-m", "ampsuite", *arguments]
-
-
 def parse_target(text: str) -> Target:
     """A version or a channel is a release. Anything else is a path, or a command on the PATH."""
     if text.lower() in CHANNELS or re.fullmatch(r"v?\d+\.\d[\w.+]*", text):
@@ -143,6 +115,7 @@ def parse_target(text: str) -> Target:
 
 
 def tell(text: str) -> None:
+    """Prints progress, which goes to standard error."""
     print(text, file=sys.stderr, flush=True)
 
 
@@ -173,7 +146,7 @@ class Environments:
         if skipped := [line.split()[0] for line in extras if is_torchs_own(line)]:
             names = without_index_paths(", ".join(skipped))
             say(f"each environment keeps its own torch, so not installed: {names}")
-        self._known: dict[Target, Recipe | Borrowed] = {}
+        self._known: dict[Target, Recipe | UserEnvironment] = {}
         self._identities: dict[Target, str] = {}
         self._uv = Uv.configured(self.home)
         try:
@@ -190,7 +163,7 @@ class Environments:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that throw-away environments and their cache have taken."""
+        """The most disk that discarded environments and their cache have taken."""
         return self._scratch.peak
 
     @property
@@ -199,14 +172,15 @@ class Environments:
 
     @contextlib.contextmanager
     def open(self, target: Target) -> Iterator[Prepared]:
+        """The target's environment. Raises `Unavailable`, with the cause, if it cannot be had."""
         found = self._look_up(target)
-        if isinstance(found, Borrowed):
-            yield self._lend(found)
-        elif self.discard and not is_built(self._kept(found)):
-            with self._throw_away(found) as folder:
+        if isinstance(found, UserEnvironment):
+            yield self._with_supplements(found)
+        elif self.discard and not is_built(self._kept_folder(found)):
+            with self._build_temporarily(found) as folder:
                 yield self._prepared(python_of(folder))
         else:
-            yield self._prepared(python_of(self._keep(found)))
+            yield self._prepared(python_of(self._build_and_keep(found)))
 
     def with_bytecode(self, prepared: Prepared) -> Prepared:
         """For work that imports torch dozens of times: compiling it anew triples what each costs.
@@ -219,12 +193,15 @@ class Environments:
         return dataclasses.replace(prepared, variables=variables)
 
     def identity(self, target: Target) -> str:
-        """Differs whenever the target stands for other packages. Nothing is installed for it."""
+        """A digest that differs whenever the target stands for other packages.
+
+        It installs nothing, but inspects an interpreter and asks the index about a channel.
+        """
         if target not in self._identities:
             found = self._look_up(target)
             editable = [*editable_addresses(self._extras), *getattr(found, "editable", ())]
             folders = (Path(url2pathname(urlsplit(address).path)) for address in editable)
-            code = contents(*folders, skipping=[self.home])
+            code = source_digest(*folders, skipping=[self.home])
             self._identities[target] = digest(found, self._uv.sources, self._extras, code)
         return self._identities[target]
 
@@ -236,7 +213,7 @@ class Environments:
     def version(self, target: Target) -> str:
         """The target's torch, as far as that is known without importing it."""
         found = self._known.get(target)
-        if isinstance(found, Borrowed):
+        if isinstance(found, UserEnvironment):
             return found.packages.get("torch", "unknown")
         if found:
             return found.version
@@ -246,9 +223,11 @@ class Environments:
         return patches_between(self._uv, self._index, low, high)
 
     def check_space(self, targets: Sequence[Target], at_once: int = 1) -> None:
-        """Refuses at once what would fill the disk halfway through."""
+        """Refuses at the start a command that would fill the disk halfway through."""
         recipes = [self._recipe(target, target) for target in targets if isinstance(target, str)]
-        unbuilt = [r for r in recipes if r.version in CHANNELS or not is_built(self._kept(r))]
+        unbuilt = [
+            r for r in recipes if r.version in CHANNELS or not is_built(self._kept_folder(r))
+        ]
         sizes = [_install_size(recipe) for recipe in unbuilt]
         if len(sizes) > 1 and not self.discard:
             needed = sum(min(size, disk.USUAL_INSTALL) for size in sizes)
@@ -256,7 +235,7 @@ class Environments:
         held = sum(min(size, disk.USUAL_INSTALL) for size in sizes[1:at_once])
         disk.require_space(self.home, held + max(sizes, default=0))
 
-    def _look_up(self, target: Target) -> Recipe | Borrowed:
+    def _look_up(self, target: Target) -> Recipe | UserEnvironment:
         if target not in self._known:
             if isinstance(target, Path):
                 self._known[target] = inspect_interpreter(target)
@@ -271,12 +250,12 @@ class Environments:
         index = self._nightly_index if name == "nightly" else None
         return Recipe(version, index or self._index, self._extras)
 
-    def _kept(self, recipe: Recipe) -> Path:
+    def _kept_folder(self, recipe: Recipe) -> Path:
         packages = digest(recipe, self._uv.sources, requirement_sets(recipe.version), HARNESS)
         return self.home / "envs" / f"torch-{recipe.version}-{packages}"
 
-    def _keep(self, recipe: Recipe) -> Path:
-        folder = self._kept(recipe)
+    def _build_and_keep(self, recipe: Recipe) -> Path:
+        folder = self._kept_folder(recipe)
         folder.parent.mkdir(exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if is_built(folder):
@@ -287,15 +266,15 @@ class Environments:
         return folder
 
     @contextlib.contextmanager
-    def _throw_away(self, recipe: Recipe) -> Iterator[Path]:
+    def _build_temporarily(self, recipe: Recipe) -> Iterator[Path]:
         self._scratch.make_room(_install_size(recipe))
         folder = Path(tempfile.mkdtemp(prefix="torch-", dir=self._scratch.folder))
         try:
             with self._installing(recipe):
                 # The user's cache is not ours to empty, so it is read and not allowed to grow.
                 with contextlib.suppress(Unavailable):
-                    theirs = dataclasses.replace(self._uv, cached_only=True)
-                    build(theirs, recipe, folder, self._say)
+                    offline = dataclasses.replace(self._uv, cached_only=True)
+                    build(offline, recipe, folder, self._say)
                 if not is_built(folder):
                     own = self._uv.using(
                         UV_CACHE_DIR=str(self._scratch.cache), UV_LINK_MODE="hardlink"
@@ -317,38 +296,38 @@ class Environments:
             raise Unavailable(f"torch {recipe.version} could not be installed: {error}") from None
         self._say(f"installed in {time.monotonic() - started:.0f} s")
 
-    def _lend(self, borrowed: Borrowed) -> Prepared:
-        paths = [str(folder) for folder in self._supplements(borrowed)]
+    def _with_supplements(self, theirs: UserEnvironment) -> Prepared:
+        paths = [str(folder) for folder in self._supplements(theirs)]
         # On a cluster, PYTHONPATH may be how this interpreter finds its torch.
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths += [str(Path(path).absolute()) for path in inherited]
-        prepared = self._prepared(borrowed.python, *paths)
+        prepared = self._prepared(theirs.python, *paths)
         # An import would otherwise write bytecode into the user's site-packages.
         prepared.variables["PYTHONPYCACHEPREFIX"] = str(self.home / "bytecode")
         return prepared
 
-    def _supplements(self, borrowed: Borrowed) -> Iterator[Path]:
-        """Folders that hold what the environment lacks, since it is never written to."""
+    def _supplements(self, theirs: UserEnvironment) -> Iterator[Path]:
+        """Folders for PYTHONPATH that hold what a user's environment lacks."""
         try:
-            if not all(borrowed.has(line) or is_source(line) for line in self._extras):
-                pins = self._uv.additions(borrowed.python, self._extras, borrowed.packages)
+            if not all(theirs.has(line) or is_source(line) for line in self._extras):
+                pins = self._uv.additions(theirs.python, self._extras, theirs.packages)
                 if pins:
-                    yield self._supplement(borrowed, pins, "--no-deps")
-            if lacking := borrowed.lacking():
-                yield self._supplement(borrowed, lacking)
+                    yield self._supplement(theirs, pins, "--no-deps")
+            if missing := theirs.missing():
+                yield self._supplement(theirs, missing)
         except Unavailable as error:
             raise Unavailable(f"the packages that it lacks did not install: {error}") from None
 
-    def _supplement(self, borrowed: Borrowed, lacking: list[str], *options: str) -> Path:
-        folder = self.home / "supplements" / digest(borrowed.abi, lacking)
+    def _supplement(self, theirs: UserEnvironment, missing: list[str], *options: str) -> Path:
+        folder = self.home / "supplements" / digest(theirs.abi, missing)
         folder.parent.mkdir(exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
-                self._say(f"fetching {len(lacking)} packages into a folder of their own")
+                self._say(f"fetching {len(missing)} packages into a folder of their own")
                 draft = tempfile.mkdtemp(dir=self._scratch.folder)
                 sources = [line for line in self._extras if is_source(line)]
-                with listed([*sources, *lacking]) as wanted:
-                    self._uv.install(borrowed.python, "--target", draft, "-r", wanted, *options)
+                with listed([*sources, *missing]) as wanted:
+                    self._uv.install(theirs.python, "--target", draft, "-r", wanted, *options)
                 Path(draft).rename(folder)
         return folder
 
@@ -365,6 +344,37 @@ class Environments:
         names = [requirement.name for requirement in map(named, self._extras) if requirement]
         installed = inspect_interpreter(python, variables).packages if names else {}
         return Prepared(python, variables, {n: installed[n] for n in names if n in installed})
+
+
+def inspect_interpreter(given: Path, variables: Mapping[str, str] = os.environ) -> UserEnvironment:
+    """Asks a Python what it has. `given` may also be its folder, or a command on the PATH."""
+    python = _locate(given)
+    try:
+        finished = run_child([python, "-B", "-c", _PROBE], variables, seconds=120)
+    except OSError as error:
+        raise Unavailable(f"{given} cannot be run: {error.strerror}") from None
+    try:
+        version, abi, packages, *editable = json.loads(finished.output.splitlines()[-1])
+    except (ValueError, TypeError, IndexError):
+        raise Unavailable(
+            f"{given} is not a working Python: it {finished.ending}. {finished.last_line}".strip()
+        ) from None
+    if Version(version.rstrip("+")).release < OLDEST_PYTHON.release:
+        raise Unavailable(f"{given} is Python {version}; ampsuite needs {OLDEST_PYTHON} or later")
+    # Reversed, so that the copy that Python would import wins.
+    versions = {str(canonicalize_name(n)): v for n, v in reversed(packages) if n and v}
+    return UserEnvironment(python, str(abi), versions, editable)
+
+
+def _locate(given: Path) -> Path:
+    path = given.expanduser()
+    if path.is_dir():
+        path = path / "bin" / "python"
+    elif not path.exists():
+        path = Path(shutil.which(path) or path)
+    if not path.exists():
+        raise Unavailable(f"there is no interpreter at {path}")
+    return path.absolute()  # not resolved: a virtual environment's python is a link out of it
 
 
 def _default_home() -> Path:

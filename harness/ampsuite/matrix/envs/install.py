@@ -1,4 +1,4 @@
-"""Builds the virtual environment of one torch release."""
+"""Builds the virtual environment of one torch release, and asks an index which releases it has."""
 
 import contextlib
 import shutil
@@ -14,9 +14,16 @@ from ampsuite.matrix.envs.uv import OLDEST_PYTHON, NoSolution, Unavailable, Uv, 
 
 _COMPLETE = "ampsuite-complete"  # written last, so an interrupted build is never reused
 
+# An index is asked on behalf of one Python at a time, and a release may drop an old one.
+_PYTHONS = [
+    f"3.{minor}" for minor in range(OLDEST_PYTHON.minor, Version(RELEASES[-1].python).minor + 4)
+]
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """What to install: a torch, the index to take it from, and a team's further requirements."""
+
     version: str
     index: str | None = None
     extras: Sequence[str] = ()
@@ -31,14 +38,17 @@ def is_built(folder: Path) -> bool:
 
 
 def build(uv: Uv, recipe: Recipe, folder: Path, say: Callable[[str], None]) -> None:
-    """Tries the table's Python, then the other installed ones."""
+    """Installs the first set of requirements that resolves, on the first Python that fits.
+
+    The release table's Python is tried first, and then the other installed ones.
+    """
     wanted = nearest_row(recipe.version).python
     installed = uv.interpreters()
     advice = f"Python {wanted} was not found (`uv python install {wanted}` adds it)"
     if not installed:
         raise Unavailable(advice)
     # uv would take a torch that the index lacks from the default index: another build.
-    if recipe.index and not holds(uv, recipe.index, recipe.version):
+    if recipe.index and not _index_has(uv, recipe.index, recipe.version):
         raise Unavailable(f"the chosen index has no torch {recipe.version} for this platform")
     sets = requirement_sets(recipe.version)
     pythons = sorted(installed, key=lambda python: python != wanted)
@@ -78,18 +88,12 @@ def _install(uv: Uv, recipe: Recipe, requirements: list[str], python: Path, fold
             shutil.rmtree(folder, ignore_errors=True)
 
 
-# An index is asked on behalf of one Python at a time, and a release may drop an old one.
-_PYTHONS = [
-    f"3.{minor}" for minor in range(OLDEST_PYTHON.minor, Version(RELEASES[-1].python).minor + 4)
-]
-
-
 def _newest_torch(uv: Uv, index: str | None, specifier: str = "") -> str | None:
     """The newest torch that fits the specifier, from `index` alone if there is one."""
     return _newest(uv.only(index) if index else uv, [f"torch{specifier}"], "--no-deps")
 
 
-def holds(uv: Uv, index: str, version: str) -> bool:
+def _index_has(uv: Uv, index: str, version: str) -> bool:
     return any(_versions(uv.only(index), [f"torch=={version}"], "--no-deps"))
 
 
@@ -117,9 +121,9 @@ def patches_between(uv: Uv, index: str | None, low: str, high: str) -> list[str]
     """The index's releases strictly between two, oldest first."""
     found: list[str] = []
     low, high = Version(low).public, Version(high).public
-    while (version := _newest_torch(uv, index, f">{low},<{high}")) and not Version(
-        version
-    ).is_prerelease:
+    while version := _newest_torch(uv, index, f">{low},<{high}"):
+        if Version(version).is_prerelease:
+            break
         high = Version(version).public
         found.insert(0, high)
     return found
@@ -130,6 +134,7 @@ def _newest(uv: Uv, requirements: list[str], *options: str) -> str | None:
 
 
 def _versions(uv: Uv, requirements: list[str], *options: str) -> Iterator[str]:
+    """The torch that these requirements resolve to on each Python for which they do."""
     for python in _PYTHONS:
         with contextlib.suppress(NoSolution):
             yield uv.torch_version(requirements, python, *options)

@@ -1,4 +1,8 @@
-"""What to install for a release, in the table or not."""
+"""What to install beside torch: the harness's packages, a release's libraries, and a team's own.
+
+A team's requirements come from flags, files and pyproject.toml. All become the lines of one
+requirements file, with absolute paths, so that uv can run from any folder.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +38,14 @@ HARNESS = (
 # From here torchaudio declares no torch version, so a resolver cannot pair the two.
 _UNPAIRED_TORCHAUDIO = Version("2.11")
 
+# What a release brings with it. `pip freeze` pins all of these, to one release's versions.
+_TORCHS_OWN = re.compile(
+    r"torch(vision|audio)?|(pytorch-)?triton|cuda-(bindings|toolkit)|nvidia-(cublas|cuda|cudnn"
+    r"|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvshmem|nvtx)(-.*)?"
+)
+_INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+_WITH_PATH = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[\s=]*(.+)")
+
 
 def nearest_row(version: str) -> Release:
     return same_minor(version) or RELEASES[-1]
@@ -65,16 +77,8 @@ def _any_patch(version: str) -> str:
     return f"{version.rpartition('.')[0]}.*"
 
 
-# What a release brings with it. `pip freeze` pins all of these, to one release's versions.
-_TORCHS_OWN = re.compile(
-    r"torch(vision|audio)?|(pytorch-)?triton|cuda-(bindings|toolkit)|nvidia-(cublas|cuda|cudnn"
-    r"|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvshmem|nvtx)(-.*)?"
-)
-_INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
-_WITH_PATH = re.compile(r"(-[cef]|--constraint|--editable|--find-links)[\s=]*(.+)")
-
-
 def read_requirements(file: Path, including: tuple[Path, ...] = ()) -> list[str]:
+    """The lines of a file in pip's format. `including` are the files that led to it."""
     file = file.expanduser().resolve()
     if file in including:
         raise UserError(f"{file} includes itself")
@@ -87,7 +91,7 @@ def read_requirements(file: Path, including: tuple[Path, ...] = ()) -> list[str]
 
 
 def anchored(lines: Iterable[str], folder: Path, including: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The lines, with included files read and paths taken from `folder`."""
+    """The lines, with included files read, and relative paths made absolute from `folder`."""
     for line in filter(None, map(str.strip, lines)):
         if "://" in line or (named(line) and not line.endswith((".whl", ".tar.gz"))):
             yield line
@@ -133,6 +137,7 @@ def named(line: str) -> Requirement | None:
 
 
 def is_torchs_own(line: str) -> bool:
+    """Whether the line names a package that each release brings with it."""
     requirement = named(line)
     return bool(requirement and _TORCHS_OWN.fullmatch(requirement.name))
 

@@ -1,4 +1,4 @@
-"""Everything that ampsuite asks of uv."""
+"""Runs uv, with pip's index and TLS settings carried over, and turns its failures into errors."""
 
 import configparser
 import contextlib
@@ -23,6 +23,8 @@ from ampsuite.results.records.credentials import without_index_paths
 OLDEST_PYTHON = Version("3.10")
 TORCH_LIBRARIES = ("torch", "torchaudio", "torchvision")
 _OTHER_SOURCES = ("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
+
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 _REFUSAL = re.compile(
     r"hint: An index[^(]*\((?P<index>[^)]*)\).*?(?P<status>401 Unauthorized|403 Forbidden)",
     re.DOTALL,
@@ -39,6 +41,8 @@ class NoSolution(Unavailable):
 
 @dataclass(frozen=True)
 class Uv:
+    """uv with a set of variables. It runs in `home`, so that no project's settings apply."""
+
     home: Path
     variables: Mapping[str, str]
     cached_only: bool = False  # install only what adds no package to the cache
@@ -80,7 +84,7 @@ class Uv:
         uv._run(*words, *arguments)
 
     def install_into(self, folder: Path, *arguments: str) -> None:
-        """Real copies of wheels, in a folder that can be carried to another machine."""
+        """Installs real copies of wheels into a folder that can be carried to another machine."""
         options = ("--target", folder, "--link-mode", "copy", "--only-binary", ":all:")
         self.install(Path(sys.executable), *options, *arguments)
 
@@ -105,15 +109,8 @@ class Uv:
             listed(present) as pins,  # uv prefers the versions that its output file already holds
             listed(f"{name}; python_version < '0'" for name in TORCH_LIBRARIES) as left_out,
         ):
-            options = (
-                "--override",
-                left_out,
-                "--no-header",
-                "--no-annotate",
-                "--output-file",
-                pins,
-            )
-            self._run("pip", "compile", wanted, "--python", python, *options)
+            inputs = (wanted, "--override", left_out, "--python", python)
+            self._run("pip", "compile", *inputs, "--no-header", "--no-annotate", "-o", pins)
             return [pin for pin in pins.read_text("utf-8").splitlines() if pin not in present]
 
     @property
@@ -124,6 +121,7 @@ class Uv:
         ]
 
     def only(self, index: str) -> "Uv":
+        """The same uv, reading this index and no other."""
         kept = {name: value for name, value in self.variables.items() if name not in _OTHER_SOURCES}
         return Uv(self.home, kept).using(UV_INDEX=index, UV_DEFAULT_INDEX=index)
 
@@ -135,7 +133,7 @@ class Uv:
             return finished
         # Any part of a private index's address may be its token.
         errors = without_index_paths(finished.errors)
-        # uv goes on as if an index that refused it were empty, and tells so only in a hint.
+        # uv goes on as if an index that refused it were empty, and says so only in a hint.
         if refusal := _REFUSAL.search(errors):
             raise Unavailable(
                 f"the index {refusal['index']} answered HTTP {refusal['status']}; "
@@ -173,11 +171,8 @@ def _cause(errors: str) -> str:
     return text if len(text) <= 700 else f"{text[:700]}..."
 
 
-_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
-
-
 def with_pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
-    """The variables, with pip's settings added wherever uv has none of its own."""
+    """The variables, with pip's settings added where uv, which ignores them, has none."""
     pip = _pip_settings(variables)
     added = {
         "SSL_CERT_FILE": pip.get("cert") or variables.get("REQUESTS_CA_BUNDLE"),
