@@ -32,7 +32,7 @@ HARNESS = (
     "pytest-xdist>=3.6",
     "pyyaml>=6",
     "rich>=13",
-    "typer>=0.18",
+    "typer>=0.19",
 )
 
 # From here torchaudio declares no torch version, so a resolver cannot pair the two.
