@@ -84,6 +84,16 @@ def test_only_what_is_triaged_as_real_or_plainly_refused_enters_the_digest():
     assert made["kernels"] == {"fp16": {"gained": ["torch.gained", "2.10.0"]}, "bf16": {}}
 
 
+def test_a_bug_whose_wording_changed_is_not_called_fixed():
+    def finding(release):
+        return KnownFinding("torch.cat", "eager", "raises", "raises: it did not work", [release])
+
+    findings = {"old": finding("2.0.1"), "new": finding("2.10.0")}
+    sweep = Baseline({"eager": ["2.0.1", "2.10.0"]}, findings, {})
+    made = digest([], [sweep], {"old": Triage("real", same_as="new")})
+    assert [each["bug"]["fixed_in"] for each in made["bugs"]] == [""]
+
+
 @pytest.mark.parametrize(
     ("error", "first"),
     [

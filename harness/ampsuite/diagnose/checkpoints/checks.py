@@ -155,6 +155,9 @@ def _words(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name.lower()))
 
 
+# Fused optimizers.
+
+
 def _is_fused_sgd(optimizer: Node) -> bool:
     return any(group.get("fused") and group.get("momentum") for group in _groups(optimizer))
 
@@ -208,7 +211,11 @@ _Kind = tuple[str, tuple[int, ...]]  # a tensor's dtype and shape
 
 def check_updates(optimizers: Sequence[Entry], tensors: Tensors, inspection: Inspection) -> None:
     """Predicts what the doctor measures: half of the weights, or a whole tensor, never moves."""
-    weights = [each for each in tensors if each[1].smallest_steps and _is_model_weight(each[0])]
+    weights = [
+        (entry, stats)
+        for entry, stats in tensors
+        if stats.smallest_steps and not stats.nonfinite and _is_model_weight(entry)
+    ]
     updates = _largest_updates(optimizers, {entry.value: stats for entry, stats in tensors})
     by_kind: dict[_Kind, list[tuple[int, int, Entry]]] = defaultdict(list)
     for entry, stats in weights:

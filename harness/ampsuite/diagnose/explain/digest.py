@@ -80,11 +80,14 @@ def _sweep_bugs(sweep: Baseline, triaged: dict[str, Triage]) -> Iterator[dict[st
         subjects = {each.rpartition(".")[2] for each in (finding.subject, *finding.also)}
         subjects.discard("autocast")  # which is in most tracebacks
         if finding.kind == "raises" and subjects:
+            # A finding may be only an older wording of a bug that lasts longer.
+            root = sweep.findings.get(verdict.same_as, finding)
+            last = max(finding, root, key=lambda each: release_order(each.releases[-1]))
             bug = KnownBug(
                 name,
                 verdict.title,
                 finding.releases[0],
-                _next_after(finding.releases[-1], sweep.swept[finding.mode]),
+                _next_after(last.releases[-1], sweep.swept[last.mode]),
                 "",
                 verdict.upstream if verdict.upstream.startswith("http") else "",
             )

@@ -4,7 +4,7 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ampsuite.causes import signs
 from ampsuite.causes.matcher import CLUES, SYMPTOMS, find, words
@@ -17,6 +17,7 @@ _QUOTE = 240
 _TRACEBACK_CHARACTERS = 30_000
 _WORD_CHARACTERS = string.ascii_letters + string.digits
 _Patterns = list[re.Pattern[str]]
+_BAD_GRADIENT = next(each for each in SYMPTOMS if each.title == signs.BAD_GRADIENT.title)
 _OCCASIONAL_OVERFLOW = LogSymptom(
     "A gradient norm is NaN or infinite now and then",
     (),
@@ -55,12 +56,13 @@ def scan(pieces: Iterable[str]) -> Scanned:
     traceback, text, tables = "", "", metrics.Tables()
     for index, (first_line, text) in enumerate(_overlapping(tables.name_cells(pieces))):
         found = find([symptom for symptom in SYMPTOMS if symptom not in sightings], text)
+        if _BAD_GRADIENT in found and _is_occasional(text, tables.header):
+            # A lasting one is still looked for in the pieces that follow.
+            patterns = found.pop(_BAD_GRADIENT)
+            if _OCCASIONAL_OVERFLOW not in sightings:
+                found[_OCCASIONAL_OVERFLOW] = patterns
         for symptom, patterns in found.items():
-            sighting = _locate(symptom, patterns, text, first_line)
-            if _is_occasional(symptom, text, tables.header):
-                # The symptom itself is still looked for in the pieces that follow.
-                sighting = replace(sighting, symptom=_OCCASIONAL_OVERFLOW)
-            sightings.setdefault(sighting.symptom, sighting)
+            sightings[symptom] = sighting = _locate(symptom, patterns, text, first_line)
             if symptom.weight >= ERROR and not traceback:
                 lines = text.split("\n")
                 # An error's text may go on for a few lines.
@@ -71,7 +73,7 @@ def scan(pieces: Iterable[str]) -> Scanned:
         if found and index == 0 and signs.AFTER_ONE_STEP.title not in clues:
             onset = metrics.onset_of_nan(metrics.readings(text))
             clues.update([onset.title] if onset else [])
-    if any(each.weight >= WARNING or each.title == signs.BAD_GRADIENT.title for each in sightings):
+    if _BAD_GRADIENT in sightings or any(each.weight >= WARNING for each in sightings):
         sightings.pop(_OCCASIONAL_OVERFLOW, None)  # the run did not stay healthy
     return Scanned(
         [
@@ -95,13 +97,10 @@ def _overlapping(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
         line += text.count("\n") - tail.count("\n")
 
 
-def _is_occasional(symptom: LogSymptom, text: str, header: str) -> bool:
+def _is_occasional(text: str, header: str) -> bool:
     """Whether a bad gradient shows only in a few logged norms, in a run that carries on."""
-    return (
-        symptom.title == signs.BAD_GRADIENT.title
-        and metrics.overflows_are_occasional(metrics.readings(text, header))
-        and not find([symptom], metrics.without_gradient_norms(text))
-    )
+    is_rare = metrics.overflows_are_occasional(metrics.readings(text, header))
+    return is_rare and not find([_BAD_GRADIENT], metrics.without_gradient_norms(text))
 
 
 def _locate(symptom: LogSymptom, patterns: _Patterns, text: str, first_line: int) -> Sighting:
