@@ -19,7 +19,12 @@ pytestmark = pytest.mark.skipif(
 )
 SLURM_PROGRAMS = Path(shutil.which("sbatch") or "").parent
 # The free disk is not this test's subject.
-CONTROLLER = "from ampsuite import cli, envs; envs.disk.free_bytes = lambda _: 10**12; cli.main()"
+CONTROLLER = """
+from ampsuite import cli
+from ampsuite.matrix.envs import disk
+disk.free_bytes = lambda _: 10**12
+cli.main()
+"""
 
 
 def slurm(*command):

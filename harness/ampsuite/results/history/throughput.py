@@ -1,7 +1,7 @@
 """Each workload's throughput from run to run, and the rule for a suspected slowdown.
 
 These figures come from separate runs, so they only raise a suspicion. A paired timing confirms it.
-docs/compare.md gives the rule's limits.
+docs/speed.md gives the rule's limits.
 """
 
 import functools
