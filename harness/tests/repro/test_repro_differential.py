@@ -128,6 +128,14 @@ WHOLE = {
         "import sets_the_dtype",
         "factor = torch.ones(1).element_size() / 9",
     ),
+    "a module of ampsuite's": (
+        "from ampsuite.case import needs",
+        "factor = 0.65 * needs.has_bf16(run)",
+    ),
+    "a symptom at the top": (
+        "from ampsuite.case import symptoms\nWORSE = symptoms.loss_worse_by(2)",
+        "factor = 0.75",
+    ),
     "two statements on a line": ("X = 0.2; Y = 0.3", "factor = X + Y"),
 }
 MODULES = {

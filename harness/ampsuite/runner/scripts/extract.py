@@ -256,7 +256,13 @@ def defining_module(
     """Follows `from package.x import name` to the module whose source defines the name."""
     while (found := module.import_of(name)) and found.package == package:
         source = read_module(found.module) if found.member == name else None
-        if source is None or name not in source.bindings or not copies(found.module):
+        # A package that imports a name from itself means its submodule, which is no definition.
+        if (
+            not source
+            or source is module
+            or name not in source.bindings
+            or not copies(found.module)
+        ):
             raise CannotExtractError(f"it uses `{found.target}`")
         module = source
     return module
