@@ -105,7 +105,7 @@ def score(chosen: list[Script], options: argparse.Namespace) -> dict[str, Any]:
     results = {
         script: examine(script, options)
         for script in chosen
-        if options.device == "cpu" or not script.cpu_only
+        if options.device == "cpu" or "!cpu-only" not in script.flags
     }
     broken = [problems for script, problems in results.items() if script.cause]
     return {
@@ -124,7 +124,7 @@ def score(chosen: list[Script], options: argparse.Namespace) -> dict[str, Any]:
             if bool(problems) != script.known_miss
         },
         "known_misses": [each.name for each in results if each.known_miss and results[each]],
-        "passed_over": [script.name for script in chosen if script not in results],
+        "skipped": [script.name for script in chosen if script not in results],
     }
 
 
@@ -151,7 +151,7 @@ def choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
     if not options.python and not at_least("2.4"):
         parser.error(f"the scripts need torch 2.4 or later, and this is {torch.__version__}")
     if options.device == "cuda" and not has_a_gpu():
-        parser.error("--device cuda: this torch finds no usable card")
+        parser.error("--device cuda: this torch finds no usable GPU")
     number, parts = options.part
     named = [script for script in scripts(options.groups) if options.k in script.name]
     return named[number - 1 :: parts] or parser.error("no script is chosen")
@@ -164,7 +164,7 @@ def main() -> int:
     add("-k", default="", help="only scripts whose name has this text")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--part", type=part, default=(1, 1), metavar="N/M", help="every Mth script, from the Nth")
-    add("--large", action="store_true", help="as if each activation alone overfilled the trail")
+    add("--large", action="store_true", help="as if each activation alone overfilled the op log")
     add("--json", type=Path, metavar="FILE", help="also write the score there")
     add("--python", help="run the real command, in this environment")
     add("--plain", action="store_true", help="also run unwatched, and compare what is printed")
@@ -179,7 +179,7 @@ def main() -> int:
     print(
         "{device}, part {part}: right cause {right_cause} and line {right_line} of {broken}; "
         "{false_alarms} false alarms in {healthy};".format(**result),
-        f"{len(result['misses'])} new misses, {len(result['passed_over'])} passed over",
+        f"{len(result['misses'])} new misses, {len(result['skipped'])} skipped",
     )
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ SHARDED = ("fsdp", "deepspeed")  # these fork their ranks, and run only when nam
 _ALL = {path.stem for path in CORPUS.glob("*.txt")}
 GROUPS = sorted(_ALL - {"preludes", *NEED_AN_ENVIRONMENT, *SHARDED})
 
+_SKIPPING = ("many-skips", "no-step-applied")
 _MARK = re.compile(r"\s*#([-+!]+)$")
 # The scripts are written for the CPU. Each edit keeps the line numbers.
 _FOR_CUDA = {
@@ -30,8 +31,11 @@ class Script:
     cause: str | None  # None for a healthy one
     source: str
     lines: frozenset[int]  # where the fault was made
-    cpu_only: bool
-    known_miss: bool
+    flags: frozenset[str] = frozenset()  # the words of its header that begin with "!"
+
+    @property
+    def known_miss(self) -> bool:
+        return bool(self.cause) and "!known-miss" in self.flags
 
     def source_for(self, device: str) -> str:
         source = self.source
@@ -43,33 +47,38 @@ class Script:
         problems = ["the doctor failed"] * bool(diagnosis.own_faults)
         first = diagnosis.findings[0] if diagnosis.findings else None
         if self.cause is None:
-            return problems + ["false alarm"] * bool(first) + ["crashed"] * bool(diagnosis.crash)
+            # Some only compute a few tensors, and call no model.
+            statuses = (
+                _SKIPPING if "!skips-most-steps" in self.flags else ("healthy", "no-training")
+            )
+            is_alarm = first or (diagnosis.status not in statuses and not diagnosis.crash)
+            return problems + ["false alarm"] * bool(is_alarm) + ["crashed"] * bool(diagnosis.crash)
         if first is None or first.cause != self.cause:
             return [*problems, "wrong cause"]
         is_placed = Path(first.file).name == "train.py" and first.line in self.lines
         return problems if is_placed else [*problems, "wrong line"]
 
 
-def scripts(groups: Iterable[str] = GROUPS) -> Iterator[Script]:
-    preludes = {f"+{name}": body for (name,), body in _entries("preludes")}
-    for (name, *words), body in (entry for group in groups for entry in _entries(group)):
+def scripts(groups: Iterable[str] = GROUPS, folder: Path = CORPUS) -> Iterator[Script]:
+    preludes = {f"+{name}": body for (name,), body in _entries(folder, "preludes")}
+    for (name, *words), body in (entry for group in groups for entry in _entries(folder, group)):
         cause = next((word for word in words if word[0] not in "+!"), None)
         text = "".join(preludes[word] for word in words if word[0] == "+") + body
-        cpu_only = "!cpu-only" in words
+        flags = frozenset(word for word in words if word[0] == "!")
         if cause:
-            yield Script(name, cause, *_form(text, "+"), cpu_only, "!known-miss" in words)
+            yield Script(name, cause, *_version(text, "+"), flags)
         if not cause or re.search(r"#[-+]!?$", body, flags=re.M):
             healthy = f"{name}/fixed" if cause else name
-            yield Script(healthy, None, *_form(text, "-"), cpu_only, known_miss=False)
+            yield Script(healthy, None, *_version(text, "-"), flags)
 
 
-def _entries(group: str) -> Iterator[tuple[list[str], str]]:
-    text = (CORPUS / f"{group}.txt").read_text(encoding="utf-8")
+def _entries(folder: Path, group: str) -> Iterator[tuple[list[str], str]]:
+    text = (folder / f"{group}.txt").read_text(encoding="utf-8")
     _, *parts = re.split(r"^== (.*) ==\n", text, flags=re.M)
     return zip(map(str.split, parts[::2]), parts[1::2], strict=True)
 
 
-def _form(text: str, without: str) -> tuple[str, frozenset[int]]:
+def _version(text: str, without: str) -> tuple[str, frozenset[int]]:
     kept, faulty = [], set()
     for line in text.splitlines():
         marks = found[1] if (found := _MARK.search(line)) else ""

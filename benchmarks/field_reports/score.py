@@ -24,7 +24,7 @@ Answer = dict[str, Any]
 
 def diagnose(path: Path, python: str | None) -> Answer:
     source = path.read_text(encoding="utf-8")
-    script = Script("train", None, source, frozenset(), cpu_only=True, known_miss=False)
+    script = Script("train", None, source, frozenset())
     if python:
         diagnosis = doctor_accuracy.run_for_real(script, python)
     else:

@@ -6,6 +6,7 @@ from ampsuite.causes.model import (
     HINT,
     NOTICE,
     WARNING,
+    WITHOUT_AUTOCAST,
     Cause,
     Clue,
     Harm,
@@ -19,8 +20,8 @@ CAUSES = (
         family="dtypes",
         summary="Trainable parameters are stored in fp16.",
         fix=(
-            "Keep trainable parameters in fp32 and let autocast do the casting: drop `.half()`, "
-            "or upcast them after loading."
+            "Keep the trained parameters in fp32: remove any cast to 16 bits, or call `.float()` "
+            "on the model before it trains."
         ),
         tell_apart=(
             "`{p.dtype for g in optimizer.param_groups for p in g['params']}` holds "
@@ -57,7 +58,10 @@ CAUSES = (
         summary=(
             "A gradient scaler is used on bf16 parameters, which CUDA's unscale kernel refuses."
         ),
-        fix="Disable the scaler: bf16 has fp32's range and needs no loss scaling.",
+        fix=(
+            "Disable the scaler with `enabled=False`, and use bf16 throughout. It has fp32's "
+            "range and needs no loss scaling."
+        ),
         tell_apart=(
             "The optimizer's parameters are `torch.bfloat16` and `scaler.is_enabled()` is true."
         ),
@@ -74,7 +78,10 @@ CAUSES = (
         id="fp16-without-scaler",
         family="dtypes",
         summary="Backward runs in fp16 with no enabled scaler, so small gradients become zero.",
-        fix="Use an enabled `GradScaler`, or autocast to bf16.",
+        fix=(
+            "Scale the loss with an enabled `GradScaler`, which needs fp32 weights. Or use bf16 "
+            "in place of fp16."
+        ),
         tell_apart=(
             "There is no scaler or `scaler.is_enabled()` is false, and many gradients that are "
             "non-zero in fp32 are exactly 0."
@@ -99,8 +106,8 @@ CAUSES = (
         family="dtypes",
         summary="The code calls an op that CUDA autocast refuses, such as `binary_cross_entropy`.",
         fix=(
-            "Drop the sigmoid and use `binary_cross_entropy_with_logits`, or run the op on fp32 "
-            "inputs with autocast off."
+            "Drop the sigmoid and use `binary_cross_entropy_with_logits`. Or run the op in fp32: "
+            f"{WITHOUT_AUTOCAST}."
         ),
         tell_apart="The message names the op. CPU autocast accepts the same code.",
         symptoms={LogSymptom("An op is unsafe to autocast", ("unsafe to autocast",)): 1},
@@ -114,8 +121,9 @@ CAUSES = (
             "pass's autocast state."
         ),
         fix=(
-            "Decorate `forward` and `backward` with `torch.amp.custom_fwd` and `custom_bwd`, and "
-            "restore autocast around a recompute."
+            'Decorate `forward` with `torch.amp.custom_fwd(device_type="cuda")` and `backward` '
+            'with `torch.amp.custom_bwd(device_type="cuda")`. If it needs fp32, also give '
+            "`custom_fwd` `cast_inputs=torch.float32`."
         ),
         tell_apart=(
             "The traceback passes through an `autograd.Function` or an extension, usually during "
@@ -227,8 +235,8 @@ CAUSES = (
         family="dtypes",
         summary="An op or a library has no implementation for this 16-bit dtype on this device.",
         fix=(
-            "Give it fp32: call `.float()` on its inputs, and turn autocast off around it if it "
-            "multiplies matrices inside."
+            "Run the op in fp32: call `.float()` on its inputs, and turn autocast off around it "
+            "if it is on there."
         ),
         tell_apart="The same call works on `.float()` inputs. All of its operands agree in dtype.",
         symptoms={
@@ -281,7 +289,7 @@ CAUSES = (
             "device type, or in another thread."
         ),
         fix=(
-            "Put the forward pass inside `torch.autocast(device_type)`, with the device type "
+            "Put the forward pass inside a `with torch.autocast(...)` block, for the device type "
             "that the model is on, in the thread that runs it."
         ),
         tell_apart="The output of a `Linear` or a convolution has `dtype` `torch.float32`.",

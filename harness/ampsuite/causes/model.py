@@ -23,6 +23,12 @@ FAMILIES = {
 ERROR, WARNING, HINT = 10_000, 1_000, 300
 NOTICE = 50  # healthy runs print it too, so it is explained but is no finding
 
+# Part of every fix that says "in fp32", since autocast would cast a `.float()` input straight back.
+WITHOUT_AUTOCAST = (
+    'turn autocast off there, with `torch.autocast("cuda", enabled=False)`, and call `.float()` on '
+    "the inputs inside that block"
+)
+
 
 @dataclass(frozen=True)
 class LogSymptom:

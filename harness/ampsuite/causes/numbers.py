@@ -1,7 +1,16 @@
 """Causes in values that 16 bits, or any number of bits, cannot hold."""
 
 from ampsuite.causes import signs
-from ampsuite.causes.model import HINT, WARNING, Cause, Clue, Harm, LogSymptom, Situation
+from ampsuite.causes.model import (
+    HINT,
+    WARNING,
+    WITHOUT_AUTOCAST,
+    Cause,
+    Clue,
+    Harm,
+    LogSymptom,
+    Situation,
+)
 
 FP16_MAX = 65504.0
 FP16_SMALLEST = 2.0**-24
@@ -125,7 +134,11 @@ CAUSES = (
         id="forward-overflow",
         family="range",
         summary="An activation grows past 65504, the largest fp16 value.",
-        fix="Run that layer in fp32, scale down before the product or sum, or use bf16.",
+        fix=(
+            "Run the operation that overflows in fp32, with any that take its result while it is "
+            f"that large: {WITHOUT_AUTOCAST}. Their weights must be fp32 too. Or use bf16 in place "
+            "of fp16."
+        ),
         tell_apart=(
             "The loss is non-finite before it is scaled, and finite on the same batch in fp32 or "
             "bf16."
@@ -150,8 +163,11 @@ CAUSES = (
             "inference": Situation(
                 "inference-overflow:black-image",
                 "An activation grows past 65504, the largest fp16 value, and the output becomes "
-                "NaN: a black image, or probabilities that cannot be sampled.",
-                "Run that part of the model, often the decoder or the attention, in fp32 or bf16.",
+                "NaN: a black image, or probabilities that cannot be sampled. It is often in the "
+                "decoder or the attention.",
+                "Run the operation that overflows in fp32, with any that take its result while it "
+                f"is that large: {WITHOUT_AUTOCAST}. Their weights must be fp32 too. Or use bf16 "
+                "in place of fp16.",
                 (_INFERENCE,),
             ),
         },
@@ -161,7 +177,10 @@ CAUSES = (
         id="nonfinite-gradient",
         family="range",
         summary="The loss is finite but its gradient is not, at any scale, as with `sqrt` at 0.",
-        fix="Keep the op away from its singular point with an epsilon or a clamp on its input.",
+        fix=(
+            "Keep the op's input away from its singular point: mask or clamp the input and not "
+            "the result, or add an epsilon, of at least 1e-4 in fp16."
+        ),
         tell_apart=(
             "The gradient is non-finite in fp32 too, where `torch.autograd.detect_anomaly()` "
             "names the op."
@@ -180,7 +199,10 @@ CAUSES = (
         id="mask-overflow",
         family="range",
         summary="A masking constant such as -1e9 does not fit in fp16.",
-        fix="Mask with `torch.finfo(scores.dtype).min`, or apply the mask in fp32.",
+        fix=(
+            "Mask with `masked_fill` and `torch.finfo(dtype).min`, for the dtype of the tensor "
+            "that is masked, in place of a fixed constant."
+        ),
         tell_apart=(
             "The code has a literal beyond 65504, and the failure is at the mask or in the "
             "softmax of a fully masked row."
@@ -203,7 +225,10 @@ CAUSES = (
         id="underflow",
         family="range",
         summary="A loss, an epsilon or an update is so small that it rounds to zero in 16 bits.",
-        fix="Compute that quantity in fp32, or use an epsilon that the dtype can hold.",
+        fix=(
+            f"Compute that quantity in fp32: {WITHOUT_AUTOCAST}. An epsilon of at least 1e-4 also "
+            "survives fp16."
+        ),
         tell_apart="A value is exactly 0 in fp16 where fp32 gives something below about 6e-8.",
         symptoms={
             signs.BAD_LOSS: 6,
@@ -235,7 +260,7 @@ CAUSES = (
             "A value is in range, but 16 bits are too coarse for it, as with positions or long "
             "sums."
         ),
-        fix="Turn autocast off for that computation and give it fp32 inputs.",
+        fix=(f"Compute those values in fp32: {WITHOUT_AUTOCAST}."),
         tell_apart=(
             "Everything is finite, the gap from fp32 grows with length or count, and bf16 is "
             "worse than fp16."
@@ -251,8 +276,9 @@ CAUSES = (
                 "pure-bf16-training:norm-weights",
                 "The weights are stored in 16 bits, and an update of less than about a 256th of "
                 "a bf16 weight rounds away. Norm weights, which start at 1, stall first.",
-                "Keep the weights in fp32 and let autocast cast them, or use an optimizer with "
-                "fp32 master weights, Kahan summation or stochastic rounding.",
+                "Keep the trained parameters in fp32: remove any cast to 16 bits, or call "
+                "`.float()` on the model before it trains. Or use an optimizer with fp32 master "
+                "weights, Kahan summation or stochastic rounding.",
                 (
                     _NORM_WEIGHTS_STAY,
                     signs.NO_LEARNING,
@@ -271,7 +297,10 @@ CAUSES = (
             "An overflow in the forward pass left a norm layer's running statistics non-finite; "
             "the scaler protects only weights."
         ),
-        fix="Remove the overflow, or restore the buffers after a skipped step.",
+        fix=(
+            "Keep non-finite values out of the norm layer's input. Or copy its buffers before "
+            "each forward pass, and restore them if the pass leaves them non-finite."
+        ),
         tell_apart=(
             "The loss is finite in `train()` and NaN in `eval()`, and some `running_mean` or "
             "`running_var` is non-finite."

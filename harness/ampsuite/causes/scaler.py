@@ -12,8 +12,9 @@ CAUSES = (
             "ones."
         ),
         fix=(
-            "Build the optimizer after the model's last rebuild or copy, and load weights in "
-            "place (without `assign=True`)."
+            "Build the optimizer from the model that trains, after the last line that replaces "
+            "that model or any of its parameters. Or copy new values into the existing "
+            "parameters."
         ),
         tell_apart=(
             "After backward the model's parameters have a `.grad` and the optimizer's do not: "
@@ -50,8 +51,8 @@ CAUSES = (
         family="gradients",
         summary="No autograd path leads from the loss to the optimizer's parameters.",
         fix=(
-            "Remove the cut: a `no_grad` block, `detach()`, a trip through NumPy, a new tensor "
-            "made from a value, or an in-place inner update."
+            "Compute the loss from the parameters with differentiable torch operations, with grad "
+            "mode on all the way."
         ),
         tell_apart=(
             "The parameters are the model's and require grad, yet `torch.autograd.grad(loss, "
@@ -80,8 +81,8 @@ CAUSES = (
         family="gradients",
         summary="The optimizer is stepped in an iteration in which no backward pass ran for it.",
         fix=(
-            "Put `scaler.step(optimizer)` under the same condition as the backward pass that "
-            "feeds it."
+            "Step the optimizer only after a backward pass that feeds it, and under the same "
+            "condition."
         ),
         tell_apart=(
             "It fails on some iterations only, or for one of several optimizers, and on those "
@@ -95,7 +96,10 @@ CAUSES = (
         id="grads-cleared-before-step",
         family="gradients",
         summary="`zero_grad()` runs between backward and the step, and throws the gradients away.",
-        fix="Call `zero_grad()` before the forward pass or after `scaler.update()`.",
+        fix=(
+            "Clear the gradients once a step: after the optimizer's step, or before the first "
+            "backward pass that feeds it."
+        ),
         tell_apart=(
             "The optimizer's parameters have a `.grad` right after backward, and `None` or zeros "
             "just before `scaler.step`."
@@ -166,7 +170,10 @@ CAUSES = (
         id="double-step",
         family="scaler-calls",
         summary="One optimizer is stepped twice between two calls of `scaler.update()`.",
-        fix="Give each step its own backward pass and `scaler.update()`.",
+        fix=(
+            "Remove the second step, or give each step its own forward pass, backward pass and "
+            "`scaler.update()`."
+        ),
         tell_apart=(
             "Both `scaler.step(optimizer)` calls are in one iteration, as in a two-step optimizer "
             "or a critic loop."
@@ -195,8 +202,8 @@ CAUSES = (
         family="scaler-calls",
         summary="Gradients that are still scaled are applied by `optimizer.step()` or by hand.",
         fix=(
-            "Step with `scaler.step(optimizer)`. In a hand-written update, divide by the scale "
-            "first and skip non-finite gradients."
+            "Step with `scaler.step(optimizer)`, which unscales the gradients and skips an "
+            "overflowed step."
         ),
         tell_apart=(
             "The loop scales its loss but never calls `scaler.step`; with SGD, the first update "
@@ -381,8 +388,8 @@ CAUSES = (
         family="state",
         summary="Processes hold different loss scales, or skip different steps.",
         fix=(
-            "Share the overflow decision and the scale among ranks, as `ShardedGradScaler` does, "
-            "and restore the scaler on every rank."
+            "Use FSDP's `ShardedGradScaler`, which shares the overflow decision among ranks. "
+            "Restore its state on every rank, and give every rank the same number of steps."
         ),
         tell_apart=(
             "`scaler.get_scale()` differs between ranks on the same step; one process alone "

@@ -156,7 +156,7 @@ def doctor(
     if json_file is not None:
         text = json.dumps({**diagnosis.to_json(), "exit_status": status}, indent=2) + "\n"
         write_output("--json", json_file, text)
-    raise typer.Exit(1 if diagnosis.findings else status)
+    raise typer.Exit(diagnosis.exit_status(status))
 
 
 # A notebook's traceback begins with a row of dashes, which is not an option.

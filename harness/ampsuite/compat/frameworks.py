@@ -1,10 +1,28 @@
-"""What the doctor needs to know of FSDP, FSDP2 and DeepSpeed. None of them is imported here."""
+"""What the doctor needs to know of training frameworks and sharding. None is imported here."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+# The modules from which each framework calls the scaler, autograd and the optimizer.
+_TRAINING_MODULES = {
+    "Lightning": ("lightning.pytorch.trainer", "pytorch_lightning.trainer"),
+    "Fabric": ("lightning.fabric", "lightning_fabric"),
+    "Trainer": ("transformers.trainer",),
+    "Accelerate": ("accelerate.accelerator", "accelerate.optimizer"),
+}
+
+
+def calling_framework() -> str:
+    """The outermost training framework on the stack, if any: the Trainer calls Accelerate."""
+    found = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        found = next((k for k, v in _TRAINING_MODULES.items() if module.startswith(v)), found)
+    return found
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,11 @@ from ampsuite.compat.frameworks import is_freed
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SIXTEEN_BIT = {dtype: name for name, dtype in DTYPES.items() if dtype is not torch.float32}
+_PARTS = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
 _WIDER = {**dict.fromkeys(SIXTEEN_BIT, torch.float32), torch.complex32: torch.complex64}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LONG_LIST = 1024
@@ -22,6 +27,25 @@ _LONG_LIST = 1024
 def dtype_name(dtype: torch.dtype) -> str:
     """Such as "fp16", "fp64" and "int64"."""
     return SIXTEEN_BIT.get(dtype) or str(dtype).replace("torch.float", "fp").removeprefix("torch.")
+
+
+def precision_of(tensor: torch.Tensor) -> torch.dtype | None:
+    """The dtype of a floating-point tensor, or of a complex one's parts. None for any other."""
+    return tensor.dtype if tensor.is_floating_point() else _PARTS.get(tensor.dtype)
+
+
+def dtype_at(precision: torch.dtype, tensor: torch.Tensor) -> torch.dtype:
+    """The dtype that gives the tensor this precision, and keeps it complex if it is."""
+    if tensor.is_complex():
+        return torch.promote_types(precision, torch.complex32)
+    return precision if tensor.is_floating_point() else tensor.dtype
+
+
+def as_real(value: Any) -> Any:
+    """A complex tensor as pairs of real values. Anything else is left as it is."""
+    if type(value) in _PLAIN and value.is_complex() and value.layout is torch.strided:
+        return torch.view_as_real(value.detach().resolve_conj())
+    return value
 
 
 def widened(value: Any) -> Any:
@@ -104,7 +128,7 @@ class Taint(IntEnum):
 
 def taint_of(tensor: Any) -> Taint:
     """Uses reductions, since `isfinite()` allocates several times the tensor's size."""
-    if not measurable(tensor):
+    if not measurable(tensor := as_real(tensor)):
         return Taint.FINITE
     if not float(tensor.detach().amax()) < math.inf:
         return Taint.POISON
@@ -121,11 +145,12 @@ def is_poison(tensor: Any) -> bool:
 
 def largest(tensor: torch.Tensor) -> float:
     """The largest finite magnitude."""
-    return float(tensor.detach().abs().nan_to_num(0.0, 0.0, 0.0).max())
+    return float(as_real(tensor).detach().abs().nan_to_num(0.0, 0.0, 0.0).max())
 
 
 def describe(tensor: torch.Tensor) -> str:
     """Such as "2 NaN and 1 inf among 64 values"."""
+    tensor = as_real(tensor)
     counts = [
         (int(tensor.isnan().count_nonzero()), "NaN"),
         (int(tensor.isinf().count_nonzero()), "inf"),

@@ -1,11 +1,14 @@
 import gc
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +19,24 @@ from ampsuite.common.paths import child_environment
 from ampsuite.compat.api import at_least
 from ampsuite.compat.state import isolated
 from ampsuite.diagnose.doctor import launch, session
+from ampsuite.diagnose.doctor.diagnosis import render
 from ampsuite.diagnose.doctor.observe import overhead, steps
+
+READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
+
+
+def advice_entries(module):
+    """The broken and the fixed script of each entry. A stock script has only the second."""
+    scripts = READER["scripts"]([module.ADVICE], Path(__file__).with_name("advice"))
+    named = {script.name: script for script in scripts}
+    healthy = (script for script in named.values() if not script.cause)
+    return [(named.get(each.name[: -len("/fixed")]), each) for each in healthy]
+
+
+def pytest_generate_tests(metafunc):
+    if "entry" in metafunc.fixturenames:
+        entries = advice_entries(metafunc.module)
+        metafunc.parametrize("entry", entries, ids=lambda pair: pair[1].name.partition("/")[0])
 
 
 def pytest_collection_modifyitems(items):
@@ -102,32 +122,32 @@ class FakeGpu:
 
 
 class FakeEvent:
-    def __init__(self, card):
-        self._card, self._polls = card, 0
+    def __init__(self, gpu):
+        self._gpu, self._polls = gpu, 0
 
     def query(self):
         self._polls += 1
         return self._polls > 1
 
     def synchronize(self):
-        self._card.waits.append("synchronize")
+        self._gpu.waits.append("synchronize")
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """CPU tensors stand in for a GPU's."""
-    card = FakeGpu()
+    gpu = FakeGpu()
     for module in (overhead, steps):
         monkeypatch.setattr(module, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(overhead, "capturing", lambda tensor: False)
-    monkeypatch.setattr(overhead, "start_copy", card.start_copy)
+    monkeypatch.setattr(overhead, "start_copy", gpu.start_copy)
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
-        monkeypatch.setattr(torch.Tensor, name, card.reader(name))
-    return card
+        monkeypatch.setattr(torch.Tensor, name, gpu.reader(name))
+    return gpu
 
 
 @dataclass
-class Consultation:
+class Finished:
     status: int
     stdout: str
     stderr: str
@@ -151,20 +171,48 @@ def doctor(tmp_path):
             text=True,
         )
         parsed = json.loads(answer.read_text()) if answer.exists() else None
-        return Consultation(done.returncode, done.stdout, done.stderr, parsed)
+        return Finished(done.returncode, done.stdout, done.stderr, parsed)
 
     return run
 
 
 @pytest.fixture
-def in_a_fork(tmp_path):
+def folder(monkeypatch):
+    """Not `tmp_path`, which lists its parent folder for each of several hundred tests."""
+    with tempfile.TemporaryDirectory() as name:
+        monkeypatch.chdir(name)
+        yield Path(name)
+
+
+@pytest.fixture
+def in_this_process(folder):
+    """Runs `source` as train.py, watched from its first line as the command would."""
+
+    def run(source):
+        (folder / "train.py").write_text(source)
+        watch, crash = session.Session(), None
+        watch.start(midway=False)
+        try:
+            runpy.run_path(str(folder / "train.py"), run_name="__main__")
+        except (Exception, SystemExit) as error:
+            crash = error
+        finally:
+            diagnosis = watch.stop(crash)
+        return diagnosis
+
+    return run
+
+
+@pytest.fixture
+def in_a_fork(folder):
     """Runs `source` under the command's own reporter, in a copy of this warm process."""
 
-    def run_here():
-        os.chdir(tmp_path)
-        reporter = session.Reporter(tmp_path, None)
+    def run_here(reports, emulate_cuda):
+        if emulate_cuda:
+            session.emulate_cuda(reports)
+        reporter = session.Reporter(reports, None)
         try:
-            runpy.run_path(str(tmp_path / "train.py"))
+            runpy.run_path(str(folder / "train.py"))
         except SystemExit as leaving:
             return leaving.code
         except Exception as error:
@@ -174,13 +222,67 @@ def in_a_fork(tmp_path):
             reporter.finish()
         return 0
 
-    def run(source):
-        (tmp_path / "train.py").write_text(source)
+    def run(source, emulate_cuda=False):
+        (folder / "train.py").write_text(source)
+        reports = Path(tempfile.mkdtemp(dir=folder))
         if (child := os.fork()) == 0:
             try:
-                os._exit(run_here())
+                os._exit(run_here(reports, emulate_cuda))
             finally:
                 os._exit(1)
-        return launch.collect(tmp_path, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        return launch.collect(reports, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
     return run
+
+
+@pytest.fixture
+def entries(request):
+    return advice_entries(request.module)
+
+
+@pytest.fixture
+def follow_advice(in_this_process, in_a_fork, folder, monkeypatch):
+    """Makes the checks that advice/README.md lists, and returns the printed fix."""
+
+    def run(script):
+        """The diagnosis, and the accuracy that the script reached."""
+        monkeypatch.chdir(tempfile.mkdtemp(dir=folder))
+        if script.flags & {"!forked", "!cuda"}:
+            diagnosis = in_a_fork(script.source, emulate_cuda="!cuda" in script.flags)
+        else:
+            with isolated():
+                diagnosis = in_this_process(script.source)
+        assert not diagnosis.own_faults, diagnosis.notes
+        return diagnosis, float(Path("accuracy").read_text() if Path("accuracy").exists() else 0)
+
+    def printed_fix(broken):
+        diagnosis, accuracy = run(broken)
+        assert [each.cause for each in diagnosis.findings[:1]] == [broken.cause], render(diagnosis)
+        assert (accuracy > 0.9) == ("!learns-anyway" in broken.flags), accuracy
+        return " ".join(re.search(r"Fix: (.*?)Case: ", render(diagnosis), re.S)[1].split())
+
+    def follow(broken, fixed):
+        if "!deepspeed" in fixed.flags:
+            pytest.importorskip("deepspeed")
+        if "!before-2.16.1" in fixed.flags and at_least("2.16.1"):
+            pytest.skip("fixed in torch")
+        if "!cuda" in fixed.flags and torch.cuda.is_available():
+            pytest.skip("the CUDA emulation is for a machine with no GPU")
+        printed = printed_fix(broken) if broken else ""
+        if broken:
+            quoted = re.search(r"^# Fix: (.*)", fixed.source, re.M)[1]
+            assert quoted in printed
+            code = fixed.source.replace(quoted, "")
+            assert [name for name in names_to_use(quoted) if name not in code] == []
+        diagnosis, accuracy = run(fixed)
+        assert diagnosis.status == "healthy", render(diagnosis)
+        assert accuracy > 0.9
+        return printed
+
+    return follow
+
+
+def names_to_use(advice):
+    """The identifiers in the advice's code, but for what it says to drop."""
+    spans = re.findall(r"`([^`]+)`", re.sub(r"Drop the `[^`]+`", "", advice))
+    return [name for span in spans for name in re.findall(r"\w+", span)]

@@ -118,7 +118,7 @@ def test_a_sitecustomize_of_the_users_still_runs(doctor, tmp_path, monkeypatch):
     (tmp_path / "site" / "sitecustomize.py").write_text("MINE = 1")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     done = doctor("import sitecustomize; print(sitecustomize.MINE)", "train.py")
-    assert (done.stdout, done.json["status"]) == ("1\n", "no-training")
+    assert (done.stdout, done.json["status"], done.status) == ("1\n", "no-training", 1)
 
 
 @pytest.mark.parametrize(

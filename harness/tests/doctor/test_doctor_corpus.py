@@ -2,14 +2,12 @@
 
 import ast
 import runpy
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from ampsuite.causes import CAUSES
 from ampsuite.diagnose.doctor.observe import op_log
-from ampsuite.diagnose.doctor.session import Session
 
 READER = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "doctor_scripts.py"))
 SCRIPTS = list(READER["scripts"]())
@@ -21,38 +19,20 @@ def each_of(scripts):
     return pytest.mark.parametrize("script", cases)
 
 
-@pytest.fixture
-def folder(monkeypatch):
-    """Not `tmp_path`, which lists its parent folder for each of several hundred tests."""
-    with tempfile.TemporaryDirectory() as name:
-        monkeypatch.chdir(name)
-        yield Path(name)
-
-
-def diagnose(script, folder):
-    path = folder / "train.py"
-    path.write_text(script.source)
-    session, crash = Session(), None
-    session.start(midway=False)
-    try:
-        runpy.run_path(str(path), run_name="__main__")
-    except (Exception, SystemExit) as error:
-        crash = error
-    finally:
-        diagnosis = session.stop(crash)
-    return diagnosis
-
-
 @pytest.mark.filterwarnings("ignore")
 @each_of(SCRIPTS)
-def test_script(script, folder):
-    diagnosis = diagnose(script, folder)
+def test_script(script, in_this_process):
+    diagnosis = in_this_process(script.source)
     assert script.problems(diagnosis) == [], diagnosis
+    for finding in diagnosis.findings[:1]:  # the advice names only what the script has
+        assert "scaler." not in finding.fix or diagnosis.seen.has_scaler, finding.fix
+        assert "autocast off" not in finding.fix or diagnosis.seen.precisions, finding.fix
 
 
 def is_traced_through_ops(script):
-    """The rest are judged from the ledger, whatever the trail holds."""
-    if script.name == "timesteps-rounded":  # the documented limit: its cast is many ops back
+    """The rest are judged from the ledger, whatever the op log holds."""
+    # The documented limit: their cast is many ops back.
+    if script.name in ("timesteps-rounded", "ids-upcast-too-late"):
         return False
     if "autograd.grad(" in script.source:
         return True
@@ -63,9 +43,9 @@ def is_traced_through_ops(script):
 
 @pytest.mark.filterwarnings("ignore")
 @each_of(filter(is_traced_through_ops, SCRIPTS))
-def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
+def test_script_as_if_its_activations_were_large(script, in_this_process, monkeypatch):
     monkeypatch.setattr(op_log, "MOST_BYTES", 0)
-    test_script(script, folder)
+    test_script(script, in_this_process)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -74,9 +54,9 @@ def test_script_as_if_its_activations_were_large(script, folder, monkeypatch):
     for s in SCRIPTS
     if s.name in ("arc-face", "attention-bias", "gan-detached", "gradient-penalty")
 )
-def test_script_that_is_hard_on_a_card(script, folder, card, monkeypatch):
+def test_script_that_is_hard_on_a_gpu(script, in_this_process, gpu, monkeypatch):
     monkeypatch.setattr(op_log, "MOST_BYTES", 2000)
-    test_script(script, folder)
+    test_script(script, in_this_process)
 
 
 def test_names_are_unique_and_causes_are_real():

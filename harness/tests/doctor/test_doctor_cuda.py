@@ -16,21 +16,21 @@ from ampsuite.diagnose.doctor.observe import overhead
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_healthy_step_never_waits_for_the_card(card, new_loop, fused):
+def test_a_healthy_step_never_waits_for_the_gpu(gpu, new_loop, fused):
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop(fused=fused)
         loop.train(12, after_backward=lambda: (loop.scaler.unscale_(loop.optimizer), loop.clip()))
-        assert card.waits == []
-    assert card.copies > 12
+        assert gpu.waits == []
+    assert gpu.copies > 12
     assert (diagnosis.status, diagnosis.seen.steps_applied, diagnosis.notes) == ("healthy", 12, [])
 
 
-def test_nor_does_one_without_a_scaler(card, new_loop):
+def test_nor_does_one_without_a_scaler(gpu, new_loop):
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.scaler = torch.amp.GradScaler("cpu", enabled=False)
         loop.train(12)
-        assert card.waits == []
+        assert gpu.waits == []
     assert (diagnosis.status, diagnosis.notes) == ("healthy", [])
 
 
@@ -39,7 +39,7 @@ def test_nor_does_one_without_a_scaler(card, new_loop):
     ("gain", "cause"), [(1e6, "forward-overflow"), (float("nan"), "nonfinite-input")]
 )
 def test_a_single_bad_batch_is_traced_from_values_that_arrive_late(
-    card, new_loop, fused, gain, cause
+    gpu, new_loop, fused, gain, cause
 ):
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop(fused=fused)
@@ -49,7 +49,7 @@ def test_a_single_bad_batch_is_traced_from_values_that_arrive_late(
     assert diagnosis.seen.steps_skipped == 1
 
 
-def test_a_script_that_gives_up_on_a_loss_that_it_tested_on_the_card(card, new_loop):
+def test_a_script_that_gives_up_on_a_loss_that_it_tested_on_the_gpu(gpu, new_loop):
     with pytest.raises(SystemExit), ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.train(3)
@@ -58,11 +58,11 @@ def test_a_script_that_gives_up_on_a_loss_that_it_tested_on_the_card(card, new_l
     assert [each.cause for each in diagnosis.findings] == ["nonfinite-input"]
 
 
-def test_clipping_is_judged_from_values_that_arrive_late(card, new_loop):
+def test_clipping_is_judged_from_values_that_arrive_late(gpu, new_loop):
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.train(after_backward=loop.clip)
-        assert card.waits == []
+        assert gpu.waits == []
     assert [(each.cause, each.step) for each in diagnosis.findings] == [("clip-before-unscale", 1)]
 
 
@@ -75,20 +75,20 @@ def test_clipping_is_judged_from_values_that_arrive_late(card, new_loop):
         ((8, 9), ["sm_86"], torch.bfloat16, []),
     ],
 )
-def test_the_card_is_asked_about(monkeypatch, capability, built_for, dtype, wanted):
+def test_the_gpu_is_asked_about(monkeypatch, capability, built_for, dtype, wanted):
     monkeypatch.setattr(autocast, "is_on_nvidia", lambda tensor: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
     model, inputs = torch.nn.Linear(1, 1), torch.ones(1)
     with (
         ampsuite.watch(quiet=True) as diagnosis,
         torch.autocast("cpu", dtype),
-        answering_as("a card", capability),
+        answering_as("a GPU", capability),
     ):
         model(inputs)
     assert [each.cause for each in diagnosis.findings] == wanted
 
 
-def test_a_forked_worker_frees_no_event_and_no_pinned_tensor(card, new_loop, monkeypatch):
+def test_a_forked_worker_frees_no_event_and_no_pinned_tensor(gpu, new_loop, monkeypatch):
     """Either would call into CUDA, which aborts a forked child."""
     parent, touched = os.getpid(), multiprocessing.get_context("fork").Value("i", 0)
 
@@ -97,7 +97,7 @@ def test_a_forked_worker_frees_no_event_and_no_pinned_tensor(card, new_loop, mon
         return False
 
     def start_copy(tensor):
-        event, host = card.start_copy(tensor)
+        event, host = gpu.start_copy(tensor)
         event.query = touch  # so it is still pending at the fork
         for each in (event, host):
             weakref.finalize(each, touch)
@@ -148,7 +148,7 @@ def replay_loop(loop, steps_a_replay, with_scaler):
 @pytest.mark.parametrize("with_scaler", [False, True])
 @pytest.mark.parametrize(("steps_a_replay", "wanted"), [(1, []), (2, ["double-step"])])
 def test_a_graphs_replay_counts_as_a_backward_pass(
-    card, new_loop, monkeypatch, with_scaler, steps_a_replay, wanted
+    gpu, new_loop, monkeypatch, with_scaler, steps_a_replay, wanted
 ):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", FakeGraph)
     with ampsuite.watch(quiet=True) as diagnosis:
@@ -186,13 +186,13 @@ def test_the_budget_holds_a_long_step_to_its_share(monkeypatch, seconds, traced)
 def test_the_budget_counts_a_backward_pass_on_another_thread(monkeypatch):
     clock = {"wall": 0.0, "process": 0.0}
 
-    def on_the_cards_thread(grad):
+    def on_the_gpus_thread(grad):
         clock.update({name: now + 1.0 for name, now in clock.items()})
 
     monkeypatch.setattr(overhead.Clocks, "now", lambda: overhead.Clocks(**clock, thread=0.0))
     monkeypatch.setattr(overhead, "_OP_COST", 0.002)  # too much for the calling thread alone
     weight = torch.ones(1, requires_grad=True)
-    weight.register_hook(on_the_cards_thread)
+    weight.register_hook(on_the_gpus_thread)
     optimizer = torch.optim.SGD([weight], 0.1)
     with ampsuite.watch(quiet=True):
         for _ in range(6):

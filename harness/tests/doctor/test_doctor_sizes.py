@@ -1,4 +1,4 @@
-"""The diagnosis of a pass that does not fit in the trail."""
+"""The diagnosis of a pass that does not fit in the op log."""
 
 import sys
 import weakref
@@ -12,7 +12,7 @@ from ampsuite.diagnose.doctor.observe import op_log, overhead
 
 
 class Deep(nn.Module):
-    """Its faults lie in the first lines, which an overfull trail drops first."""
+    """Its faults lie in the first lines, which an overfull op log drops first."""
 
     def __init__(self, depth):
         super().__init__()
@@ -87,7 +87,7 @@ def test_with_more_ops_than_the_trail_holds():
 
 @pytest.mark.parametrize("cause", ["nonfinite-input", "nonfinite-weights", "forward-overflow"])
 @pytest.mark.parametrize("op_cost", [0.0, 1.0], ids=["ops", "modules"])
-def test_on_a_card_one_bad_step_gets_its_cause(card, monkeypatch, cause, op_cost):
+def test_on_a_gpu_one_bad_step_gets_its_cause(gpu, monkeypatch, cause, op_cost):
     monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     monkeypatch.setattr(overhead, "_OP_COST", op_cost)
     assert first_finding(cause, [6]) == (cause, "the call")
@@ -97,21 +97,19 @@ def test_on_a_card_one_bad_step_gets_its_cause(card, monkeypatch, cause, op_cost
     ("cause", "bad_steps"),
     [*((cause, [1]) for cause in PLACES), ("forward-overflow", [6, 8]), ("underflow", [6, 8])],
 )
-def test_on_a_card_a_fault_that_is_early_or_recurs_gets_its_line(
-    card, monkeypatch, cause, bad_steps
-):
+def test_on_a_gpu_a_fault_that_is_early_or_recurs_gets_its_line(gpu, monkeypatch, cause, bad_steps):
     monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     assert first_finding(cause, bad_steps) == (cause, PLACES[cause])
 
 
-def test_after_the_first_few_a_large_healthy_step_never_waits(card, new_loop, monkeypatch):
+def test_after_the_first_few_a_large_healthy_step_never_waits(gpu, new_loop, monkeypatch):
     monkeypatch.setattr(op_log, "MOST_BYTES", 0)
     with ampsuite.watch(quiet=True) as diagnosis:
         loop = new_loop()
         loop.train(4)
-        card.waits.clear()
+        gpu.waits.clear()
         loop.train()
-        assert card.waits == []
+        assert gpu.waits == []
     assert diagnosis.status == "healthy"
 
 

@@ -165,12 +165,6 @@ def test_a_check_cannot_listen_for_what_never_comes():
     assert {name for check in Check.__subclasses__() for name in check.OPS} <= known
 
 
-def test_no_training_is_not_called_healthy():
-    with ampsuite.watch(quiet=True) as diagnosis:
-        nn.Linear(1, 1)(torch.ones(1))
-    assert diagnosis.status == "no-training"
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the scaler stays enabled")
 @pytest.mark.filterwarnings("ignore")
 def test_a_scaler_that_disabled_itself_is_not_called_healthy(new_loop):

@@ -178,17 +178,17 @@ def test_a_vague_sign_gives_way_to_an_error_that_is_known():
 @pytest.mark.parametrize(
     ("text", "scenario", "advice"),
     [
-        (NO_CHECKS, "optimizer-params-replaced:copied-model", "Build the optimizer after"),
+        (NO_CHECKS, "optimizer-params-replaced:copied-model", "Build the optimizer"),
         (
             "RuntimeWarning: invalid value encountered in cast",
             "inference-overflow:black-image",
-            "decoder",
+            "turn autocast off",
         ),
-        ("loss nan", "forward-overflow:attention-scores", "scale down"),
+        ("loss nan", "forward-overflow:attention-scores", "turn autocast off"),
         (
             "norm.weight min 1.0 max 1.0",
             "pure-bf16-training:norm-weights",
-            "Keep the weights in fp32",
+            "Keep the trained parameters in fp32",
         ),
         ("Got unsupported ScalarType BFloat16", "no-16-bit-kernel:numpy", ".numpy()"),
     ],

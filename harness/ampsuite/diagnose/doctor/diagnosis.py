@@ -1,9 +1,8 @@
-"""What the doctor concluded, and the order in which it is told. Needs no torch."""
+"""The doctor's conclusion: its findings, their order, the run's status, and its text. No torch."""
 
 import dataclasses
 import difflib
 import linecache
-import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,14 +10,15 @@ from typing import Any
 
 from ampsuite.causes import CAUSES, Cause, recorded
 from ampsuite.causes.model import Harm
+from ampsuite.common.text import counted
+from ampsuite.diagnose.formatting import as_terminal_text, finding_lines, wrap
 from ampsuite.errors import UserError
 
-_WIDTH = 88
 _HEADLINES = {
     "healthy": "no fault found",
     "ignored": "no finding but those that you ignore",
     "doctor-failed": "the doctor itself failed, so it may have missed a fault",
-    "no-training": "saw no training, so there is nothing to judge",
+    "no-training": "no model ran, so there is nothing to judge",
     "unexplained-nan": "a loss or an output was not finite, for no cause that the doctor saw",
     "many-skips": "a large share of the steps was skipped, for no cause that the doctor knows",
     "no-step-applied": "no optimizer step was applied, and no known cause explains it",
@@ -29,6 +29,8 @@ _HEADLINES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One cause, at one line of the user's code."""
+
     cause: str
     file: str
     line: int
@@ -39,7 +41,7 @@ class Finding:
     ranks: tuple[int, ...] = ()
     consequence_of: str | None = None
     situation: str = ""  # one of the cause's, where its general advice would not fit
-    remedy: str = ""  # a fix for this very line
+    remedy: str = ""  # a fix for this line and this script, in place of the general one
     scenario: str = ""  # the one that shows what the user saw, as `ampsuite repro` takes it
 
     @property
@@ -56,7 +58,7 @@ class Finding:
         return self.scenario.partition(":")[0] or self.advice.case
 
     def with_scenario(self, error: str) -> "Finding":
-        """`error` is the one that the run ended with, if it did."""
+        """Picks the scenario that is most like the run, which ended with `error` if it crashed."""
         scenario = self.scenario or recorded.scenario_for(self.advice, error)
         return dataclasses.replace(self, scenario=scenario)
 
@@ -77,16 +79,20 @@ class Seen:
     has_scaler: bool = False  # an enabled one, whether or not it came to be used
     nonfinite_results: int = 0  # losses or outputs, of no cause that was found
     policy: str = ""  # of a library that casts the model itself, such as "FSDP in bf16"
+    expects_steps: bool = False  # there is an optimizer, and a pass ran with grad mode on
 
     @property
     def skips_often(self) -> bool:
+        """Whether the skips are more than a scale that settles, or grows now and then, explains."""
         later = self.steps_skipped - self.skipped_at_start
-        is_habit = later >= 5 and 4 * later >= self.steps_applied
-        return is_habit or self.steps_skipped >= max(self.steps_applied, 8)
+        is_recurring = later >= 5 and 4 * later >= self.steps_applied
+        return is_recurring or self.steps_skipped >= max(self.steps_applied, 8)
 
 
 @dataclass
 class Diagnosis:
+    """What `ampsuite doctor` prints, and what `ampsuite.watch()` fills in."""
+
     findings: list[Finding] = field(default_factory=list)  # the root cause first
     seen: Seen = field(default_factory=Seen)
     notes: list[str] = field(default_factory=list)
@@ -98,21 +104,32 @@ class Diagnosis:
 
     @property
     def status(self) -> str:
+        seen = self.seen
         if self.findings:
             return "findings"
-        if self.ignored:
-            return "ignored"
-        if self.crash:
+        if self.crash and not (self.ignored and self.crash_explained):
             return "unexplained-crash"
         if self.own_faults:
             return "doctor-failed"
-        if self.seen.nonfinite_results:
+        if seen.nonfinite_results:
             return "unexplained-nan"
-        if not self.seen.steps_applied:
-            return "no-step-applied" if self.seen.backward_passes else "no-training"
-        if self.seen.skips_often:
+        if seen.expects_steps and not seen.steps_applied:
+            return "no-step-applied"
+        if self.ignored:
+            return "ignored"
+        if not (
+            seen.forward_passes or seen.backward_passes or seen.steps_applied or seen.precisions
+        ):
+            return "no-training"
+        if seen.skips_often:
             return "many-skips"
-        return "scaler-disabled" if self.seen.scaler_disabled_itself else "healthy"
+        return "scaler-disabled" if seen.scaler_disabled_itself else "healthy"
+
+    def exit_status(self, of_script: int) -> int:
+        """The command's exit status. It is 0 only if nothing is wrong that the user cares about."""
+        if self.findings:
+            return 1
+        return of_script or int(self.status not in ("healthy", "ignored"))
 
     def without(self, causes: Collection[str]) -> "Diagnosis":
         """An ignored cause takes its consequences with it."""
@@ -139,6 +156,7 @@ class Diagnosis:
 
 
 def check_ids(causes: Iterable[str]) -> list[str]:
+    """Refuses an id that is not in the catalogue."""
     causes = list(causes)
     for cause in causes:
         if cause not in CAUSES:
@@ -166,7 +184,7 @@ def arrange(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _is_trigger(finding: Finding, found: list[Finding]) -> bool:
-    """One bad batch that sends the script down a faulty path: the path is what needs mending."""
+    """Whether it is one bad batch that sent the script down a faulty path, which should lead."""
     is_nonfinite = CAUSES[finding.cause].harm in (Harm.BAD_VALUE, Harm.BLOW_UP)
     if not is_nonfinite or finding.cause == "nonfinite-weights" or finding.count > 2:
         return False
@@ -198,8 +216,8 @@ def _merged(first: Finding, again: Finding) -> Finding:
 
 def render(diagnosis: Diagnosis) -> str:
     roots = sum(finding.consequence_of is None for finding in diagnosis.findings)
-    headline = _HEADLINES.get(diagnosis.status) or _count(roots, "fault")
-    if diagnosis.status == "no-training" and diagnosis.seen.forward_passes:
+    headline = _HEADLINES.get(diagnosis.status) or counted(roots, "fault")
+    if diagnosis.status == "healthy" and _only_infers(diagnosis.seen):
         headline = "no fault found, in a run that only infers"
     elif diagnosis.status == "healthy" and not (diagnosis.seen.precisions or diagnosis.seen.policy):
         headline = "no fault found, but autocast was never on"
@@ -210,31 +228,38 @@ def render(diagnosis: Diagnosis) -> str:
         lines.append("")
     if diagnosis.crash:
         unknown = diagnosis.findings and not diagnosis.crash_explained
-        lines += _wrap(f"Ended{', for no known cause,' if unknown else ''} with {diagnosis.crash}")
-    if diagnosis.status != "no-training" or diagnosis.seen.forward_passes:
-        lines += _wrap(_seen(diagnosis.seen))
+        lines += wrap(f"Ended{', for no known cause,' if unknown else ''} with {diagnosis.crash}")
+    if diagnosis.status != "no-training":
+        lines += wrap(_seen(diagnosis.seen))
     if diagnosis.ignored:
-        lines += _wrap(f"Ignored: {', '.join(diagnosis.ignored)}.")
+        lines += wrap(f"Ignored: {', '.join(diagnosis.ignored)}.")
     for note in diagnosis.notes:
-        lines += _wrap(f"Note: {note}")
-    # File names, source lines and error texts are the user's: none of them may drive a terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        lines += wrap(f"Note: {note}")
+    return as_terminal_text(lines)
+
+
+def _only_infers(seen: Seen) -> bool:
+    return bool(seen.forward_passes) and not (seen.backward_passes or seen.steps_applied)
 
 
 def _root(finding: Finding) -> list[str]:
     source = linecache.getline(finding.file, finding.line).strip().expandtabs()
-    lines = [_title(finding), *([f"    {source[:200]}"] if source else [])]
-    lines += _wrap(finding.evidence, "  ")
+    paragraphs = [finding.evidence]
     if finding.also_at:
-        lines += _wrap(f"Also at {', '.join(map(_short, finding.also_at))}.", "  ")
-    lines += _wrap(f"Fix: {finding.fix}", "  ")
+        paragraphs.append(f"Also at {', '.join(map(_short, finding.also_at))}.")
     if finding.cause == "forward-overflow":
-        lines.append("  To find every layer that must stay in fp32: ampsuite audit FILE:FUNCTION")
-    return [*lines, f"  Case: ampsuite repro {finding.scenario or finding.case}"]
+        paragraphs.append("`ampsuite audit FILE:FUNCTION` finds every layer that needs fp32.")
+    return finding_lines(
+        _title(finding),
+        quoted=[source[:200]] if source else [],
+        paragraphs=paragraphs,
+        fix=finding.fix,
+        scenario=finding.scenario or finding.case,
+    )
 
 
 def _consequence(finding: Finding) -> list[str]:
-    return [f"  Then: {_title(finding)}", *_wrap(finding.evidence, "    ")]
+    return [f"  Then: {_title(finding)}", *wrap(finding.evidence, "    ")]
 
 
 def _title(finding: Finding) -> str:
@@ -245,9 +270,9 @@ def _title(finding: Finding) -> str:
 
 
 def _seen(seen: Seen) -> str:
-    parts = [f"{_count(seen.steps_applied, 'step')} applied, {seen.steps_skipped} skipped"]
-    if seen.forward_passes and not (seen.backward_passes or seen.steps_applied):
-        parts = [f"{_count(seen.forward_passes, 'call')} of a model, and no backward pass"]
+    parts = [f"{counted(seen.steps_applied, 'step')} applied, {seen.steps_skipped} skipped"]
+    if _only_infers(seen):
+        parts = [f"{counted(seen.forward_passes, 'call')} of a model, and no backward pass"]
     parts += [seen.policy] if seen.policy else []
     parts.append(f"{' and '.join(seen.precisions)} autocast" if seen.precisions else "no autocast")
     if seen.lowest_scale is None and seen.scaler_disabled_itself:
@@ -266,13 +291,3 @@ def _short(file: str) -> str:
         return str(Path(file).relative_to(Path.cwd()))
     except (ValueError, OSError):
         return file
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _wrap(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
-    )

@@ -1,4 +1,4 @@
-"""Runs a script under the doctor in another process, and collects what was seen. Needs no torch."""
+"""Runs a script under the doctor in another process, and merges its ranks' reports. No torch."""
 
 import contextlib
 import dataclasses
@@ -31,12 +31,12 @@ _NO_GPU = re.compile(
     re.IGNORECASE,
 )
 _TRY_EMULATION = (
-    "This script is written for a CUDA card. `ampsuite doctor --emulate-cuda` runs it unchanged "
+    "This script is written for a CUDA GPU. `ampsuite doctor --emulate-cuda` runs it unchanged "
     "on the CPU, under CUDA's rules."
 )
 _EMULATED = (
-    "Emulated: casts and refusals were CUDA's, and every kernel was the CPU's. A card may round "
-    "differently, or have a 16-bit kernel that the CPU lacks. No time or memory figure is a card's."
+    "Emulated: casts and refusals were CUDA's, and every kernel was the CPU's. A GPU may round "
+    "differently, or have a 16-bit kernel that the CPU lacks. No time or memory figure is a GPU's."
 )
 
 
@@ -77,7 +77,7 @@ def script_path(name: str, python: str) -> str:
 def diagnose(
     python: str, arguments: list[str], max_steps: int | None, emulate_cuda: bool = False
 ) -> tuple[Diagnosis, int]:
-    """Also gives the script's own exit status, as a shell would."""
+    """Runs the script. Returns its diagnosis, and its own exit status as a shell would give it."""
     with tempfile.TemporaryDirectory(
         prefix="ampsuite-doctor-", ignore_cleanup_errors=True
     ) as folder:
@@ -97,6 +97,7 @@ def diagnose(
 
 
 def collect(folder: Path, status: int, emulated: bool = False) -> Diagnosis:
+    """The diagnosis of a finished run, from the files that its processes left in the folder."""
     if (refused := folder / "refused.txt").exists():
         raise UserError(refused.read_text(encoding="utf-8"))
     diagnosis = merge_reports(folder, failed=status != 0)
@@ -148,7 +149,7 @@ def _is_in_foreground() -> bool:
 
 
 class RankStep(NamedTuple):
-    """One step of one rank, as `checks.rank_log` wrote it."""
+    """One step of one rank, as `session.RankLog` wrote it."""
 
     number: int
     collectives: int | None
@@ -159,6 +160,7 @@ class RankStep(NamedTuple):
 
 
 def merge_reports(folder: Path, failed: bool) -> Diagnosis:
+    """One diagnosis from each process's report, with any disagreement between ranks."""
     reports = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
     reports = sorted(reports, key=lambda report: report["log"]["rank"] or 0)
     parts = [
@@ -206,6 +208,7 @@ def _work_done(part: Diagnosis) -> tuple[int, int, int]:
 
 
 def _disagreement(one: dict[str, Any], other: dict[str, Any]) -> Finding | None:
+    """The first step at which two ranks used different scales, or only one of them skipped."""
     mine, theirs = ([RankStep(*row) for row in log["steps"]] for log in (one, other))
     ranks = (one["rank"], other["rank"])
     # With uneven inputs a step's number differs between ranks; the count of collectives does not.

@@ -1,7 +1,8 @@
-"""One watch over this process, from the first patch to the last."""
+"""Watches this process: for a `watch()` block, or until exit under `ampsuite doctor`."""
 
 import atexit
 import contextlib
+import dataclasses
 import gc
 import itertools
 import json
@@ -20,20 +21,21 @@ import torch
 from ampsuite.compat import watchpoints
 from ampsuite.compat.patching import erase_hidden_frames, with_subclasses
 from ampsuite.compat.watchpoints import GradScaler
+from ampsuite.diagnose.doctor.advice import fix_for
 from ampsuite.diagnose.doctor.checks.autocast import (
     AutocastCache,
     AutocastNotApplied,
     CompiledBackward,
     GpuSupport,
 )
-from ampsuite.diagnose.doctor.checks.clipping import Clipping
 from ampsuite.diagnose.doctor.checks.errors import Errors
 from ampsuite.diagnose.doctor.checks.no_gradient import NoGradient
 from ampsuite.diagnose.doctor.checks.nonfinite_gradients import NonFiniteGradients, ScaleCollapse
 from ampsuite.diagnose.doctor.checks.nonfinite_values import NonFiniteLoss, NonFiniteOutputs
 from ampsuite.diagnose.doctor.checks.precision_loss import PrecisionLoss
 from ampsuite.diagnose.doctor.checks.saved_state import SavedState
-from ampsuite.diagnose.doctor.checks.scaler_calls import CallOrder, ManualUpdates, Schedule
+from ampsuite.diagnose.doctor.checks.scaled_gradients import Clipping, CustomBackward, ManualUpdates
+from ampsuite.diagnose.doctor.checks.scaler_calls import CallOrder, PlainStep, Schedule
 from ampsuite.diagnose.doctor.checks.underflow import GradientUnderflow, RoundsToZero
 from ampsuite.diagnose.doctor.checks.weight_dtypes import RoundedUpdates, WeightDtypes
 from ampsuite.diagnose.doctor.diagnosis import Diagnosis, arrange, check_ids, render
@@ -55,6 +57,8 @@ _CHECKS = (
     RoundedUpdates,
     Clipping,
     CallOrder,
+    PlainStep,
+    CustomBackward,
     NoGradient,
     ManualUpdates,
     NonFiniteLoss,
@@ -78,6 +82,8 @@ _until_exit = contextlib.ExitStack()
 
 
 class Session:
+    """One watch over this process, from the first patch to the diagnosis."""
+
     def __init__(self, max_steps: int | None = None) -> None:
         self.run = run = WatchedRun()
         self.log = RankLog(run)
@@ -113,6 +119,7 @@ class Session:
             self._optimizers.adopt(thing)
 
     def stop(self, crash: BaseException | None) -> Diagnosis:
+        """Restores torch, lets the checks finish, and judges the error that ended the run."""
         run = self.run
         _RUNNING.discard(self)
         self._gradients.tracer.allowed = False
@@ -138,12 +145,14 @@ class Session:
         self._activity_at_fork = self._activity()
 
     def is_idle_fork(self) -> bool:
+        """Whether this is a forked child that never trained, such as a loader's worker."""
         return self._activity_at_fork == self._activity() and _workers_error() is None
 
     def _activity(self) -> tuple[int, int]:
         return self.run.seen.backward_passes, len(self.run.pending)
 
     def diagnosis_if_it_failed(self) -> Diagnosis:
+        """Some patterns are findings only in a run that fails, which only its parent can see."""
         known, self.run.ended_badly = self.run.ended_badly, True
         diagnosis = self.diagnosis()
         self.run.ended_badly = known
@@ -159,7 +168,10 @@ class Session:
             )
         explained = run.crash in run.explained_errors
         error = run.crash if run.crash and explained else ""
-        findings = [each.with_scenario(error) for each in arrange(run.findings())]
+        findings = [
+            dataclasses.replace(each.with_scenario(error), remedy=fix_for(each, run.setup))
+            for each in arrange(run.findings())
+        ]
         return Diagnosis(findings, run.seen, notes, [], run.crash, explained, len(faults))
 
 
@@ -207,7 +219,10 @@ def watch(
 
 
 class RankLog(Check):
-    """Sends nothing to other ranks: a collective of the doctor's own could hang the run."""
+    """Records what this rank's scaler did, for `launch.merge_reports` to compare.
+
+    It sends nothing to other ranks: a collective of the doctor's own could hang the run.
+    """
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
@@ -248,7 +263,7 @@ class RankLog(Check):
 
 
 def emulate_cuda(folder: Path) -> None:
-    """Ends the process if it cannot, since the script would only fail for want of a GPU."""
+    """Turns the emulation on until exit. If it cannot, the script could not run, so it exits."""
     from ampsuite.compat.emulation import emulated_cuda
 
     try:

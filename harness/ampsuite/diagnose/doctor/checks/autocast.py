@@ -1,4 +1,4 @@
-"""Autocast's cache of cast weights, and code that runs outside the autocast it should be in."""
+"""Autocast itself: its cache, the code that it misses or leaks into, and the GPU's support."""
 
 import sys
 import weakref
@@ -36,6 +36,8 @@ _PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv
 
 
 class AutocastCache(Check):
+    """Follows autocast's cache of cast weights, and its state across regions and recomputes."""
+
     OPS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
 
     def __init__(self, run: WatchedRun) -> None:
@@ -61,6 +63,8 @@ class AutocastCache(Check):
         depth, _ = yield
         dtype = autocast_dtype()
         self.run.saw_precision(dtype)
+        if dtype is not None:  # under the emulation too, CUDA's autocast is reported as on
+            self.run.setup.autocast_device = "cuda" if autocast_dtype("cuda") else "cpu"
         if depth == 1:
             self._opened_at, self._outer_dtype, self._nested_at = sites.here(), dtype, None
         elif dtype and self._outer_dtype and dtype is not self._outer_dtype:
@@ -101,6 +105,7 @@ class AutocastCache(Check):
                 self._nested_at,
                 "This region lies inside one of the other 16-bit dtype, and is served that one's "
                 f"cached copy of a weight. torch said: {headline(error)}",
+                remedy="Pass `cache_enabled=False` to this region.",
                 explains=error,
             )
 
@@ -186,6 +191,7 @@ class AutocastCache(Check):
                 f"This `no_grad` forward pass cached casts with no graph, and a later one in the "
                 f"same autocast region reused them: {len(cut)} layers, first "
                 f"{self.run.name_of(cut[0][0])}, get no gradient.",
+                remedy="Call `torch.clear_autocast_cache()` after this pass.",
             )
 
     def on_iteration_begins(self) -> None:
@@ -209,17 +215,19 @@ class CallWithoutAutocast(NamedTuple):
 
 
 class AutocastNotApplied(Check):
+    """Autocast that the script asks for, and that no model ever runs under."""
+
     OPS = _PRODUCTS
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._request: RequestedRegion | None = None
         self._outside: CallWithoutAutocast | None = None
-        self._entered = self._served = False
+        self._entered = self._applied = False
 
     def install(self, spies: Spies) -> None:
         # Not the autocast class itself: TorchScript compiles its methods from their source.
-        spies.spy(torch, "is_autocast_cache_enabled", self._asked, unless=lambda: self._served)
+        spies.spy(torch, "is_autocast_cache_enabled", self._asked, unless=lambda: self._applied)
 
     def _asked(self) -> Spying:
         """autocast's constructor calls this before it can disable itself, and so does entering."""
@@ -231,27 +239,27 @@ class AutocastNotApplied(Check):
         if frame.f_code.co_name == "__enter__":
             self._entered |= self._request is not None and region is self._request.region()
             # A region inside a model, or inside another, decides for itself what runs in fp32.
-            self._served |= bool(self.run.thread.modules or autocast_dtype())
+            self._applied |= bool(self.run.thread.modules or autocast_dtype())
         elif asks_for_16_bits and not self._entered and sites.called_by_user():
             self._request = RequestedRegion(sites.here(), given["device_type"], weakref.ref(region))
         yield
 
     def on_forward(self, forward: Forward, module: torch.nn.Module, inputs: Any) -> None:
-        weight = None if self._served else next(module.parameters(), None)
+        weight = None if self._applied else next(module.parameters(), None)
         if weight is None:
             return
-        self._served = weight.dtype in SIXTEEN_BIT or bool(autocast_dtype(weight.device.type))
+        self._applied = weight.dtype in SIXTEEN_BIT or bool(autocast_dtype(weight.device.type))
         if self._outside is None or (forward.with_grad and not self.run.seen.backward_passes):
             self._outside = CallWithoutAutocast(
                 forward.site, type(module).__name__, weight.device.type
             )
 
     def on_op(self, op: Op) -> None:
-        self._served |= getattr(op.output, "dtype", None) in SIXTEEN_BIT
+        self._applied |= getattr(op.output, "dtype", None) in SIXTEEN_BIT
 
     def on_finish(self) -> None:
         run, request, outside = self.run, self._request, self._outside
-        if self._served or not request or not outside or run.compiled or run.ended_badly:
+        if self._applied or not request or not outside or run.compiled or run.ended_badly:
             return
         site = request.site
         if not self._entered:
@@ -272,7 +280,7 @@ class AutocastNotApplied(Check):
 
 
 class CompiledBackward(Check):
-    """Reads the graphs that the compiler captures, and none of their values."""
+    """An fp32 block whose compiled backward runs in 16 bits. Reads only the captured graph."""
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
@@ -321,6 +329,8 @@ class CompiledBackward(Check):
 
 
 class GpuSupport(Check):
+    """Ops that CUDA's autocast would refuse, and GPUs that lack a kernel or a dtype."""
+
     OPS = frozenset({"binary_cross_entropy"})
 
     _gpu_checked: tuple[Any, ...] = ()
@@ -330,7 +340,7 @@ class GpuSupport(Check):
             note = (
                 f"`binary_cross_entropy` at {op.site} runs under CPU autocast; CUDA's refuses it."
             )
-            self.run.notes[note] = None
+            self.run.note(note)
 
     def on_forward(self, forward: Forward, module: torch.nn.Module, inputs: Any) -> None:
         if forward.autocast in self._gpu_checked:
@@ -342,17 +352,17 @@ class GpuSupport(Check):
 
     def _check_gpu(self, forward: Forward, device: torch.device) -> None:
         capability = torch.cuda.get_device_capability(device)
-        card = f"{torch.cuda.get_device_name(device)} (capability {capability[0]}.{capability[1]})"
+        gpu = f"{torch.cuda.get_device_name(device)} (capability {capability[0]}.{capability[1]})"
         built_for = torch.cuda.get_arch_list()
         if built_for and not gpus.holds_kernels(built_for, capability):
             evidence = (
-                f"torch {torch.__version__} is built for {' '.join(built_for)}, not for {card}."
+                f"torch {torch.__version__} is built for {' '.join(built_for)}, not for {gpu}."
             )
             self.run.report("gpu-unsupported", forward.site, evidence)
         precision = SIXTEEN_BIT.get(forward.autocast or torch.float32)
         if precision and precision not in gpus.native_precisions(capability):
             evidence = (
-                f"{card} has no native {precision}: it gets the rounding and none of the speed."
+                f"{gpu} has no native {precision}: it gets the rounding and none of the speed."
             )
             self.run.report("no-native-precision", forward.site, evidence)
 

@@ -1,4 +1,7 @@
-"""What a failing call was given, and which casts make it work."""
+"""Explains a call that failed on its dtypes: where each came from, and which cast fixes it.
+
+A complex tensor counts as the dtype of its parts, so complex32 is treated like fp16.
+"""
 
 import functools
 import inspect
@@ -16,11 +19,14 @@ from ampsuite.compat import frameworks, watchpoints
 from ampsuite.compat.tensors import (
     SIXTEEN_BIT,
     autocast_dtype,
+    dtype_at,
     dtype_name,
     nodes_behind,
+    precision_of,
     tensors_in,
 )
 from ampsuite.diagnose import sites
+from ampsuite.diagnose.doctor.advice import in_fp32
 from ampsuite.diagnose.doctor.checks import replay
 from ampsuite.diagnose.doctor.checks.replay import CASTS
 from ampsuite.diagnose.doctor.observe.events import Optimizer
@@ -28,17 +34,19 @@ from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
 from ampsuite.diagnose.doctor.observe.run import Fault, WatchedRun, headline
 
 _DOTTED_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
-_MOST_LINES_A_CALL = 24
+_MOST_LINES_PER_CALL = 24
 _MOST_BACKWARD_REPLAYS = 64
 
 _MOST_LINKS = 3
 
-_WITHOUT_AUTOCAST = "Run this call on fp32 operands with autocast off, where it works."
+_AUTOCAST_OFF = ', and turn autocast off around it with `torch.autocast("cuda", enabled=False)`'
 _PRODUCT_WORDS = ("linear", "matmul", "mm", "conv", "einsum", "attention")
 
 
 @dataclass
 class FailedCall:
+    """What a failing call was given, and in which dtypes it works."""
+
     site: sites.Site
     operands: list[torch.Tensor]
     names: dict[int, str]  # by a tensor's id, as the code spells them
@@ -46,19 +54,20 @@ class FailedCall:
     in_backward: bool = False
     # The dtypes in which the call works, if all operands have it. None if it cannot be replayed.
     works_in: list[torch.dtype] | None = None
-    is_autocasts_doing: bool = False  # it works in fp32, but only with autocast off
+    needs_autocast_off: bool = False  # it works in fp32, but only with autocast off
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        return list(dict.fromkeys(each.dtype for each in self.operands if each.is_floating_point()))
+        return list(dict.fromkeys(filter(None, map(precision_of, self.operands))))
 
 
 def examine(run: WatchedRun, error: Exception, op: Op | None) -> FailedCall:
+    """Finds the call's operands and, if it was traced, replays it in each of their dtypes."""
     frames = sites.frames_of(error)
     named = (dict(_tensors_named(*frames[0])) or _arguments(frames[0][0])) if frames else {}
     own = next((each for each in frames if sites.is_users(each[0].f_code.co_filename)), None)
-    spelt = {**named, **dict(_tensors_named(*own) if own else ())}
-    names = {id(tensor): f"`{name}`" for name, tensor in spelt.items()}
+    spelled = {**named, **dict(_tensors_named(*own) if own else ())}
+    names = {id(tensor): f"`{name}`" for name, tensor in spelled.items()}
     in_backward = op is None and bool(run.backwards) and run.backwards[-1].failed
     if in_backward and not run.thread.modules:
         op = _op_whose_backward_fails(run, error)
@@ -71,7 +80,7 @@ def examine(run: WatchedRun, error: Exception, op: Op | None) -> FailedCall:
         call.works_in = [each for each in candidates if attempt(each) is None]
         if not call.works_in and autocast_dtype():
             with watchpoints.without_autocast():
-                call.is_autocasts_doing = attempt(torch.float32) is None
+                call.needs_autocast_off = attempt(torch.float32) is None
     return call
 
 
@@ -86,7 +95,7 @@ def _op_whose_backward_fails(run: WatchedRun, error: Exception) -> Op | None:
         (op.site, op.name): op
         for op in reversed(run.op_log.ops)
         if any(each.grad_fn in graph for each in tensors_in(op.output))
-        and any(each.dtype in (*SIXTEEN_BIT, torch.float64) for each in op.operands)
+        and any(precision_of(each) in (*SIXTEEN_BIT, torch.float64) for each in op.operands)
     }
     for op in list(suspects.values())[:_MOST_BACKWARD_REPLAYS]:
         if _is_same(replay.error_of(op, None, backward=True), error):
@@ -119,7 +128,7 @@ def _arguments(frame: FrameType) -> dict[str, torch.Tensor]:
 
 def _call_at(frame: FrameType, line: int) -> str:
     source = ""
-    for number in range(line, line + _MOST_LINES_A_CALL):
+    for number in range(line, line + _MOST_LINES_PER_CALL):
         source += linecache.getline(frame.f_code.co_filename, number).partition("#")[0]
         if source.count("(") <= source.count(")"):
             break
@@ -144,20 +153,24 @@ def dtype_source(
     links: list[str] = []
     start = tensor
     while not isinstance(tensor, torch.nn.Parameter) and (op := lineage.maker(tensor, user)):
-        floats = [each for each in op.inputs if each.is_floating_point()]
-        donor = next((each for each in floats if each.dtype is tensor.dtype), None)
+        floats = [each for each in op.inputs if precision_of(each)]
+        donor = next((each for each in floats if precision_of(each) is precision_of(tensor)), None)
         if decided := _decided_by(op, tensor, floats, donor):
             return decided._replace(story=_chain(links, decided.story))
         assert donor is not None
-        if not op.in_place and any(each.element_size() < donor.element_size() for each in floats):
+        if not op.in_place and any(_bits(each) < _bits(donor) for each in floats):
             links.append(f"{_op_at(op)} promoted it, to match an operand")
         elif op.name.endswith("_like") or op.name.startswith("new_"):
             links.append(f"{_op_at(op)} copied the dtype of a tensor")
         tensor, user = donor, op
     kind, story = _at_rest(run, tensor)
-    if tensor is not start and (name := run.name_of(tensor)).startswith("`"):
+    if tensor is not start and (name := run.name_in_model(tensor)):
         story = f"the dtype comes from {name}, and {story}"
     return DtypeSource(kind, _chain(links, story))
+
+
+def _bits(tensor: torch.Tensor) -> int:
+    return 8 * tensor.element_size() // (2 if tensor.dtype.is_complex else 1)
 
 
 def _chain(links: list[str], last: str) -> str:
@@ -171,6 +184,7 @@ def _op_at(op: Op) -> str:
 def _decided_by(
     op: Op, tensor: torch.Tensor, floats: list[torch.Tensor], donor: torch.Tensor | None
 ) -> DtypeSource | None:
+    """How the op chose its result's dtype, or None if it only passed an operand's on."""
     if op.in_place and donor is not None:
         return None
     dtype = dtype_name(tensor.dtype)
@@ -178,7 +192,7 @@ def _decided_by(
     if op.name in CASTS and op.operands[0].dtype is not tensor.dtype:
         return DtypeSource("cast", f"{_op_at(op)} cast it from {dtype_name(op.operands[0].dtype)}")
     if op.name not in CASTS and (is_named or not floats):
-        how = "as asked" if is_named else "by default, for want of a `dtype`"
+        how = "as asked" if is_named else "the default, as no `dtype` was given"
         return DtypeSource("made", f"{_op_at(op)} made it in {dtype}, {how}")
     is_narrowed = tensor.dtype in SIXTEEN_BIT and any(
         each.dtype is not tensor.dtype and each.dim() for each in floats
@@ -195,22 +209,35 @@ def _at_rest(run: WatchedRun, tensor: torch.Tensor) -> DtypeSource:
     known = run.origins.get(id(tensor)) if isinstance(tensor, torch.nn.Parameter) else None
     if known and known.cast_at:
         return DtypeSource("weight", f"it was cast at {known.cast_at}")
-    is_weight = isinstance(tensor, torch.nn.Parameter) or run.name_of(tensor).startswith("`")
+    is_weight = isinstance(tensor, torch.nn.Parameter) or bool(run.name_in_model(tensor))
     policies = (each for model in run.models() for each in frameworks.policies(model))
     if is_weight and (library := next((k for k, v in policies if v is tensor.dtype), None)):
         return DtypeSource("weight", f"{library}'s mixed-precision policy cast it")
-    if known and known.born:
-        return DtypeSource("weight", f"it was made so at {known.born[0]}, and never cast")
+    if known and known.made_at:
+        return DtypeSource(
+            "weight", f"it was created with that dtype at {known.made_at[0]}, and never cast"
+        )
     if is_weight:
         is_left = tensor.dtype not in SIXTEEN_BIT and not tensor.requires_grad
-        return DtypeSource("made" if is_left else "weight", "the model holds it so")
+        return DtypeSource("made" if is_left else "weight", "the model holds it in that dtype")
     return DtypeSource("unseen", "it was made before the ops that were kept, or unseen")
 
 
 class Operand(NamedTuple):
+    """An operand of the failed call, under the name that the user knows."""
+
     tensor: torch.Tensor
     name: str
     source: DtypeSource
+
+    @property
+    def precision(self) -> torch.dtype | None:
+        return precision_of(self.tensor)
+
+    def cast_to(self, precision: torch.dtype) -> str:
+        dtype = dtype_at(precision, self.tensor)
+        method = "`.float()`" if dtype is torch.float32 else f"`.to({dtype})`"
+        return f"Cast {self.name} with {method}"
 
     def __str__(self) -> str:
         name = self.name[0].upper() + self.name[1:]
@@ -222,19 +249,18 @@ def operands_of(run: WatchedRun, call: FailedCall) -> list[Operand]:
     lineage, op = run.op_log.lineage(), call.op
     operands: dict[torch.dtype, Operand] = {}
     for number, tensor in enumerate(call.operands, 1):
-        if tensor.is_floating_point() and tensor.dtype not in operands:
+        if (precision := precision_of(tensor)) and precision not in operands:
             source = dtype_source(run, lineage, tensor, op if call.in_backward else None)
-            name = run.name_of(tensor)
-            if not name.startswith("`"):
-                name = call.names.get(id(tensor), f"operand {number}")
+            name = run.name_in_model(tensor) or call.names.get(id(tensor), f"operand {number}")
             if holder := _plain_holder(run, tensor):
                 story = f"{source.story}; `.to()` skips it, as a plain attribute of {holder}"
                 source = DtypeSource("made", story)
-            operands[tensor.dtype] = Operand(tensor, name, source)
+            operands[precision] = Operand(tensor, name, source)
     return list(operands.values())
 
 
 def _plain_holder(run: WatchedRun, tensor: torch.Tensor) -> str | None:
+    """The module that holds the tensor as neither a parameter nor a buffer, if any."""
     modules = (module for model in run.models() for module in model.modules())
     holders = (each for each in modules if any(value is tensor for value in vars(each).values()))
     holder = next(holders, None) if tensor.dtype not in SIXTEEN_BIT else None
@@ -242,10 +268,11 @@ def _plain_holder(run: WatchedRun, tensor: torch.Tensor) -> str | None:
 
 
 def mismatch(run: WatchedRun, call: FailedCall) -> Fault:
+    """For a call whose operands differ in dtype."""
     operands = operands_of(run, call)
     facts = " ".join([*map(str, operands), _why_autocast_did_not_help(run, call)]).strip()
-    if call.is_autocasts_doing:
-        return Fault("dtype-mismatch", call.site, facts, remedy=_WITHOUT_AUTOCAST)
+    if call.needs_autocast_off:
+        return Fault("dtype-mismatch", call.site, facts, remedy=in_fp32("this call", True))
     if len(operands) < 2:
         remedy = "Cast the operands to the dtype that the error asks for, just before this call."
         facts = facts if operands else f"{CAUSES['dtype-mismatch'].summary} They were not seen."
@@ -261,7 +288,8 @@ def mismatch(run: WatchedRun, call: FailedCall) -> Fault:
 
 
 def no_kernel(run: WatchedRun, call: FailedCall, releases: str) -> Fault:
-    narrow = [each for each in operands_of(run, call) if each.tensor.dtype in SIXTEEN_BIT]
+    """For a call that lacks a 16-bit kernel. `releases` says which release of torch has one."""
+    narrow = [each for each in operands_of(run, call) if each.precision in SIXTEEN_BIT]
     is_numpy = call.op is not None and call.op.name in ("numpy", "array")
     facts = [*map(str, narrow)]
     if call.op is not None and narrow:
@@ -271,10 +299,10 @@ def no_kernel(run: WatchedRun, call: FailedCall, releases: str) -> Fault:
         facts.append(f"{what} lacks that dtype{proof}.")
     else:
         facts.append(CAUSES["no-16-bit-kernel"].summary)
-    remedy = _WITHOUT_AUTOCAST * call.is_autocasts_doing
+    remedy = in_fp32("this call", True) if call.needs_autocast_off else ""
     if narrow and not is_numpy:
-        off = ", with autocast off around it" * bool(autocast_dtype())
-        remedy = f"Cast {narrow[0].name} with `.float()` for this call{off}."
+        off = _AUTOCAST_OFF if autocast_dtype() else ""
+        remedy = f"{narrow[0].cast_to(torch.float32)} for this call{off}."
     evidence = " ".join([*facts, releases]).strip()
     return Fault("no-16-bit-kernel", call.site, evidence, "numpy" * is_numpy, remedy)
 
@@ -291,6 +319,8 @@ def _why_autocast_did_not_help(run: WatchedRun, call: FailedCall) -> str:
         return "Autocast never casts an assignment, an in-place op or one with `out=`."
     if torch.float64 in call.dtypes:
         return "Autocast never casts fp64."
+    if any(each.is_complex() for each in call.operands):
+        return "Autocast never casts a complex tensor."
     device = call.operands[0].device.type if call.operands else None
     if call.op is None and not run.thread.modules:  # by now the error has left any region
         return ""
@@ -309,32 +339,34 @@ def _to_keep(call: FailedCall, operands: list[Operand]) -> Operand | None:
     """The operand whose dtype the others should take. None if the call works only in fp32."""
     if _writes(call) and call.op is not None:
         target = call.op.kwargs.get("out", call.operands[0])
-        operands = [each for each in operands if each.tensor.dtype is target.dtype]
+        operands = [each for each in operands if each.precision is precision_of(target)]
     is_loss = call.op is not None and any(w in call.op.name for w in ("loss", "entropy"))
     works = call.works_in or call.dtypes
     return max(
-        (each for each in operands if each.tensor.dtype in works),
+        (each for each in operands if each.precision in works),
         key=lambda each: (
             isinstance(each.tensor, torch.nn.Parameter),
-            is_loss and each.tensor.dtype is torch.float32,
+            is_loss and each.precision is torch.float32,
             each.source.kind not in ("made", "unseen"),
-            each.tensor.dtype is torch.float32,
+            each.precision is torch.float32,
         ),
         default=None,
     )
 
 
 def _remedy(call: FailedCall, operands: list[Operand], kept: Operand | None) -> str:
-    dtype = kept.tensor.dtype if kept else torch.float32
-    odd = next(each for each in operands if each.tensor.dtype is not dtype)
-    cast = "`.float()`" if dtype is torch.float32 else f"`.to({dtype})`"
+    dtype = (kept and kept.precision) or torch.float32
+    odd = next(each for each in operands if each.precision is not dtype)
     module = call.op.module if call.op else None
     where = f"where it enters this {type(module).__name__}" if _is_torchs(module) else "here"
-    remedy = f"Cast {odd.name} with {cast} {where}"
+    remedy = f"{odd.cast_to(dtype)} {where}"
+    if odd.tensor.is_complex() and autocast_dtype():  # or it casts the real ops inside this one
+        remedy += _AUTOCAST_OFF
     if call.works_in and dtype in call.works_in:
         remedy += "; with that cast, the call works"
     is_product = call.op is not None and any(word in call.op.name for word in _PRODUCT_WORDS)
     is_castable = is_product and not _writes(call) and torch.float64 not in call.dtypes
+    is_castable &= not odd.tensor.is_complex()
     if is_castable and not call.in_backward and not watchpoints.autocast_depth():
         remedy += ". Or run this line under autocast"
     return f"{remedy}."
@@ -345,7 +377,7 @@ def _is_torchs(module: torch.nn.Module | None) -> bool:
 
 
 def _situation(call: FailedCall, operands: list[Operand]) -> str:
-    kinds = {each.tensor.dtype in SIXTEEN_BIT: each.source.kind for each in operands}
+    kinds = {each.precision in SIXTEEN_BIT: each.source.kind for each in operands}
     if _writes(call):
         return "assignment"
     if kinds.get(True) == "autocast":

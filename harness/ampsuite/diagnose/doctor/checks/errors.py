@@ -1,4 +1,4 @@
-"""Errors that torch or a library raises: whose fault each is, and what mends it."""
+"""Errors that torch or a library raises: whether each is torch's bug, a dtype's, or neither."""
 
 import re
 import traceback
@@ -28,6 +28,8 @@ _DIFFERS = re.compile(r"(?i)(same|mixed|different) (scalar |d|data ?)?type|dtype
 
 
 class Errors(Check):
+    """Looks an error up in the catalogue and the records, and otherwise replays the call."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._stepping: Optimizer | None = None
@@ -51,14 +53,15 @@ class Errors(Check):
             evidence = f"{cause.summary} The error: {headline(error)}"
             run.report(cause.id, sites.of_error(error), evidence, explains=error)
         elif "returned nan values" in text and run.scalers:
-            run.notes[
+            run.note(
                 "Anomaly mode stops at the first overflow, which a scaler causes on purpose and "
                 "would have skipped. Turn it off while a scaler is enabled."
-            ] = None
+            )
         elif fault := self._of_this_release(error, op) or self._of_dtypes(error, op):
             self._report(fault, error, op)
 
     def _of_this_release(self, error: Exception, op: Op | None) -> Fault | None:
+        """A name that this release of torch lacks, or a recorded bug that it has."""
         run, release, site = self.run, str(torch.__version__), sites.of_error(error)
         if api := recorded.missing_api(headline(error)):
             return Fault("torch-too-old", site, f"This is torch {release}. {api.advice}")
@@ -139,7 +142,7 @@ def _lacks_kernel(text: str, call: dtype_errors.FailedCall) -> bool | None:
     if (says_differ and is_mixed) or (len(named) > 1 and (narrow or named == {"fp32", "fp64"})):
         return False
     fails_in_16_bits = call.works_in and call.dtypes[0] in SIXTEEN_BIT
-    return True if fails_in_16_bits or call.is_autocasts_doing else None
+    return True if fails_in_16_bits or call.needs_autocast_off else None
 
 
 def _attempt(op: Op) -> tuple[str, str, str]:

@@ -1,4 +1,4 @@
-"""An optimizer that steps with nothing new to apply, and which of five reasons it is."""
+"""An optimizer that steps with no new gradient, and which of five reasons it is."""
 
 import weakref
 from collections import Counter
@@ -12,10 +12,9 @@ from ampsuite.compat.tensors import leaves_behind, tensors_in
 from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import Backward, Optimizer, StepAttempt, WatchedScaler
 from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
-from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
+from ampsuite.diagnose.doctor.observe.run import Check, Fault, WatchedRun
 from ampsuite.diagnose.sites import Site
 
-Verdict = tuple[str, Site, str]
 _MOST_DIAGNOSES = 8
 
 _OUT_OF_TORCH = {"numpy", "array", "tolist"}
@@ -32,7 +31,7 @@ class StepCounts:
     traced: int = 0
     wasteful: int = 0  # traced steps before which micro-batches were thrown away
     fed_from: Site | None = None  # the backward pass that last reached it
-    verdict: Verdict | None = None
+    fault: Fault | None = None
 
     def is_harmful(self) -> bool:
         stuck = self.streak >= 3 or (self.streak == self.steps and self.streak > 0)
@@ -40,6 +39,8 @@ class StepCounts:
 
 
 class NoGradient(Check):
+    """Counts each optimizer's empty steps, and finds out why they are empty."""
+
     OPS = frozenset({"grad"})
 
     def __init__(self, run: WatchedRun) -> None:
@@ -56,7 +57,7 @@ class NoGradient(Check):
         counts.steps += 1
         fed = next((each for each in step.histories if each.fresh), None)
         if fed is not None:
-            counts.streak, counts.verdict = 0, None
+            counts.streak, counts.fault = 0, None
             counts.fed_from = fed.last.site if fed.last else None
             counts.traced += self.run.tracing
             if fed.wasted_at and self.run.tracing and not step.closure:
@@ -77,20 +78,20 @@ class NoGradient(Check):
             return
         counts.empty += 1
         counts.streak += 1
-        if counts.verdict is None or counts.empty <= _MOST_DIAGNOSES:
-            counts.verdict = self._diagnose(step, counts)
+        if counts.fault is None or counts.empty <= _MOST_DIAGNOSES:
+            counts.fault = self._diagnose(step, counts)
             run.suspect("empty step", times=2)
-        cause = counts.verdict[0]
+        cause = counts.fault.cause
         # Zeroed or stale gradients still move the weights, by momentum or a second time.
         moves = cause == "step-without-backward" and any(slot.mark for slot in optimizer.slots)
         if moves and (stale or step.scaler):
-            run.report(*counts.verdict)
+            run.report(*counts.fault)
         elif cause == "params-frozen":
-            run.report(*counts.verdict, holds=lambda: counts.is_harmful() and self._none_trains())
+            run.report(*counts.fault, holds=lambda: counts.is_harmful() and self._none_trains())
         elif cause == "step-without-backward" and not moves:
-            run.report(*counts.verdict, holds=lambda: counts.empty == counts.steps > 1)
+            run.report(*counts.fault, holds=lambda: counts.empty == counts.steps > 1)
         else:
-            run.report(*counts.verdict, holds=counts.is_harmful)
+            run.report(*counts.fault, holds=counts.is_harmful)
 
     def _report_waste(self, site: Site, step: StepAttempt, counts: StepCounts) -> None:
         counts.wasteful += 1
@@ -110,6 +111,7 @@ class NoGradient(Check):
                     history.unscaled_again_at,
                     f"{step.optimizer.name} shares parameters with {history.used_by.name}, for "
                     f"which their gradients had already been unscaled at {history.unscaled_at}.",
+                    remedy="Give each parameter to one optimizer only.",
                 )
 
     def _none_trains(self) -> bool:
@@ -133,6 +135,7 @@ class NoGradient(Check):
                 "step-without-backward",
                 early.site,
                 "`unscale_()` ran before the backward pass, when there was no gradient to check.",
+                remedy="Move this line after the backward pass.",
                 explains=error,
             )
 
@@ -142,7 +145,7 @@ class NoGradient(Check):
             counts = self._counts.setdefault(optimizer, StepCounts())
             step = StepAttempt(optimizer, scaler, scaler.scale, call.site, call.step, closure=False)
             step.histories = [slot.history for slot in optimizer.slots]
-            self.run.report(*(counts.verdict or self._diagnose(step, counts)), explains=error)
+            self.run.report(*(counts.fault or self._diagnose(step, counts)), explains=error)
 
     def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
         if error is None or all(root.requires_grad for root in backward.roots):
@@ -158,7 +161,8 @@ class NoGradient(Check):
         else:
             run.report(*self._detached(backward, params, "any parameter"), explains=error)
 
-    def _diagnose(self, step: StepAttempt, counts: StepCounts) -> Verdict:
+    def _diagnose(self, step: StepAttempt, counts: StepCounts) -> Fault:
+        """Frozen, cleared, replaced or detached, in that order; failing those, no backward ran."""
         run, optimizer = self.run, step.optimizer
         params = optimizer.params
         if not any(param.requires_grad for param in params):
@@ -167,7 +171,7 @@ class NoGradient(Check):
         passes = [each for each in run.backwards if each.serial > since]
         for history in step.histories:
             if history.discarded_at and history.last and self._was_its_own(history.last, counts):
-                return (
+                return Fault(
                     "grads-cleared-before-step",
                     history.discarded_at,
                     f"The gradients from the backward pass at {history.last.site} were cleared "
@@ -175,11 +179,11 @@ class NoGradient(Check):
                 )
         spare = [each for each in passes if not (each.consumed or each.returns_gradients)]
         if replaced := find_replacement(run, optimizer, spare or passes):
-            return ("optimizer-params-replaced", replaced.site or step.site, replaced.evidence)
+            return Fault("optimizer-params-replaced", replaced.site or step.site, replaced.evidence)
         if culprit := self._pass_that_missed(optimizer, counts, passes, spare, since):
             return self._detached(culprit, params, f"{optimizer.name}'s {len(params)} parameters")
         others = "only for other parameters" if passes else "at all"
-        return (
+        return Fault(
             "step-without-backward",
             step.site,
             f"{optimizer.name} was stepped, but no backward pass had filled its gradients: since "
@@ -224,17 +228,17 @@ class NoGradient(Check):
         cleared_after = optimizer.last_cleared and optimizer.last_cleared.serial > last.serial
         return None if len(set(trained)) < len(trained) or cleared_after else last
 
-    def _frozen(self, params: list[torch.Tensor], lead: str, fallback: Site) -> Verdict:
+    def _frozen(self, params: list[torch.Tensor], lead: str, fallback: Site) -> Fault:
         known = (self.run.origins.get(id(param)) for param in params)
         places = Counter(each.frozen_at for each in known if each and each.frozen_at)
         site = places.most_common(1)[0][0] if places else fallback
-        return ("params-frozen", site, f"{lead}: 0 of {len(params)} parameters require grad.")
+        return Fault("params-frozen", site, f"{lead}: 0 of {len(params)} parameters require grad.")
 
-    def _detached(self, backward: Backward, params: list[torch.Tensor], whom: str) -> Verdict:
+    def _detached(self, backward: Backward, params: list[torch.Tensor], whom: str) -> Fault:
         cut = find_cut(self.run.op_log.lineage(), backward.roots, params)
         site, how = cut or (backward.site, "")
         evidence = f"The loss given to backward at {backward.site} is not connected to {whom}."
-        return ("graph-detached", site, f"{evidence} {how}".strip())
+        return Fault("graph-detached", site, f"{evidence} {how}".strip())
 
     def _check_partly_replaced(self, step: StepAttempt) -> None:
         run, optimizer = self.run, step.optimizer
@@ -251,7 +255,7 @@ class NoGradient(Check):
 def find_cut(
     lineage: Lineage, roots: Sequence[torch.Tensor], params: Iterable[torch.Tensor]
 ) -> tuple[Site, str] | None:
-    """The line, and a sentence on what it did."""
+    """The line that cut the loss off from these parameters, and a sentence on what it did."""
     wanted = {id(param) for param in params}
     known: dict[int, bool] = {}
 
@@ -271,8 +275,8 @@ def find_cut(
     # The value may have left torch and come back as a new tensor.
     rebuilt = next((op for op in ancestors if op.name in _INTO_TORCH), None)
     earlier = lineage.up_to(rebuilt) if rebuilt else lineage.ops
-    for way_out in (op for op in reversed(earlier) if op.name in _OUT_OF_TORCH):
-        behind = [way_out, *lineage.ancestors(way_out.operands, way_out)]
+    for exit_op in (op for op in reversed(earlier) if op.name in _OUT_OF_TORCH):
+        behind = [exit_op, *lineage.ancestors(exit_op.operands, exit_op)]
         if cut := next(filter(cuts, behind), None):
             return cut.site, "Here the value leaves autograd for NumPy or a list."
     if rebuilt is None or not (rebuilt.output.requires_grad or len(ancestors) <= 4):
@@ -296,36 +300,41 @@ class Replacement(NamedTuple):
 def find_replacement(
     run: WatchedRun, optimizer: Optimizer, passes: list[Backward]
 ) -> Replacement | None:
-    """It takes both: held parameters that no model uses, and trained ones that nobody holds."""
+    """Finds parameters that took the place of the optimizer's.
+
+    That needs both: held parameters that no model uses, and trained ones that no optimizer holds.
+    """
     models = [{id(param) for param in model.parameters()} for model in run.models()]
     in_use = set().union(*models)
     held = [slot for slot in optimizer.slots if slot.param.requires_grad]
-    orphans = [s.param for s in held if not s.history.fresh and id(s.param) not in in_use]
-    if not orphans:
+    unused = [s.param for s in held if not s.history.fresh and id(s.param) not in in_use]
+    if not unused:
         return None
     reached = leaves_behind(root for each in passes for root in each.roots)
-    strays = [
+    unheld = [
         leaf
         for leaf in {id(leaf): leaf for leaf in reached}.values()
         if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in run.ledger.slots
     ]
-    if len(orphans) < len(held):
+    if len(unused) < len(held):
         mine = {id(slot.param) for slot in held}
         siblings = set().union(*(model for model in models if model & mine))
-        strays = [stray for stray in strays if _birth(run, stray) >= _birth(run, orphans[0])]
-        beside = [stray for stray in strays if id(stray) in siblings]
-        later = [stray for stray in strays if _birth(run, stray) > optimizer.serial]
-        strays = beside or (later if not _shapes(orphans) - _shapes(later) else [])
-    if not strays:
+        unheld = [new for new in unheld if _made_when(run, new) >= _made_when(run, unused[0])]
+        beside = [new for new in unheld if id(new) in siblings]
+        later = [new for new in unheld if _made_when(run, new) > optimizer.serial]
+        unheld = beside or (later if not _shapes(unused) - _shapes(later) else [])
+    if not unheld:
         return None
-    stray = min(strays, key=lambda each: (_birth(run, each) < optimizer.serial, _birth(run, each)))
-    orphan = min(orphans, key=lambda each: _birth(run, each))
+    new = min(
+        unheld, key=lambda each: (_made_when(run, each) < optimizer.serial, _made_when(run, each))
+    )
+    old = min(unused, key=lambda each: _made_when(run, each))
     built = f", built at {optimizer.made_at}," if optimizer.made_at else ""
     return Replacement(
-        _line_that_replaced(run, optimizer, orphan, stray),
-        f"{len(orphans)} of the {len(held)} tensors that {optimizer.name}{built} holds are in no "
-        f"model that runs. The gradients go to {len(strays)} others that no optimizer holds, such "
-        f"as {run.name_of(stray)}.",
+        _line_that_replaced(run, optimizer, old, new),
+        f"{len(unused)} of the {len(held)} tensors that {optimizer.name}{built} holds are in no "
+        f"model that runs. The gradients go to {len(unheld)} others that no optimizer holds, such "
+        f"as {run.name_of(new)}.",
     )
 
 
@@ -333,7 +342,7 @@ def _shapes(tensors: Sequence[torch.Tensor]) -> Counter[tuple[int, ...]]:
     return Counter(tuple(tensor.shape) for tensor in tensors)
 
 
-def _birth(run: WatchedRun, param: torch.Tensor) -> int:
+def _made_when(run: WatchedRun, param: torch.Tensor) -> int:
     known = run.origins.get(id(param))
     return known.serial if known else 0
 
@@ -341,11 +350,12 @@ def _birth(run: WatchedRun, param: torch.Tensor) -> int:
 def _line_that_replaced(
     run: WatchedRun, optimizer: Optimizer, old: torch.Tensor, new: torch.Tensor
 ) -> Site | None:
+    """Compares the call stacks under which the old and the new parameter were made."""
     # The optimizer was given the wrong model, or one that was yet to be sharded.
-    if _birth(run, new) < optimizer.serial or run.seen.policy:
+    if _made_when(run, new) < optimizer.serial or run.seen.policy:
         return optimizer.made_at
-    before = run.origins[id(old)].born if id(old) in run.origins else ()
-    after = run.origins[id(new)].born
+    before = run.origins[id(old)].made_at if id(old) in run.origins else ()
+    after = run.origins[id(new)].made_at
     if before == after:  # a loop: the line that is still running, not the helper that it calls
         running = {(site.file, site.function) for site in sites.stack()}
         return next((site for site in after if (site.file, site.function) in running), after[0])

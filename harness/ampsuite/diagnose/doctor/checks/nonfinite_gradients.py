@@ -1,4 +1,4 @@
-"""Gradients that are not finite although the loss is."""
+"""Gradients that are not finite although the loss is, and the falling scale that follows."""
 
 import math
 import weakref
@@ -30,6 +30,8 @@ _NOT_A_CAUSE = ("scale-collapse", "scheduler-on-skipped-step")
 
 
 class NonFiniteGradients(Check):
+    """Replays ops to find the one whose gradient is not finite at any scale."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._searches = 0
@@ -88,7 +90,9 @@ class NonFiniteGradients(Check):
             for op in reversed(ops):
                 if origin := judge(search, op):
                     evidence = f"The loss was {backward.loss:.4g}, but {origin.evidence}"
-                    run.report(origin.cause, origin.site, evidence, step=step.number)
+                    run.report(
+                        origin.cause, origin.site, evidence, remedy=origin.remedy, step=step.number
+                    )
                     return True
         return False
 
@@ -106,6 +110,7 @@ class NonFiniteGradients(Check):
 
 
 def _singular(search: OriginSearch, op: Op) -> Origin | None:
+    """The origin, if this op's own gradient is not finite on the values that it had."""
     if not may_have_singular_gradient(op):
         return None
     if not replay.has_nonfinite_gradient(search.lineage, op, wide=False):
@@ -133,9 +138,10 @@ def _hidden_poison(search: OriginSearch, op: Op) -> Origin | None:
     origin = search.origin_of(op.output)
     if origin is None or origin is SCALING_OVERFLOW:
         return None
-    cause = "nonfinite-gradient" if origin.cause == "infeasible-target" else origin.cause
+    if origin.cause == "infeasible-target":
+        origin = origin._replace(cause="nonfinite-gradient", remedy="")
     leak = f"masking after {search.name_of(op)} at {op.site} is too late for its gradient."
-    return Origin(cause, origin.site, f"{leak} {origin.evidence}")
+    return origin._replace(evidence=f"{leak} {origin.evidence}")
 
 
 def _finite_pass(step: StepAttempt) -> Backward | None:
@@ -146,6 +152,8 @@ def _finite_pass(step: StepAttempt) -> Backward | None:
 
 
 class BadNode(NamedTuple):
+    """The first autograd node of a pass to return a non-finite gradient."""
+
     name: str
     site: Site | None
     largest_input: float
@@ -153,6 +161,8 @@ class BadNode(NamedTuple):
 
 
 class ScaleCollapse(Check):
+    """A scale that keeps falling, and the node of the backward pass that makes it fall."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._streaks: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -234,6 +244,8 @@ class ScaleCollapse(Check):
             "scale-collapse",
             scaler.last_update,
             f"{evidence}.",
+            remedy="Use bf16, without loss scaling. To stay in fp16, make the loss small enough "
+            "for its gradients to fit, and never lower the scale yourself.",
             holds=lambda: is_consequence or self._has_collapsed(),
             latest=True,
         )

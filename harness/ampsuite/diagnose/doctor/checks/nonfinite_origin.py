@@ -16,12 +16,17 @@ from ampsuite.diagnose.sites import UNKNOWN, Site
 
 _SINGULAR = {"log", "log2", "log10", "log1p", "div", "rdiv", "rsqrt", "sqrt", "reciprocal", "logit"}
 _HAS_EPSILON = {"normalize", "cosine_similarity", "pairwise_distance"}
+_BEYOND_FP32 = "fp32 has no more range than this. Clamp or normalize the inputs of this operation."
+_DROP_TARGETS = "Repair or drop the samples or batches whose targets this loss cannot score."
 
 
 class Origin(NamedTuple):
+    """Where a non-finite value began, and why."""
+
     cause: str
     site: Site
     evidence: str
+    remedy: str = ""
     is_placed: bool = True  # false where the op at fault is no longer in the op log
 
 
@@ -30,12 +35,15 @@ SCALING_OVERFLOW = Origin("", UNKNOWN, "")
 
 
 class OriginSearch:
+    """Walks the recorded ops backwards from a non-finite tensor."""
+
     def __init__(self, run: WatchedRun, lineage: Lineage, weights_moved: bool) -> None:
         self.run = run
         self.lineage = lineage
         self._weights_moved = weights_moved  # if so, what they hold now says nothing
 
     def origin_of(self, loss: torch.Tensor) -> Origin | None:
+        """Follows bad inputs until an op has none, or the value comes from outside the ops."""
         path: list[Op] = []
         tensor, op = loss, self._bad_maker(loss, None) or self._first_bad_module()
         while op is not None:
@@ -73,6 +81,7 @@ class OriginSearch:
         return first if first in self.lineage.up_to(user) else None
 
     def _worst_input(self, op: Op) -> torch.Tensor | None:
+        """The input to blame for the op's bad output, or None if the op itself is to blame."""
         inputs = op.inputs
         # If fp16 may have overflowed here, weights that are bad by now may be its result.
         if self._weights_moved and any(each.dtype is torch.float16 for each in _outputs(op)):
@@ -90,6 +99,7 @@ class OriginSearch:
         return bad[0] if wide is None or nonfinite(wide) else None
 
     def _written_in_place(self, op: Op, path: list[Op]) -> Origin | None:
+        """An in-place op has overwritten its input, so a replay shows whether that was finite."""
         if any(math.isnan(value) or value == math.inf for value in op.constants):
             return self._bad_input(op.output, op.site, "is given")
         target = op.args[0]
@@ -126,12 +136,12 @@ class OriginSearch:
         fits_fp32 = op.name in replay.CASTS or (wide is not None and not nonfinite(wide))
         if not fits_fp32 and not self._involves_weights(op, output):
             return self._bad_input(output, op.site, "has")
-        size = max(map(tensors.largest, filter(tensors.measurable, op.inputs)), default=0.0)
+        size = max(map(tensors.largest, filter(_has_values, op.inputs)), default=0.0)
         is_loss = op.forward is None or "loss" in op.name.lower()
         undefined = wide is not None and nonfinite(wide) and size < 1e15 and op.name != "exp"
         if undefined or (op.function is None and is_loss and "Loss" in op.name):
             evidence = f"{gave} from finite inputs, and would in any precision."
-            return Origin("infeasible-target", op.site, evidence)
+            return Origin("infeasible-target", op.site, evidence, _DROP_TARGETS)
         limit = torch.finfo(output.dtype).max
         reach = tensors.largest(wide) if wide is not None and not nonfinite(wide) else 0
         detail = (
@@ -142,9 +152,11 @@ class OriginSearch:
             op.site,
             f"{gave} from finite inputs. {detail}, and {tensors.dtype_name(output.dtype)} ends at "
             f"{limit:.5g}.",
+            "" if tensors.precision_of(output) is torch.float16 else _BEYOND_FP32,
         )
 
     def _mask_in(self, op: Op, output: torch.Tensor) -> str | None:
+        """A sentence on the op's mask constant, if that is what does not fit."""
         if -math.inf in op.constants:
             return (
                 "Its mask constant is -inf, and arithmetic on that gives NaN."
@@ -156,7 +168,9 @@ class OriginSearch:
         masks = [each.detach() for each in op.inputs if tensors.measurable(each)]
         lowest = [float(m.min()) for m in masks if not m.requires_grad and float(m.max()) <= 1]
         constant = min([*op.constants, *lowest], default=0)
-        if op.name in ("mul", "sub", "rsub") and not output.requires_grad:
+        # As in `mask * 1e9`. An activation times a large constant is an ordinary overflow.
+        is_of_mask = op.name != "mul" or all(bool((m.abs() == (m != 0)).all()) for m in masks)
+        if op.name in ("mul", "sub", "rsub") and is_of_mask and not output.requires_grad:
             constant = min([constant, *(-abs(value) for value in op.constants)])
         if constant > -0.99 * FP16_MAX:
             return None
@@ -165,7 +179,9 @@ class OriginSearch:
     def underflow_before(self, op: Op) -> tuple[Site, str] | None:
         """If the op is singular only because of what 16 bits rounded away: where, and what."""
         ops = replay.chain(self.lineage, op, 5)
-        narrow = [each for each in ops if any(t.dtype in SIXTEEN_BIT for t in each.inputs)]
+        narrow = [
+            each for each in ops if any(tensors.precision_of(t) in SIXTEEN_BIT for t in each.inputs)
+        ]
         wide = replay.in_fp32(self.lineage, op, depth=5) if narrow else None
         if wide is None or nonfinite(wide):
             return None
@@ -229,6 +245,7 @@ class OriginSearch:
         return Origin("nonfinite-gradient", backward.site, evidence)
 
     def _entered_at(self, tensor: torch.Tensor, path: list[Op]) -> Origin | None:
+        """For a bad tensor that no op made: a mask, a weight, a statistic or the data."""
         first = path[-1]
         if masked := self._masked_out(tensor, path):
             return masked
@@ -236,14 +253,16 @@ class OriginSearch:
             where = f"The input of {self.name_of(first)} already held {tensors.describe(tensor)}"
             return Origin("forward-overflow", first.site, f"{where}; the modules before gave none.")
         name = self.run.name_of(tensor)
-        if name.startswith("`") or isinstance(tensor, torch.nn.Parameter):  # a model's own
-            cause = "norm-stats-poisoned" if "running_" in name else "nonfinite-weights"
+        if self.run.name_in_model(tensor) or isinstance(tensor, torch.nn.Parameter):
+            is_statistic = any(tensor is each for each in self.run.running_statistics())
+            cause = "norm-stats-poisoned" if is_statistic else "nonfinite-weights"
             known = self.run.origins.get(id(tensor)) if cause == "nonfinite-weights" else None
             is_half = tensor.dtype is torch.float16 and not self.run.seen.steps_applied
-            site = (known.cast_at if known and is_half else None) or (first.forward or first).site
-            return Origin(
-                cause, site, f"{name} held {tensors.describe(tensor)} before it was used."
-            )
+            evidence = f"{name} held {tensors.describe(tensor)} before it was used."
+            if known and known.cast_at and is_half:
+                remedy = "Values over 65504 do not survive this cast. Use bf16 or fp32 weights."
+                return Origin(cause, known.cast_at, evidence, remedy)
+            return Origin(cause, (first.forward or first).site, evidence)
         entry = next((op for op in reversed(path) if op.forward or _trains(op)), first)
         used = next(filter(nonfinite, entry.inputs), tensor)
         return self._bad_input(used, entry.forward.site if entry.forward else entry.site, "has")
@@ -258,10 +277,11 @@ class OriginSearch:
         gave = f"{self.name_of(turned)} gave {tensors.describe(poison)}"
         if "softmax" in name or "attention" in name or "transformer" in name:
             evidence = f"{gave}: a mask of -inf covers a whole row. A finite minimum would not."
-            return Origin("mask-overflow", path[-1].site, evidence)
+            remedy = "Mask with `torch.finfo(dtype).min`, or leave each row one unmasked position."
+            return Origin("mask-overflow", path[-1].site, evidence, remedy)
         if turned.forward is None and any(each.requires_grad for each in turned.inputs):
             evidence = f"{gave}: a target's score is masked to -inf, in any precision."
-            return Origin("infeasible-target", turned.site, evidence)
+            return Origin("infeasible-target", turned.site, evidence, _DROP_TARGETS)
         return None
 
     def _bad_input(self, tensor: torch.Tensor, site: Site, verb: str) -> Origin:
@@ -281,7 +301,11 @@ class OriginSearch:
 
 
 def _outputs(op: Op) -> Iterator[torch.Tensor]:
-    return filter(tensors.measurable, tensors.tensors_in(op.output))
+    return filter(_has_values, tensors.tensors_in(op.output))
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return tensors.measurable(tensors.as_real(tensor))
 
 
 def _is_loss_scaling(op: Op) -> bool:

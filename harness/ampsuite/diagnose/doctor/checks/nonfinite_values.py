@@ -1,4 +1,4 @@
-"""Losses that are not finite, and the weights and running statistics that they leave behind."""
+"""Losses, outputs and running statistics that are not finite."""
 
 import functools
 import itertools
@@ -13,19 +13,21 @@ from ampsuite.diagnose.doctor.checks.nonfinite_origin import SCALING_OVERFLOW, O
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward, StepAttempt
 from ampsuite.diagnose.doctor.observe.forward import EXITS
 from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op, final_outputs
+from ampsuite.diagnose.doctor.observe.overhead import Sampler
 from ampsuite.diagnose.doctor.observe.run import Check, PendingFinding, WatchedRun, headline
 from ampsuite.diagnose.sites import Site
 
-_MOST_TRACINGS = 6
+_MOST_SEARCHES = 6
 
 _OF_SIXTEEN_BITS = ("forward-overflow", "underflow", "mask-overflow")
-_OPS_A_LOOK = 64
-_FULL_LOOKS = 4
+_OPS_PER_CHECK = 64
+_FULL_CHECKS = 4
 _MOST_ENDS = 16
-_LOOKS_A_DIVISION = 2
 
 
 class NonFiniteLoss(Check):
+    """Traces a non-finite loss, and tells a batch that was dropped from one that did harm."""
+
     OPS = frozenset({"isfinite", "isnan", "isinf", "item", "float"})
 
     def __init__(self, run: WatchedRun) -> None:
@@ -34,7 +36,7 @@ class NonFiniteLoss(Check):
         self._passes = 0
         self._bad = 0
         self._origin: Origin | None = None
-        self._tracings = 0
+        self._searches = 0
         self._last_bad: Backward | None = None
         self._exact: tuple[str, Site] | None = None
         self._poisoned: PendingFinding | None = None
@@ -93,11 +95,11 @@ class NonFiniteLoss(Check):
         self, loss: torch.Tensor, lineage: Lineage, weights_moved: bool = False
     ) -> Origin | None:
         run = self.run
-        if self._tracings < _MOST_TRACINGS or self._bad % 256 == 0:
+        if self._searches < _MOST_SEARCHES or self._bad % 256 == 0:
             self._origin = OriginSearch(run, lineage, weights_moved).origin_of(loss)
             if self._origin is None and not weights_moved:
                 self._origin = self._bad_weights()
-            self._tracings += self._origin is not SCALING_OVERFLOW
+            self._searches += self._origin is not SCALING_OVERFLOW
             run.suspect("loss")
         return self._origin
 
@@ -111,7 +113,7 @@ class NonFiniteLoss(Check):
 
     def _report(self, origin: Origin, step: int, traced: bool) -> None:
         run = self.run
-        cause, site, evidence, is_placed = origin
+        cause, site, evidence, remedy, is_placed = origin
         if cause == "nonfinite-weights":
             loaded = run.weights_loaded
             if run.seen.steps_applied and not (loaded and loaded.step >= step):
@@ -119,6 +121,8 @@ class NonFiniteLoss(Check):
             if loaded and (loaded.step >= step or not run.seen.steps_applied):
                 site = loaded.site
                 evidence += " The weights came that way from this load."
+            elif not (remedy or run.seen.steps_applied):
+                remedy = "Initialize that parameter with finite values."
         is_exact = traced and is_placed
         if is_exact and cause != "nonfinite-weights":
             self._exact = self._exact or (cause, site)
@@ -126,8 +130,9 @@ class NonFiniteLoss(Check):
             cause,
             site,
             evidence,
+            remedy=remedy,
             step=step,
-            # A verdict on a whole module gives way to one on its op, if the fault comes again.
+            # A finding on a whole module gives way to one on its op, if the fault comes again.
             holds=lambda: self._is_harmful() and (is_exact or self._exact in (None, (cause, site))),
         )
         self._restored = False
@@ -190,13 +195,10 @@ class NonFiniteLoss(Check):
         return ends_the_run or self._dropped > self._passes
 
     def _statistics(self) -> Iterator[torch.Tensor]:
-        for model in self.run.models():
-            for name, buffer in model.named_buffers():
-                if "running_" in name and tensors.nonfinite(buffer):
-                    yield buffer
+        return filter(tensors.nonfinite, self.run.running_statistics())
 
     def _check_statistics(self, origin: Origin, step: int) -> None:
-        if self._tracings >= _MOST_TRACINGS and self._poisoned is None:
+        if self._searches >= _MOST_SEARCHES and self._poisoned is None:
             return
         self._buffers = list(self._statistics())
         if not self._buffers or self._poisoned is not None:
@@ -219,7 +221,7 @@ class NonFiniteLoss(Check):
         self._buffers = []
         self._restored = not any(True for _ in self._statistics())
         if not self._restored:
-            # Ruined statistics matter more than the one bad batch, so they are told first.
+            # Non-finite statistics matter more than the one bad batch, so they come first.
             first = min(each.order for each in self.run.pending.values() if _is_range(each))
             self._poisoned.order = first - 0.5
 
@@ -240,10 +242,10 @@ class NonFiniteLoss(Check):
                 "nonfinite-weights" if run.weights_loaded else "norm-stats-poisoned", site, evidence
             )
         if self._dropped and not self._bad and self._origin is not None:
-            run.notes[
+            run.note(
                 f"The script dropped {self._dropped} batches with a non-finite loss. The last "
                 f"that was traced: {self._origin.cause} at {self._origin.site}."
-            ] = None
+            )
         if self._bad and not run.pending:
             run.seen.nonfinite_results += self._bad
 
@@ -254,16 +256,16 @@ def _is_range(pending: PendingFinding) -> bool:
 
 
 class NonFiniteOutputs(Check):
-    """Looks at what is left over of each pass that no backward pass follows."""
+    """Checks the results of each pass that no backward follows: validation and inference."""
 
     OPS = frozenset({"rsqrt", "div", "rdiv", "reciprocal"})
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._seen = 0  # how many of the op log's ops have been looked at, or passed over
+        self._seen = 0  # how many of the op log's ops have been checked or skipped
         self._forward: Forward | None = None
-        self._looks = self._bad = 0
-        self._divisions: dict[tuple[object, int], int] = {}
+        self._checks = self._bad = 0
+        self._divisions = Sampler()
 
     def _trains(self, forward: Forward | None) -> bool:
         return forward is not None and forward.with_grad and bool(self.run.optimizers)
@@ -272,7 +274,7 @@ class NonFiniteOutputs(Check):
         is_transform = torch.utils.data.get_worker_info() is not None
         if self._forward is not None and not self._trains(self._forward) and not is_transform:
             # A teacher's output goes on into a loss, which is judged there.
-            self._look(only_read=self._trains(forward))
+            self._check(only_read=self._trains(forward))
         self._forward, self._seen = forward, self.run.op_log.added
 
     def on_backward_begins(self, backward: Backward) -> None:
@@ -282,12 +284,12 @@ class NonFiniteOutputs(Check):
         is_open = headline(error) not in self.run.explained_errors
         if is_open and "out of memory" not in str(error) and self._is_inferring():
             self.run.readback.eager = True
-            self._look(error=error)
+            self._check(error=error)
 
     def on_finish(self) -> None:
         self.run.readback.eager = True
         if self._is_inferring():
-            self._look()
+            self._check()
 
     def _is_inferring(self) -> bool:
         if self._forward is None:
@@ -299,23 +301,27 @@ class NonFiniteOutputs(Check):
         op_log = self.run.op_log
         count, self._seen = op_log.added - self._seen, op_log.added
         latest = itertools.islice(reversed(op_log.ops), min(count, most or count))
-        # The code between modules is not recorded with them, and may mend an inner one's output.
+        # The code between modules is not recorded with them, and may repair an inner one's output.
         return [
             op
             for op in latest
             if op.function is not None or op.forward is None or op.module is op.forward.module()
         ][::-1]
 
-    def _look(self, only_read: bool = False, error: Exception | None = None) -> None:
+    def _check(self, only_read: bool = False, error: Exception | None = None) -> None:
+        """Reads the latest pass's results. `only_read` takes just those that left torch."""
         run = self.run
-        is_full = self._looks < _FULL_LOOKS or run.readback.eager
-        ops = self._unseen_ops(None if is_full else _OPS_A_LOOK)
+        is_full = self._checks < _FULL_CHECKS or run.readback.eager
+        ops = self._unseen_ops(None if is_full else _OPS_PER_CHECK)
         ends = [each for op in ops if op.name in EXITS for each in op.operands]
         ends += () if only_read else final_outputs(ops)
-        ends = list(filter(tensors.measurable, ends))[-_MOST_ENDS:]
+        ends = [end for end in ends if tensors.measurable(tensors.as_real(end))][-_MOST_ENDS:]
         if ends:
-            self._looks += 1
-            peaks = [each.detach().amax().to(ends[0].device, torch.float32) for each in ends]
+            self._checks += 1
+            peaks = [
+                tensors.as_real(end).detach().amax().to(ends[0].device, torch.float32)
+                for end in ends
+            ]
             judge = functools.partial(self._judge, ends, run.op_log.lineage(), error)
             run.readback.read(torch.stack(peaks), judge)
 
@@ -328,7 +334,7 @@ class NonFiniteOutputs(Check):
     ) -> None:
         bad = [end for end, peak in zip(ends, peaks, strict=True) if not math.isfinite(peak)]
         self._bad += bool(bad)
-        if self._bad > _MOST_TRACINGS and error is None:
+        if self._bad > _MOST_SEARCHES and error is None:
             return
         search = OriginSearch(self.run, lineage, weights_moved=False)
         for end in reversed(bad):
@@ -337,7 +343,10 @@ class NonFiniteOutputs(Check):
                 self.run.seen.nonfinite_results += origin is None and bool(lineage.forward_of(end))
                 continue
             # Code may use inf and NaN as placeholders, but a model does not return them.
-            from_model = any(op.forward for op in lineage.ancestors([end])) and end.isnan().any()
+            from_model = (
+                any(op.forward for op in lineage.ancestors([end]))
+                and tensors.as_real(end).isnan().any()
+            )
             if origin.cause in (*_OF_SIXTEEN_BITS, "nonfinite-weights") or from_model:
                 self._report(origin, error)
                 return
@@ -349,21 +358,19 @@ class NonFiniteOutputs(Check):
 
         def holds() -> bool:
             """A rare bad batch is the data's doing, and the script may leave it out."""
-            is_rare = 2 * self._bad <= self._looks and not run.ended_badly
+            is_rare = 2 * self._bad <= self._checks and not run.ended_badly
             return origin.cause != "nonfinite-input" or not is_rare
 
         situation = "inference" * (origin.cause == "forward-overflow")
-        run.report(*origin[:3], situation, holds=holds, explains=error)
+        run.report(*origin[:3], situation, origin.remedy, holds=holds, explains=error)
 
     def on_op(self, op: Op) -> None:
         """Dividing by an overflow gives 0, so a norm layer returns finite values that are wrong."""
         key = (op.site, id(op.module))
         divisor = op.args[1 if op.name == "div" and len(op.args) > 1 else 0]
-        looks = self._divisions.get(key, 0)
-        if looks >= _LOOKS_A_DIVISION or not tensors.measurable(divisor):
+        if not tensors.measurable(divisor) or (self.run.seen.backward_passes and not op.forward):
             return
-        if len(self._divisions) < 4096 and (op.forward or not self.run.seen.backward_passes):
-            self._divisions[key] = looks + 1
+        if self._divisions.is_due(key, self.run.step, divisor.numel()):
             judge = functools.partial(self._judge_division, op, divisor, self.run.op_log.lineage())
             self.run.readback.read(divisor.detach().amax(), judge)
 
@@ -375,8 +382,10 @@ class NonFiniteOutputs(Check):
         # In a sigmoid written by hand, `exp` overflows and 0 is the right answer.
         by_exp = any(each.name == "exp" for each in lineage.ancestors([divisor]) if _is_inf(each))
         if origin and origin.cause == "forward-overflow" and not by_exp:
-            hidden = f"{search.name_of(op)} at {op.site} divides by that, and gives 0 in silence."
-            self.run.report(origin.cause, origin.site, f"{origin.evidence} {hidden}")
+            hidden = f"{search.name_of(op)} at {op.site} divides by that, and silently gives 0."
+            self.run.report(
+                origin.cause, origin.site, f"{origin.evidence} {hidden}", remedy=origin.remedy
+            )
 
 
 def _is_inf(op: Op) -> bool:

@@ -1,19 +1,17 @@
 """Values that stay in range, but for which 16 bits are too coarse: positions, angles and sums."""
 
+import functools
 import itertools
 import math
 from collections import Counter
 
 import torch
 
-from ampsuite.compat.tensors import (
-    SIXTEEN_BIT,
-    autocast_dtype,
-    dtype_name,
-    measurable,
-)
+from ampsuite.compat.tensors import SIXTEEN_BIT, dtype_name, measurable
+from ampsuite.diagnose.doctor.advice import in_fp32
 from ampsuite.diagnose.doctor.checks import replay
 from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
+from ampsuite.diagnose.doctor.observe.overhead import Sampler
 from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 from ampsuite.diagnose.sites import Site
 
@@ -21,17 +19,24 @@ _PRODUCTS = {"matmul", "einsum", "outer", "mm", "bmm", "linear", "mul"}
 _COUNTING = {"arange", "cumsum"}
 _ANGLES = {"sin", "cos", "polar"}
 _WHOLE_NUMBERS_UP_TO = {torch.float16: 2048, torch.bfloat16: 256}
-_LOOKS_A_LINE = 3
+_SHIFTS = {"add", "sub", "round", "floor", "clamp"}  # these keep whole numbers one apart
+_ROUNDED_EARLIER = (
+    "These values were rounded before this line, so converting them here does not help. Keep them "
+    "in fp32 from where they are made, and out of any cast of the model or the batch."
+)
 _LONG_SUM = 64
 _OPS_BEFORE_ANGLES = 10
 
 
 class PrecisionLoss(Check):
+    """Samples the ops whose results must be exact to about 1, or that cancel."""
+
     OPS = frozenset({*replay.CASTS, *_PRODUCTS, *_COUNTING, *_ANGLES, "long", "int", "add", "sub"})
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._looks: Counter[tuple[Site, str]] = Counter()
+        self._sampler = Sampler()
+        self._sum_checks: Counter[Site] = Counter()
         self._sums: dict[Site, tuple[int, int, int]] = {}  # last result's id, length, stalls
 
     def on_op(self, op: Op) -> None:
@@ -42,11 +47,11 @@ class PrecisionLoss(Check):
             if is_narrow:
                 self._check_sum(op, output)
             return
-        key = (op.site, op.name)
         is_index = dtype in (torch.int64, torch.int32) and op.name in (*replay.CASTS, "long", "int")
-        if not (is_narrow or is_index or op.name in _ANGLES) or self._looks[key] >= _LOOKS_A_LINE:
+        if not (is_narrow or is_index or op.name in _ANGLES):
             return
-        self._looks[key] += 1
+        if not self._sampler.is_due((op.site, op.name), self.run.step, output.numel()):
+            return
         if op.name in _ANGLES:
             self._check_angles(op)
         elif is_index:
@@ -56,12 +61,25 @@ class PrecisionLoss(Check):
         else:
             self._check_positions(op, output)
 
-    def _report(self, site: Site, evidence: str) -> None:
-        """The general advice is to turn autocast off, which fits only where it is on."""
-        remedy = "Keep these values in fp32, and cast only what is computed from them."
-        self.run.report("precision-loss", site, evidence, remedy="" if autocast_dtype() else remedy)
+    def _report(self, site: Site, evidence: str, remedy: str) -> None:
+        self.run.report("precision-loss", site, evidence, remedy=remedy)
+
+    def _in_fp32(self, what: str) -> str:
+        return in_fp32(what, under_autocast=bool(self.run.setup.autocast_device))
+
+    def _remedy_at(self, op: Op) -> str:
+        """The fix for the op that did the rounding."""
+        if op.name in replay.CASTS:
+            return (
+                "Remove this cast, and keep these values in fp32. Converting them back later does "
+                "not restore them."
+            )
+        if not op.inputs:
+            return "Make these values with `dtype=torch.float32`, and keep them in fp32."
+        return self._in_fp32("this line")
 
     def _check_positions(self, op: Op, output: torch.Tensor) -> None:
+        """Consecutive positions, or values far from zero, that the op's 16-bit result merges."""
         exact = _WHOLE_NUMBERS_UP_TO[output.dtype]
         if op.name in _COUNTING:
             counts = op.name == "cumsum" or all(float(c).is_integer() for c in op.constants)
@@ -95,18 +113,31 @@ class PrecisionLoss(Check):
                 op.site,
                 f"`{op.name}` holds positions to {last:g} in {dtype_name(op.output.dtype)}, which "
                 f"counts exactly only to {exact}: {merged:.0%} of them equal their neighbour.",
+                self._remedy_at(op),
             )
         elif blur > 0.1:
             self._report(
                 op.site,
                 f"`{op.name}` rounds values near {last:g} to {dtype_name(op.output.dtype)}, with "
                 f"an error of {blur:.0%} of what sets them apart.",
+                self._remedy_at(op),
             )
 
     def _check_indices(self, op: Op) -> None:
-        source = op.args[0]
-        if measurable(source) and source.dtype in SIXTEEN_BIT:
-            self._check_peak(op, source, source, op, "whole numbers")
+        """Indices that are in 16 bits, or have been. An upcast does not undo the rounding."""
+        values = source = op.args[0]
+        if not measurable(source):
+            return
+        lineage, user = self.run.op_log.lineage(), op
+        while source.dtype not in SIXTEEN_BIT:
+            maker = lineage.maker(source, user)
+            if maker is None or maker.name not in {*replay.CASTS, *replay.VIEWS, *_SHIFTS}:
+                return
+            source, user = maker.operands[0], maker
+            if maker.name in _SHIFTS:  # how coarse they are depends on their size before a shift
+                values = source
+        if measurable(values):
+            self._check_peak(op, values, source, user, "whole numbers")
 
     def _check_angles(self, op: Op) -> None:
         """Angles that are in 16 bits, or whose positions or frequencies have been."""
@@ -127,8 +158,10 @@ class PrecisionLoss(Check):
         maker = lineage.maker(rounded, user)
         while maker and maker.name in replay.VIEWS:
             maker = lineage.maker(maker.args[0], maker)
-        rounded_there = maker and any(each.dtype not in SIXTEEN_BIT for each in maker.inputs)
-        site = maker.site if maker and rounded_there else user.site
+        if maker and not (maker.inputs and all(t.dtype in SIXTEEN_BIT for t in maker.inputs)):
+            site, remedy = maker.site, self._remedy_at(maker)
+        else:
+            site, remedy = user.site, _ROUNDED_EARLIER
 
         def judge(peak: float) -> None:
             if exact * 1.1 < peak < math.inf and not self.run.has_found("precision-loss"):
@@ -136,18 +169,24 @@ class PrecisionLoss(Check):
                     site,
                     f"`{op.name}` at {op.site} takes {what} up to {peak:g} from values in "
                     f"{dtype_name(rounded.dtype)}, which beyond {exact} is off by 1 or more.",
+                    remedy,
                 )
 
         self.run.readback.read(values.detach().abs().max().float(), judge)
 
     def _check_difference(self, op: Op, output: torch.Tensor) -> None:
         """A variance or a distance, as the difference of two squares that nearly cancel."""
-        if op.forward is None or not self.run.readback.is_free(output, may_wait=True):
+        if op.forward is not None:
+            sizes = [each.detach().float().abs().mean() for each in (op.operands[0], output)]
+            judge = functools.partial(self._judge_difference, op, output, self.run.op_log.lineage())
+            self.run.readback.read(torch.stack([size.to(output.device) for size in sizes]), judge)
+
+    def _judge_difference(
+        self, op: Op, output: torch.Tensor, lineage: Lineage, sizes: list[float]
+    ) -> None:
+        size, difference = sizes
+        if not difference < 8 * torch.finfo(output.dtype).eps * size:
             return
-        size = op.operands[0].detach().float().abs().mean()
-        if not output.detach().float().abs().mean() < 8 * torch.finfo(output.dtype).eps * size:
-            return
-        lineage = self.run.op_log.lineage()
         if not any(map(_is_square, replay.chain(lineage, op, 3))):
             return
         wide = replay.in_fp32(lineage, op, depth=3)
@@ -156,7 +195,8 @@ class PrecisionLoss(Check):
             self._report(
                 op.site,
                 f"`sub` takes one {dtype_name(output.dtype)} square from another, both near "
-                f"{float(size):.4g}. They cancel, and the result is off by {error:.0%}.",
+                f"{size:.4g}. They cancel, and the result is off by {error:.0%}.",
+                self._in_fp32("the squares and their difference"),
             )
 
     def _check_sum(self, op: Op, output: torch.Tensor) -> None:
@@ -167,9 +207,9 @@ class PrecisionLoss(Check):
         total, term = op.args if id(op.args[0]) == last else reversed(op.args)
         length = length + 1 if id(total) == last else 0
         self._sums[op.site] = (id(output), length, stalls if length else 0)
-        if length < _LONG_SUM or length % 16 or op.kwargs or self._looks[op.site, "sum"] > 256:
+        if length < _LONG_SUM or length % 16 or op.kwargs or self._sum_checks[op.site] > 256:
             return
-        self._looks[op.site, "sum"] += 1
+        self._sum_checks[op.site] += 1
         wanted = torch.as_tensor(term, device=output.device).detach().float()
         before = (output if op.in_place else total).detach()
         got = (before.float() + wanted).to(output.dtype).float() - before.float()
@@ -191,6 +231,7 @@ class PrecisionLoss(Check):
                 op.site,
                 f"After {length} terms this {dtype_name(op.output.dtype)} sum is {total:.4g}, "
                 f"and rounding gets each new term wrong by {error / size:.0%}.",
+                "Keep the running total in fp32: call `.float()` on each term before adding it.",
             )
 
 

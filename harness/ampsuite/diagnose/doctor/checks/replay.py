@@ -13,6 +13,8 @@ from ampsuite.compat import watchpoints
 from ampsuite.compat.frameworks import is_freed
 from ampsuite.compat.tensors import (
     SIXTEEN_BIT,
+    as_real,
+    dtype_at,
     map_tensors,
     measurable,
     tensors_in,
@@ -29,17 +31,8 @@ _CHEAP = {
     *CASTS,
     *("add", "sub", "rsub", "mul", "div", "rdiv", "neg", "abs", "pow", "square", "sqrt", "rsqrt"),
     *("exp", "log", "log1p", "log2", "log10", "sigmoid", "tanh", "relu", "softmax", "softplus"),
-    *(
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "maximum",
-        "minimum",
-        "where",
-        "masked_fill",
-        "reciprocal",
-    ),
-    *("sum", "mean", "var", "std", "norm", "vector_norm", "prod", "gather", "cumsum"),
+    *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"),
+    *("reciprocal", "sum", "mean", "var", "std", "norm", "vector_norm", "prod", "gather", "cumsum"),
     *VIEWS,
 }
 
@@ -79,19 +72,19 @@ def has_nonfinite_gradient(lineage: Lineage, op: Op, wide: bool) -> bool:
 
 
 def error_of(op: Op, dtype: torch.dtype | None, backward: bool) -> Exception | None:
-    """What the op raises when its floating operands have this dtype, or their own for None."""
+    """What the op raises when its operands have this precision, or their own for None."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        wanted = dtype_at(dtype, tensor) if dtype else tensor.dtype
         return tensor.detach().to(wanted, copy=True).requires_grad_(tensor.requires_grad).clone()
 
     if not (_is_readable(op) and watchpoints.is_torchs_own(op.function)) or op.kwargs.get(
         "generator"
     ):
         return NotImplementedError("not replayed")
-    cards = {tensor.device.index for tensor in op.operands if tensor.device.type == "cuda"}
+    gpus = {tensor.device.index for tensor in op.operands if tensor.device.type == "cuda"}
     try:
-        with torch.random.fork_rng(devices=cards), warnings.catch_warnings():
+        with torch.random.fork_rng(devices=gpus), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
                 args, kwargs = map_tensors(copy, (op.args, op.kwargs))
@@ -114,20 +107,20 @@ def _attempt(
 
         args, kwargs = map_tensors(argument, (op.args, op.kwargs))
         if wide and op.name in CASTS:
-            return args[0].float()
+            return args[0] if args[0].is_complex() else args[0].float()
         if wide and kwargs.get("dtype") in SIXTEEN_BIT:
             kwargs["dtype"] = torch.float32
         return op.function(*args, **kwargs)
 
     if not _is_pure(op):
         return None
-    cards = {tensor.device.index for tensor in op.inputs if tensor.device.type == "cuda"}
+    gpus = {tensor.device.index for tensor in op.inputs if tensor.device.type == "cuda"}
     try:
-        with torch.random.fork_rng(devices=cards), watchpoints.without_autocast():
+        with torch.random.fork_rng(devices=gpus), watchpoints.without_autocast():
             output = next(tensors_in(compute(op, depth)), None)
     except (RuntimeError, TypeError, ValueError, IndexError):  # it needed autocast, most likely
         return None
-    return output if measurable(output) else None
+    return output if measurable(as_real(output)) else None
 
 
 def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Scaler and optimizer state that is lost, empty or inconsistent."""
+"""Scaler and optimizer state that is lost, empty or inconsistent, mostly after a resume."""
 
 import weakref
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from ampsuite.diagnose.sites import Site
 
 @dataclass
 class OptimizerHistory:
+    """Which scalers an optimizer has had, and what was loaded into it."""
+
     scaler: WatchedScaler | None = None
     scalers: int = 0
     resumed_at: Site | None = None
@@ -25,6 +27,8 @@ class OptimizerHistory:
 
 
 class SavedState(Check):
+    """Follows scalers and fused optimizers across loads and replacements."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._histories: weakref.WeakKeyDictionary[Optimizer, OptimizerHistory] = (
@@ -91,6 +95,7 @@ class SavedState(Check):
     def _check_fresh_scaler(
         self, step: StepAttempt, scaler: WatchedScaler, history: OptimizerHistory
     ) -> None:
+        """A new scaler is a fault if the last had moved on, or if it overflows after a resume."""
         assert scaler.made_at is not None
         run = self.run
         if history.scaler is not None and scaler.steps == 0:
@@ -159,6 +164,7 @@ class SavedState(Check):
             self.run.explain(error)
 
     def _check_momentum(self, step: StepAttempt, history: OptimizerHistory) -> None:
+        """Fused SGD allocates its momentum in the first step, and a skip leaves it unwritten."""
         buffer = _momentum_buffer(step.optimizer)
         if history.unset_momentum is not None:
             left, version, skipped = history.unset_momentum

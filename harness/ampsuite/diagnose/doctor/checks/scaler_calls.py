@@ -1,14 +1,14 @@
-"""Scaler calls that are missing, doubled or out of order."""
+"""Calls to the scaler, the optimizer and the scheduler that are missing, doubled or misplaced."""
 
 import itertools
+import linecache
+import re
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from ampsuite.compat.tensors import tensors_in
-from ampsuite.compat.watchpoints import overflow_flags
+from ampsuite.common.text import counted
+from ampsuite.compat import watchpoints
 from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import (
     Backward,
@@ -18,14 +18,16 @@ from ampsuite.diagnose.doctor.observe.events import (
     StepAttempt,
     WatchedScaler,
 )
+from ampsuite.diagnose.doctor.observe.forward import EXITS
 from ampsuite.diagnose.doctor.observe.ledger import GradientHistory
-from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op
 from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 from ampsuite.diagnose.sites import Site
 
-_PASS_THROUGH = {"data", "detach", "clone", "to", "float", "view", "view_as", "reshape", "getitem"}
-_LOOKS_A_STEP = 4
-_RECENT_OPS = 64
+_VALUE_TESTS = {"isfinite", "isnan", "isinf", "nan_to_num", "lt", "le", "gt", "ge", "eq", "ne"}
+_AFTER_BACKWARD = "Move this line after the last backward pass that feeds the step."
+# A schedule that runs ahead does harm once both of these are reached.
+_HARMFUL_SKIPS = 3
+_HARMFUL_SHARE = 0.1  # of the steps that it has counted
 
 
 def shown(scale: Scale | None) -> str:
@@ -34,6 +36,8 @@ def shown(scale: Scale | None) -> str:
 
 
 class CallOrder(Check):
+    """Compares each gradient's history with scale, backward, unscale, step, update and clear."""
+
     def on_step_begins(self, step: StepAttempt) -> None:
         # From a GPU, scales and sampled norms are still on their way.
         traced = self.run.tracing
@@ -46,6 +50,7 @@ class CallOrder(Check):
                     step.site,
                     f"The scaler has dealt with these gradients, at {last.site}. This plain "
                     "step applies them once more, also when they have overflowed.",
+                    remedy="Remove this second step.",
                     step=last.step,
                 )
             else:
@@ -74,6 +79,7 @@ class CallOrder(Check):
             )
 
     def _check_bypass(self, step: StepAttempt, history: GradientHistory, traced: bool) -> None:
+        """For gradients that are still scaled when they are applied."""
         scale = history.scale
         if scale is None or scale.value == 1:
             return
@@ -85,6 +91,7 @@ class CallOrder(Check):
                     site,
                     f"`unscale_()` ran before the last backward pass, so that pass's gradients "
                     f"were applied while still multiplied by {shown(scale)}.",
+                    remedy=_AFTER_BACKWARD,
                     step=step.number,
                 )
             return
@@ -107,6 +114,7 @@ class CallOrder(Check):
     def _check_unscaling(
         self, step: StepAttempt, history: GradientHistory, error: Exception | None = None
     ) -> bool:
+        """Reports gradients that are divided by the scale twice, or that never had it."""
         scale = step.scale or history.scale
         if history.unscaled_again_at:
             self.run.report(
@@ -122,6 +130,7 @@ class CallOrder(Check):
                 "double-unscale",
                 history.edit.site,
                 f"{history.edit.evidence} The scaler then divided them again.",
+                remedy="Remove this division: the gradients are unscaled for you before the step.",
                 step=step.number,
             )
         elif history.unscaled_loss and (error or not scale or scale.value != 1):
@@ -190,6 +199,7 @@ class CallOrder(Check):
                     history.last.site,
                     f"The loss was multiplied by {shown(then)} by one scaler, and the gradients "
                     f"divided by {shown(now)} by another.",
+                    remedy="Scale the loss and step the optimizer with the same scaler.",
                     step=step.number,
                 )
 
@@ -214,6 +224,7 @@ class CallOrder(Check):
     def _explain_second_call(
         self, method: str, step: StepAttempt, earlier: Call, was_step: bool, error: Exception
     ) -> None:
+        """The scaler's one error has three causes, which the events since the first call tell."""
         fresh = [each for each in step.histories if each.fresh]
         if not was_step and any(self._check_twice(step, each, error) for each in fresh):
             return
@@ -279,137 +290,108 @@ class CallOrder(Check):
             explains=error,
         )
 
-    def on_step_ends(self, step: StepAttempt) -> None:
-        """`unscale_()` and then a plain step is sound, until the first overflow."""
-        optimizer = step.optimizer.ref()
-        if step.scaler is not None:
-            return
-        for scaler, known in self.run.scalers.items():
-            if step.optimizer in known.unscaled and step.optimizer not in known.stepped:
-                for flag in overflow_flags(scaler, optimizer):
-                    self.run.readback.read(flag.sum(), lambda found: self._overflowed(step, found))
-
-    def _overflowed(self, step: StepAttempt, found: float) -> None:
-        if found and any(each.fresh for each in step.histories):
-            self.run.report(
-                "scaler-bypassed",
-                step.site,
-                f"`unscale_()` had found non-finite gradients, and {step.optimizer.name}.step() "
-                "applied them: only `scaler.step()` skips an overflowed step.",
-                step=step.number,
-            )
-
 
 def _is_below(site: Site, other: Site) -> bool:
     return site.file == other.file and site.line > other.line
 
 
-class ManualUpdates(Check):
-    OPS = frozenset({"add", "sub", "grad", "div", "mul"})
+class PlainStep(Check):
+    """`optimizer.step()` after `unscale_()`, with nothing to skip a step that has overflowed.
 
-    _scale: Scale | None = None  # of the last backward pass
-    _unscaled = False  # whether the optimizers' gradients are; no scaler unscales any others
-    _returned = False
-    _touched = False
-    _looks = 0
-    _divided = False
+    A scaler raises its scale until the gradients overflow, so that step is sure to come, if only
+    after thousands of good ones.
+    """
+
+    _ops_at_backward = 0
 
     def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
-        self._divided = self._unscaled = False
-        self._scale, self._returned = backward.scale, backward.returns_gradients
-        self._looks, self._touched = 0, backward.returns_gradients
+        self._ops_at_backward = self.run.op_log.added
 
-    def on_step_begins(self, step: StepAttempt) -> None:
-        self.on_unscale_begins(step.optimizer)
-
-    def on_unscale_begins(self, optimizer: Optimizer) -> None:
-        self._unscaled, self._touched = True, False
-
-    def on_op(self, op: Op) -> None:
-        scale = self._scale
-        if scale is None or not scale.value:
+    def on_step_ends(self, step: StepAttempt) -> None:
+        if step.scaler is not None:
             return
-        self._touched |= op.name == "grad"
-        if op.name in ("div", "mul") and self._touched and len(op.args) > 1:
-            constant = self._number(op.args[1]) or 1.0
-            divisor = constant if op.name == "div" else 1 / constant
-            self._divided |= divisor >= scale.value * 0.99 and self._is_on_gradient(op)
-        if op.name not in ("add", "sub") or not self._touched or self._looks >= _LOOKS_A_STEP:
+        unscaled = (each for each in step.histories if each.fresh and each.unscaled_at)
+        history = next(unscaled, None)
+        if history is None or history.scaled:
             return
-        weights, change = (next(tensors_in(each), None) for each in (*op.args, None, None)[:2])
-        if weights is None or change is None or weights.shape != change.shape or op.forward:
-            return
-        sign = (-1 if op.name == "sub" else 1) * op.kwargs.get("alpha", 1)
-        if op.name == "add" and sign > 0 and not (op.in_place or weights.requires_grad):
-            return
-        self._looks += 1
-        lineage = Lineage(list(self.run.op_log.ops)[-_RECENT_OPS:])
-        factor = self._factor(lineage, change, op, depth=6)
-        if factor is None or self._factor(lineage, weights, op, depth=3) is not None:
-            return
-        rate = -float(sign) * factor
-        # A script that divides by the scale leaves an ordinary learning rate here.
-        if rate * scale.value > (10 if scale.read_by_script else 1):
+        if not self._may_be_guarded(step, history):
             self.run.report(
                 "scaler-bypassed",
-                op.site,
-                f"This update applies gradients that are still multiplied by {scale.value:g}, so "
-                f"a learning rate of {rate:.3g} acts as {rate * scale.value:.3g}.",
+                step.site,
+                f"The gradients are unscaled at {history.unscaled_at}, and then applied unchecked. "
+                "The scale grows until they overflow, and this step will write that into the "
+                "weights.",
+                step=step.number,
+            )
+            return
+        for scaler in self.run.scalers:
+            for flag in watchpoints.overflow_flags(scaler, step.optimizer.ref()):
+                self.run.readback.read(flag.sum(), lambda found: self._overflowed(step, found))
+
+    def _may_be_guarded(self, step: StepAttempt, history: GradientHistory) -> bool:
+        """Whether the script may have tested the gradients itself since the backward pass."""
+        run, scale = self.run, history.scale
+        if scale is None or (scale.ended_at and scale.read_by_script):  # it saw the scale fall
+            return True
+        source = _source_between(history.unscaled_at or step.site, step.site)
+        if source and "error_if_nonfinite" in source:
+            return True
+        may_branch = source is None or bool(re.search(r"\bif\b|nan_to_num", source))
+        if not (history.last and history.last.traced):
+            # An earlier step was traced and judged, unless none can be.
+            return may_branch or (watchpoints.CAN_TRACE and not run.compiled)
+        since = run.op_log.added - self._ops_at_backward
+        for op in itertools.islice(reversed(run.op_log.ops), since):
+            if any(each.is_floating_point() and not each.requires_grad for each in op.operands):
+                # A value that leaves torch may only be logged, which the source tells.
+                is_tested = may_branch or op.site.function != step.site.function
+                if op.name in _VALUE_TESTS or (op.name in EXITS and is_tested):
+                    return True
+        return False
+
+    def _overflowed(self, step: StepAttempt, found: float) -> None:
+        if found:
+            self.run.report(
+                "scaler-bypassed",
+                step.site,
+                f"Unscaling had found non-finite gradients, and {step.optimizer.name}.step() "
+                "applied them.",
+                step=step.number,
             )
 
-    def _is_on_gradient(self, op: Op) -> bool:
-        """As in `p.grad /= scale` and `p.grad = p.grad / scale`, but not in `loss / scale`."""
-        recent = itertools.islice(reversed(self.run.op_log.ops), _RECENT_OPS)
-        return op.in_place or any(
-            each.name in ("grad", "data") and each.output is op.args[0] for each in recent
-        )
 
-    def _factor(self, lineage: Lineage, tensor: torch.Tensor, user: Op, depth: int) -> float | None:
-        """By how much the tensor multiplies a scaled gradient; None if it is not one."""
-        returned = self.run.op_log.returned.get(id(tensor))
-        op = lineage.maker(tensor, user)
-        if op is None or depth == 0:
-            return 1.0 if returned and returned[1].scale and not self._unscaled else None
-        if op.name == "grad":
-            slot = self.run.ledger.slots.get(id(op.args[0]))
-            # With no optimizer there is no ledger, and an earlier pass may have unscaled them.
-            edited = (self._unscaled or slot.history.edit) if slot else self._divided
-            return None if edited or self._returned else 1.0
-        operands = list(tensors_in(op.args))
-        factors = [self._factor(lineage, each, op, depth - 1) for each in operands]
-        index = next((i for i, factor in enumerate(factors) if factor is not None), None)
-        if index is None:
-            return None
-        factor = factors[index] or 0.0
-        if op.name in _PASS_THROUGH or op.name == "add":
-            return factor * (op.kwargs.get("alpha", 1) if index else 1)
-        if op.name == "neg":
-            return -factor
-        others = [each for each in op.args if each is not operands[index]]
-        constant = self._number(others[0]) if len(others) == 1 else None
-        if constant and op.name == "mul":
-            return factor * constant
-        return factor / constant if constant and op.name == "div" and index == 0 else None
-
-    def _number(self, value: object) -> float | None:
-        if isinstance(value, torch.Tensor):
-            is_real_scalar = value.numel() == 1 and not value.is_complex()
-            readable = is_real_scalar and self.run.readback.is_free(value)
-            return float(value.detach()) if readable else None
-        return float(value) if isinstance(value, (int, float)) else None
+def _source_between(first: Site, last: Site) -> str | None:
+    """The code from one line to a later one of the same function. None if they are not so."""
+    if (first.file, first.function) != (last.file, last.function) or first.line > last.line:
+        return None
+    lines = linecache.getlines(first.file)[first.line - 1 : last.line]
+    return "".join(line.partition("#")[0] for line in lines) or None
 
 
 @dataclass
 class Progress:
+    """How one optimizer's schedule has advanced."""
+
     steps: list[StepAttempt] = field(default_factory=list)  # since the schedule last advanced
     rates: list[Any] | None = None
     varies: bool = False  # a constant schedule cannot run ahead
+    advances: int = 0
+    on_skips: int = 0
+    name: str = ""
+    is_scripts_own: bool = False  # the script steps it, and can tell which steps were skipped
+
+    def is_harmful(self) -> bool:
+        is_far = self.on_skips >= max(_HARMFUL_SKIPS, _HARMFUL_SHARE * self.advances)
+        return self.varies and is_far and self.is_scripts_own
 
 
 class Schedule(Check):
+    """A learning-rate schedule that counts steps which the scaler skipped."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._progress: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
+        self._ahead: dict[int, Progress] = {}  # these outlive their optimizers
 
     def on_step_ends(self, step: StepAttempt) -> None:
         progress = self._progress.get(step.optimizer)
@@ -431,19 +413,31 @@ class Schedule(Check):
         progress.rates = rates
         # More than one step since the last time: a schedule by epoch, which skips do not shift.
         if len(steps) == 1 and steps[0].scaler is not None:
-            step, site, name = steps[0], sites.here(), type(scheduler).__name__
-            self.run.readback.then(lambda: self._judge(step, site, name, progress))
+            if not progress.advances:
+                can_tell = self.run.setup.framework in ("", "Accelerate")
+                progress.is_scripts_own = can_tell and sites.called_by_user()
+            progress.advances, progress.name = progress.advances + 1, type(scheduler).__name__
+            step, site = steps[0], sites.here()
+            self.run.readback.then(lambda: self._judge(step, site, progress))
 
-    def _judge(self, step: StepAttempt, site: sites.Site, name: str, progress: Progress) -> None:
+    def _judge(self, step: StepAttempt, site: Site, progress: Progress) -> None:
         if step.skipped:
-            scale = (
-                f" at a scale of {step.scale.value:g}" if step.scale and step.scale.value else ""
-            )
+            progress.on_skips += 1
+            self._ahead[id(progress)] = progress
             self.run.report(
                 "scheduler-on-skipped-step",
                 site,
-                f"The scaler skipped step {step.number}{scale}, and {name} advanced all the same. "
-                "The schedule runs one step further ahead of the weights with every skip.",
+                f"The scaler skipped step {step.number} at a scale of {shown(step.scale)}, and "
+                f"{progress.name} advanced all the same. The schedule runs one step further ahead "
+                "of the weights with every skip.",
                 step=step.number,
-                holds=lambda: progress.varies,
+                holds=progress.is_harmful,
             )
+
+    def on_finish(self) -> None:
+        for progress in self._ahead.values():
+            if progress.varies and not progress.is_harmful():
+                self.run.note(
+                    f"{progress.name} also advanced on {counted(progress.on_skips, 'skipped step')}"
+                    f" of {progress.advances:,}, so it is that far ahead of the weights."
+                )

@@ -1,4 +1,4 @@
-"""fp16 gradients that underflow because nothing scales the loss."""
+"""Gradients, losses and moving averages that round to zero in 16 bits."""
 
 from collections import Counter
 from typing import Any
@@ -18,12 +18,15 @@ from ampsuite.diagnose.sites import Site
 _GRADIENT_SAMPLE = 2**16
 _MOST_NODES = 256
 
-_STEPS_A_LINE = 24
+_STEPS_PER_LINE = 24
 _UPDATE_SAMPLE = 4096
 
 
 class GradientUnderflow(Check):
-    """Measures a few backward passes, ever more rarely while they are sound."""
+    """fp16 gradients that underflow because nothing scales the loss.
+
+    It measures a few backward passes, ever more rarely while they are sound.
+    """
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
@@ -45,7 +48,7 @@ class GradientUnderflow(Check):
         if self._passes < self._next or run.compiled:
             return
         self._next = self._passes + min(self._passes, 256)
-        is_cast = "fp16" in run.seen.precisions or run.seen.policy.endswith("fp16")
+        is_cast = "fp16" in run.seen.precisions or run.policy_dtype is torch.float16
         if is_cast or any(slot.param.dtype is torch.float16 for slot in slots):
             nodes = [n for n in tensors.nodes_behind(backward.roots) if not hasattr(n, "variable")]
             chosen = nodes[:16] + nodes[16 :: len(nodes) // _MOST_NODES + 1]
@@ -79,25 +82,25 @@ class GradientUnderflow(Check):
             self.run.readback.read(table, lambda values: self._judge(backward, values))
 
     def _judge(self, backward: Backward, rows: list[list[float]]) -> None:
-        starved = [
+        sparse = [
             z for z, mean, _, _ in rows if 0.2 <= z < 1 and mean / (1 - z) < 6 * FP16_SMALLEST
         ]
         lost = [
             (error / exact, z) for z, _, error, exact in rows if exact > 0 and error > 0.05 * exact
         ]
         lost = [(share, zeros) for share, zeros in lost if share <= 1]
-        dead = sum(zeros == 1 for zeros, *_ in rows)
+        all_zero = sum(zeros == 1 for zeros, *_ in rows)
         faintest = min(
             (mean for _, mean, *_ in rows if mean), default=abs(backward.loss or 1) / 100
         )
         if lost:
             share, zeros = max(lost)
             found = f"on entering fp16, {zeros:.0%} become 0 and {share:.0%} of their size is lost"
-        elif dead >= len(rows) / 2 and faintest < 1e-4:
-            found = f"they fade until {dead} of {len(rows)} fp16 tensors hold nothing but 0"
-        elif starved and len(starved) + dead >= len(rows) / 4:
-            where = f"{len(starved) + dead} of {len(rows)} fp16 tensors"
-            found = f"{min(starved):.0%} or more are 0 in {where}"
+        elif all_zero >= len(rows) / 2 and faintest < 1e-4:
+            found = f"they fade until {all_zero} of {len(rows)} fp16 tensors hold nothing but 0"
+        elif sparse and len(sparse) + all_zero >= len(rows) / 4:
+            where = f"{len(sparse) + all_zero} of {len(rows)} fp16 tensors"
+            found = f"{min(sparse):.0%} or more are 0 in {where}"
         else:
             self._in_a_row = 0
             return
@@ -125,30 +128,32 @@ def _sample(grad: torch.Tensor) -> torch.Tensor:
 
 
 class RoundsToZero(Check):
+    """A loss, or a moving average's update, that rounds to zero."""
+
     OPS = frozenset({"add", "sub", "lerp"})
 
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._looks: Counter[Site] = Counter()
-        self._looked_in: dict[Site, int] = {}
+        self._checks: Counter[Site] = Counter()
+        self._checked_in: dict[Site, int] = {}
         self._stalls: Counter[Site] = Counter()
         self._zero_losses = 0
 
     def on_op(self, op: Op) -> None:
         """Between passes, an update of a 16-bit tensor: would the next one like it register?"""
-        if op.forward is not None or len(op.args) < 2 or self._looks[op.site] >= _STEPS_A_LINE:
+        if op.forward is not None or len(op.args) < 2 or self._checks[op.site] >= _STEPS_PER_LINE:
             return
         result, other = (next(tensors_in(each), None) for each in (op.output, op.args[1]))
         if not (measurable(result) and result.dtype in SIXTEEN_BIT and measurable(other)):
             return
         moment = self.run.seen.backward_passes
         is_update = result.shape == other.shape and result.numel() >= 16 and not result.grad_fn
-        if not is_update or self._looked_in.get(op.site, 0) == moment:
+        if not is_update or self._checked_in.get(op.site, 0) == moment:
             return
         if (op.name == "sub" and not op.in_place) or not sites.called_from_outside_torch():
             return
-        self._looked_in[op.site] = moment
-        self._looks[op.site] += 1
+        self._checked_in[op.site] = moment
+        self._checks[op.site] += 1
         values, term = (
             each.detach().flatten()[:_UPDATE_SAMPLE].float() for each in (result, other)
         )

@@ -1,4 +1,4 @@
-"""Trained parameters in 16 bits, which a scaler or an optimizer's epsilon cannot work with."""
+"""Trained parameters in 16 bits, which a scaler refuses and whose updates round away."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ from ampsuite.diagnose.doctor.observe.run import Check, WatchedRun
 _SAMPLE = 4096
 _MOST_PARAMETERS = 64
 _LONG_RUN = 50
-_LOOKS = (4, 8, 16, 32, _LONG_RUN, *(2**power for power in range(7, 24)))
+_CHECKED_STEPS = (4, 8, 16, 32, _LONG_RUN, *(2**power for power in range(7, 24)))
 _NEARLY_ALL = 0.97
 _NOISE = 0.05  # of a typical gradient
 
 
 class WeightDtypes(Check):
+    """16-bit parameters under a scaler, and fp16 ones that a step makes non-finite."""
+
     def on_unscale_begins(self, optimizer: Optimizer) -> None:
         if optimizer.steps < 4 or optimizer.steps % 8 == 0:
             self._check_dtypes(optimizer)
@@ -80,6 +82,8 @@ class InitialWeights:
 
 
 class RoundedUpdates(Check):
+    """16-bit weights that stay where they began, because their updates round away."""
+
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._starts: weakref.WeakKeyDictionary[Optimizer, InitialWeights] = (
@@ -107,10 +111,10 @@ class RoundedUpdates(Check):
         is_warming_up = start.steps < _LONG_RUN - 1 and rates > start.rates
         start.steps, start.rates = start.steps + 1, rates
         start.reach += max(rates, default=1.0)
-        if start.steps in _LOOKS and not is_warming_up:
-            self._look(step, start)
+        if start.steps in _CHECKED_STEPS and not is_warming_up:
+            self._check(step, start)
 
-    def _look(self, step: StepAttempt, start: InitialWeights) -> None:
+    def _check(self, step: StepAttempt, start: InitialWeights) -> None:
         kind = type(step.optimizer.ref())
         # Another library's optimizer may carry what was rounded off, until it amounts to a step.
         may_carry = not kind.__module__.startswith("torch.")

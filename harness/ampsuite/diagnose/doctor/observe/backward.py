@@ -21,6 +21,8 @@ SCALE_KEY = "ampsuite.scale"  # in the metadata of the node that multiplies a lo
 
 
 class Gradients(Listener):
+    """Keeps the ledger up to date through backward passes, clipping, clearing and edits."""
+
     def __init__(self, run: WatchedRun) -> None:
         self._run = run
         self.tracer = Tracer(run, self._before_write)
@@ -46,7 +48,7 @@ class Gradients(Listener):
             self.tracer.resume()
 
     def _rewrap(self, kind: type, *args: Any, **kwargs: Any) -> Spying:
-        """`Variable(loss)` detaches, and no function mode hears of it."""
+        """`Variable(loss)` detaches, and no function mode sees it."""
         result, _ = yield
         self._run.op_log.add(Op("Variable", kind, args, kwargs, result, sites.here()))
 
@@ -85,6 +87,8 @@ class Gradients(Listener):
         backward.traced = self.tracer.allowed and run.budget.traces_ops
         run.backwards.append(backward)
         run.seen.backward_passes += 1
+        run.seen.expects_steps |= bool(run.optimizers)
+        run.note_framework()
         leftover = None if returns else self._sample_leftover(backward)
         run.events.on_backward_begins(backward)
         self.tracer.pause()
@@ -118,7 +122,7 @@ class Gradients(Listener):
         self.catch_up()
         held = (slot for slot in run.ledger.slots.values() if slot.mark is not None)
         ledger.rewrite(held, lambda old: old if old.fresh else ledger.FOREIGN)
-        run.notes["The script replays a CUDA graph, and what runs inside it was not seen."] = None
+        run.note("The script replays a CUDA graph, and what runs inside it was not seen.")
 
     def _scaling(self, roots: Any, seeds: list[torch.Tensor]) -> tuple[Scale | None, bool]:
         """The scale that the loss carries, and whether some part of it carries none."""
@@ -138,6 +142,7 @@ class Gradients(Listener):
         return (found[0] if found else None), bare or not found
 
     def _scaled_by_hand(self, node: Any, current: list[Scale]) -> Scale | None:
+        """The scale that this node multiplies by, as in `loss * scaler.get_scale()`."""
         for scale in current:
             if scale.read_by_script:
                 try:
@@ -208,6 +213,7 @@ class Gradients(Listener):
             yield from self.untraced()
 
     def _before_write(self, name: str, target: Any) -> None:
+        """Notices an in-place op on a gradient, also one that goes through `.data`."""
         run = self._run
         for tensor in target if isinstance(target, (list, tuple)) else (target,):
             if not isinstance(tensor, torch.Tensor) or tensor.requires_grad:

@@ -33,6 +33,8 @@ class Scale:
 
 @dataclass(eq=False, slots=True)
 class Backward:
+    """A call of `backward()` or `autograd.grad`."""
+
     site: Site
     serial: int
     step: int
@@ -50,6 +52,8 @@ class Backward:
 
 @dataclass(eq=False)
 class WatchedScaler:
+    """What is known of an enabled scaler."""
+
     serial: int
     made_at: Site | None  # None if it was unpickled, or is older than the watch
     scale: Scale
@@ -63,6 +67,8 @@ class WatchedScaler:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """Where and when something was called."""
+
     site: Site
     serial: int
     step: int
@@ -71,6 +77,8 @@ class Call:
 
 @dataclass(eq=False)
 class Optimizer:
+    """What is known of an optimizer. It does not keep the optimizer alive."""
+
     ref: "weakref.ref[Any]"
     name: str
     serial: int

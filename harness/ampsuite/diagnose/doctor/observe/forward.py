@@ -1,8 +1,4 @@
-"""Sees each torch call that the script makes, for as long as that is cheap.
-
-A function mode sits above autocast and autograd and passes each call on as it came, so results
-are bit-identical. A dispatch mode would not do: some kernels take another path under one.
-"""
+"""Watches the forward pass: each torch call, each module call, and where parameters come from."""
 
 import functools
 import sys
@@ -16,7 +12,7 @@ from torch import nn
 
 from ampsuite.compat import compiler, frameworks, watchpoints
 from ampsuite.compat.patching import erase_hidden_frames, hidden
-from ampsuite.compat.tensors import autocast_dtype, tensors_in
+from ampsuite.compat.tensors import SIXTEEN_BIT, autocast_dtype, tensors_in
 from ampsuite.compat.watchpoints import is_compiling, swap_compiler
 from ampsuite.diagnose import sites
 from ampsuite.diagnose.doctor.observe.events import Call, Forward
@@ -27,7 +23,7 @@ from ampsuite.diagnose.doctor.observe.spying import Spies, Spying
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow")}
 _SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "true_divide": "div", "clip": "clamp"}
 # These give no tensor, but are where a value leaves torch.
-EXITS = {"item", "float", "tolist", "numpy", "array"}
+EXITS = {"item", "bool", "float", "tolist", "numpy", "array"}
 _NO_KWARGS: dict[str, Any] = {}
 _MOST_CALLS_IN_A_ROW = 20_000
 
@@ -49,6 +45,12 @@ def _identify(function: Any) -> tuple[str, bool]:
 
 
 class Tracer(watchpoints.FunctionMode):
+    """Records each torch call that the script makes, for as long as the budget allows.
+
+    A function mode sits above autocast and autograd and passes each call on unchanged, so results
+    are bit-identical. A dispatch mode would not do: some kernels take another path under one.
+    """
+
     def __init__(self, run: WatchedRun, before_write: Callable[..., None]) -> None:
         super().__init__()
         self.allowed = watchpoints.CAN_TRACE
@@ -68,6 +70,7 @@ class Tracer(watchpoints.FunctionMode):
             self._run.tracing = True
 
     def pause(self) -> bool:
+        """Takes the mode off the stack. Returns whether it was on."""
         self._run.tracing = False
         return watchpoints.CAN_TRACE and watchpoints.remove_mode(self)
 
@@ -164,6 +167,8 @@ def forget_callers() -> None:
 
 
 class Modules:
+    """Watches module calls, and where each parameter is made, frozen, cast and loaded."""
+
     def __init__(self, run: WatchedRun, tracer: Tracer) -> None:
         self._run = run
         self._tracer = tracer
@@ -215,6 +220,7 @@ class Modules:
         return functools.wraps(original)(hidden(__call__))
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Returns whether it paused the tracer for this module."""
         run = self._run
         if not run.thread.modules and not run.in_backward:
             self._begin_forward(module, args, kwargs)
@@ -233,7 +239,9 @@ class Modules:
         run.events.on_work_begins()
         run.forwards.append(forward)
         run.seen.forward_passes += 1
+        run.seen.expects_steps |= forward.with_grad and module.training and bool(run.optimizers)
         data = tuple(each for each in tensors_in((args, kwargs)) if each.is_leaf)
+        run.budget.saw_input(max((n for t in data if not t.is_nested for n in t.shape), default=0))
         name = type(module).__name__
         run.op_log.add_call(Op(name, None, data, {}, None, forward.site, module, forward))
         run.events.on_forward(forward, module, (args, kwargs))
@@ -281,18 +289,19 @@ class Modules:
             known = self._run.origins
             if len(known) > _MOST_PARAMETERS:
                 del known[next(iter(known))]
-            born = sites.stack()
-            known[id(param)] = ParameterOrigin(born, self._run.tick())
+            made_at = sites.stack()
+            known[id(param)] = ParameterOrigin(made_at, self._run.tick())
             if param.dtype is torch.get_default_dtype() is not torch.float32:
                 known[id(param)].cast_at = self._default_dtype_at
             elif frameworks.local(param) is not param:  # FSDP2's shard of an older parameter
                 known[id(param)].cast_at = self._last_cast.get(param.dtype)
             if not param.requires_grad:
-                known[id(param)].frozen_at = born[0]
+                known[id(param)].frozen_at = made_at[0]
 
     def _set_default_dtype(self, *_: Any, **__: Any) -> Spying:
         self._default_dtype_at = sites.here()
         yield
+        self._note_who_casts(torch.get_default_dtype())
 
     def _requires_grad(self, param: torch.Tensor, requires_grad: bool = True) -> Spying:
         if param.requires_grad and not requires_grad:
@@ -315,6 +324,12 @@ class Modules:
         for dtype, param in zip(before, watchpoints.own_parameters(module), strict=False):
             if dtype != param.dtype:
                 self._origin(param).cast_at = self._last_cast[param.dtype] = sites.here()
+                self._note_who_casts(param.dtype)
+
+    def _note_who_casts(self, dtype: torch.dtype) -> None:
+        if dtype in SIXTEEN_BIT and not sites.called_by_user():
+            by_setting = frameworks.calling_framework() in ("Lightning", "Fabric")
+            self._run.setup.framework_casts_weights |= by_setting
 
     def _load(self, *_: Any, **__: Any) -> Spying:
         yield

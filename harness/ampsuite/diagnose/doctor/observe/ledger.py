@@ -37,6 +37,8 @@ class Leftover:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class GradientHistory:
+    """What has happened to a gradient. It is immutable, so most parameters share one."""
+
     fresh: bool = False  # holds something that no step has used
     last: Backward | None = None
     scale: Scale | None = None  # the first scale that went in
@@ -57,6 +59,8 @@ FOREIGN = GradientHistory(fresh=True)  # assigned by the script, or older than t
 
 
 class Slot:
+    """A parameter, its gradient's history, and a mark that shows when the gradient changes."""
+
     __slots__ = ("history", "mark", "param")
 
     def __init__(self, param: torch.Tensor) -> None:
@@ -66,6 +70,8 @@ class Slot:
 
 
 class Ledger:
+    """A slot for every parameter that some optimizer holds."""
+
     def __init__(self) -> None:
         self.slots: dict[int, Slot] = {}
         self._identities: list[list[int]] = []

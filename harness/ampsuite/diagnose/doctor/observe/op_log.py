@@ -1,4 +1,9 @@
-"""Recorded ops, and which of them made which tensor."""
+"""The current iteration's ops and module calls, kept so that a fault can be traced afterwards.
+
+Keeping references costs no arithmetic and no wait for the GPU, and lets a fault that happens once
+be examined without running the user's code again. An iteration that does not fit loses its oldest
+ops, except those that may be evidence. Each dropped op leaves a `Gap`.
+"""
 
 import functools
 import itertools
@@ -11,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampsuite.compat.tensors import Taint, measurable, taint_of, tensors_in
+from ampsuite.compat.tensors import Taint, as_real, measurable, precision_of, taint_of, tensors_in
 from ampsuite.diagnose.doctor.observe.events import Backward, Forward
 from ampsuite.diagnose.doctor.observe.overhead import Readback
 from ampsuite.diagnose.sites import Site
@@ -35,6 +40,8 @@ _ROOM_TO_EXAMINE = 2**30  # bytes that may be held beyond MOST_BYTES, to give ev
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """One torch call or, where ops are not traced, one module call."""
+
     name: str
     function: Any  # None for a whole module
     args: tuple[Any, ...]
@@ -143,7 +150,7 @@ class Lineage:
 
 
 class EvidencePicker:
-    """Marks, for one iteration, the first op of each line that is of interest."""
+    """Before ops are dropped, marks the first of each line that a diagnosis may need."""
 
     def __init__(self, may_read: Callable[[torch.Tensor], bool]) -> None:
         self._may_read = may_read
@@ -152,6 +159,7 @@ class EvidencePicker:
         self._taints: dict[int, Taint] = {}
 
     def mark(self, lineage: Lineage, window: list[Op], room: int, thorough: bool) -> None:
+        """Keeps ops that start a non-finite value, may have a singular gradient or cut it."""
         self._taints = {}
         # What is not finite spreads, so in a healthy pass a look at the loose ends is enough.
         look = thorough or self._worst(final_outputs(window))
@@ -192,7 +200,7 @@ class EvidencePicker:
     def _worst(self, tensors: Iterable[torch.Tensor]) -> Taint:
         worst = Taint.FINITE
         for tensor in tensors:
-            if measurable(tensor) and self._may_read(tensor):
+            if measurable(as_real(tensor)) and self._may_read(tensor):
                 if id(tensor) not in self._taints:
                     self._taints[id(tensor)] = taint_of(tensor)
                 worst = max(worst, self._taints[id(tensor)])
@@ -208,7 +216,7 @@ def final_outputs(ops: list[Op]) -> Iterable[torch.Tensor]:
     """The outputs from which none of these ops has computed another floating-point tensor."""
     ends: dict[int, torch.Tensor] = {}
     for op in ops:
-        outputs = {id(each): each for each in tensors_in(op.output) if each.is_floating_point()}
+        outputs = {id(each): each for each in tensors_in(op.output) if precision_of(each)}
         for operand in op.operands if outputs else ():
             ends.pop(id(operand), None)
         ends.update(outputs)
@@ -224,6 +232,8 @@ def _size(tensor: torch.Tensor) -> int:
 
 
 class OpLog:
+    """Keeps the latest ops, up to `MOST_BYTES` of outputs."""
+
     def __init__(self, readback: Readback) -> None:
         self.ops: deque[Op] = deque()  # the latest ones, with none missing between them
         self.returned: Returned = {}

@@ -1,8 +1,8 @@
-"""Decides, step by step, how closely the run can be watched without slowing it."""
+"""Keeps the doctor cheap: how much to trace, when to measure, and how to read a GPU's values."""
 
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,10 @@ _SHORT_STEP = 0.045  # seconds
 _ALLOWANCE = 0.005  # seconds that a short step may lose, in place of its share
 _STEPS_OF_SUSPICION = 4
 _MOST_SUSPICIONS = 16
+_FIRST_RETRACE = 16  # a run too costly to trace is traced again at this step, and at each doubling
+_GROWTH = 1.1  # an input or a result that is this much larger than any before is worth a check
 
+_MOST_LINES = 4096
 _MOST_PENDING = 512
 
 
@@ -34,12 +37,15 @@ class Clocks(NamedTuple):
 
 
 class Budget:
+    """Decides, step by step, whether to record every op, every module call, or neither."""
+
     def __init__(self) -> None:
         self.traces_ops = True
         self.traces_modules = True
         self.op_calls = 0
         self.module_calls = 0
         self._overruns = 0
+        self._longest_input = 0
         self._suspicious_for = 0
         self._suspicions: dict[str, int] = {}
         self._since = time.thread_time()
@@ -59,6 +65,11 @@ class Budget:
 
     def forget_suspicions(self, reason: str) -> None:
         self._suspicions.pop(reason, None)
+
+    def saw_input(self, length: int) -> None:
+        """Positions start to round only once sequences are long, so a longer one is traced."""
+        if length > _GROWTH * self._longest_input:
+            self._longest_input, self.traces_ops = length, True
 
     def backward_ran(self, since: Clocks) -> None:
         """CUDA's backward pass runs on a thread of autograd's, while the caller's sleeps."""
@@ -81,7 +92,36 @@ class Budget:
             if self._overruns >= 2 or not self.traces_ops:
                 self.traces_ops = False
                 self.traces_modules &= self.module_calls * _MODULE_COST <= allowed
+        self.traces_ops |= number >= _FIRST_RETRACE and number.bit_count() == 1
         self.op_calls = self.module_calls = 0
+
+
+class _NextSample(NamedTuple):
+    next_visit: int = 0
+    next_step: int = 0
+    size: int = 0
+
+
+class Sampler:
+    """Picks the visits to a line at which to measure it. A fault can begin at any of them.
+
+    The gaps widen from 1 to 64 visits, but never exceed 8 steps, and a tensor that is larger than
+    any before is always measured.
+    """
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._due: dict[Hashable, _NextSample] = {}
+
+    def is_due(self, key: Hashable, step: int, size: int) -> bool:
+        if len(self._counts) >= _MOST_LINES and key not in self._counts:
+            return False
+        count = self._counts[key] = self._counts[key] + 1
+        due = self._due.get(key) or _NextSample()
+        if count < due.next_visit and step < due.next_step and size <= _GROWTH * due.size:
+            return False
+        self._due[key] = _NextSample(count + min(count // 4 + 1, 64), step + 8, max(size, due.size))
+        return True
 
 
 class Readback:

@@ -1,4 +1,4 @@
-"""The events of a watched run. A name that is not declared here is refused."""
+"""The events of a watched run, and the state that observers and checks share."""
 
 import ctypes
 import dataclasses
@@ -7,13 +7,15 @@ import itertools
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from ampsuite.compat import frameworks
 from ampsuite.compat.tensors import SIXTEEN_BIT
+from ampsuite.diagnose.doctor.advice import Setup
 from ampsuite.diagnose.doctor.diagnosis import Finding, Seen, check_ids
 from ampsuite.diagnose.doctor.observe.events import (
     Backward,
@@ -30,13 +32,13 @@ from ampsuite.diagnose.doctor.observe.overhead import Budget, Readback
 from ampsuite.diagnose.doctor.observe.spying import Guard, Spies
 from ampsuite.diagnose.sites import Site
 
-_MOST_SITES_A_CAUSE = 8
+_MOST_SITES_PER_CAUSE = 8
 
 
 class Listener:
-    """Hears of an event by overriding its method."""
+    """The events. A subclass receives one by overriding its method; a misspelt name is an error."""
 
-    OPS: frozenset[str] = frozenset()  # the names of the ops that `on_op` hears of
+    OPS: frozenset[str] = frozenset()  # the names of the ops that `on_op` receives
 
     def __init_subclass__(cls) -> None:
         unknown = [name for name in vars(cls) if name.startswith("on_") and name not in EVENTS]
@@ -126,6 +128,8 @@ class Fault(NamedTuple):
 
 @dataclass
 class PendingFinding:
+    """A reported finding, which is printed only if it still holds at the end."""
+
     finding: Finding
     order: float
     holds: Callable[[], bool]  # some patterns prove harmful, or harmless, only later
@@ -135,7 +139,7 @@ class PendingFinding:
 class ParameterOrigin:
     """Where a parameter was made, frozen and cast."""
 
-    born: tuple[Site, ...]
+    made_at: tuple[Site, ...]
     serial: int
     frozen_at: Site | None = None
     cast_at: Site | None = None
@@ -147,6 +151,8 @@ class _Thread(threading.local):
 
 
 class WatchedRun:
+    """What is known about the run so far, and where the checks leave their findings."""
+
     def __init__(self) -> None:
         self.guard = Guard()
         self.budget = Budget()
@@ -157,15 +163,17 @@ class WatchedRun:
         self.thread = _Thread()
         self.tick = itertools.count(1).__next__
         self.seen = Seen()
+        self.setup = Setup()
         self.notes: dict[str, None] = {}
 
         self.optimizers: dict[int, Optimizer] = {}
         self.scalers: weakref.WeakKeyDictionary[Any, WatchedScaler] = weakref.WeakKeyDictionary()
+        self.policy_dtype: torch.dtype | None = None  # what FSDP or DeepSpeed casts the model to
         self.disabled_scaler_at: Site | None = None
         self.forwards: deque[Forward] = deque(maxlen=64)
         self.backwards: deque[Backward] = deque(maxlen=16)
         # By id: a weak reference would stop torch from swapping a parameter, and an attribute
-        # would be saved with it. A new parameter overwrites a dead one's entry.
+        # would be saved with it. A new parameter overwrites a freed one's entry.
         self.origins: dict[int, ParameterOrigin] = {}
         self.weights_loaded: Call | None = None
 
@@ -177,7 +185,7 @@ class WatchedRun:
         self.crash: str | None = None
         self.compiled = False
         self.in_backward = self.in_clip = self.in_step = self.in_zero_grad = False
-        self.cache_watch = False  # whether a check wants to hear of every module call
+        self.cache_watch = False  # whether a check wants to receive every module call
         self.on_change: Callable[[], None] = lambda: None
         self.pending: dict[tuple[str, Site], PendingFinding] = {}
         self._last_error = 0
@@ -204,6 +212,11 @@ class WatchedRun:
         explains: BaseException | None = None,
         latest: bool = False,
     ) -> PendingFinding | None:
+        """Records a finding, or counts it again if this cause is already known at this line.
+
+        `holds` is asked at the end whether the pattern did harm. `explains` is an error that the
+        finding accounts for. With `latest`, a repeat replaces the evidence and is not counted.
+        """
         if explains is not None:
             self.explain(explains)
         pending = self.pending.get((cause, site))
@@ -217,7 +230,7 @@ class WatchedRun:
                 pending.finding = dataclasses.replace(pending.finding, count=count)
             pending.holds = pending.holds if holds else _always
             return pending
-        if sum(known == cause for known, _ in self.pending) >= _MOST_SITES_A_CAUSE:
+        if sum(known == cause for known, _ in self.pending) >= _MOST_SITES_PER_CAUSE:
             return None
         check_ids([cause])
         finding = Finding(cause, site.file, site.line, step or self.step, evidence)
@@ -228,9 +241,18 @@ class WatchedRun:
         self.on_change()
         return pending
 
+    def note(self, text: str) -> None:
+        """Adds a remark that is no finding. Each is printed once."""
+        self.notes[text] = None
+
     def saw_precision(self, dtype: torch.dtype | None) -> None:
         if dtype in SIXTEEN_BIT and SIXTEEN_BIT[dtype] not in self.seen.precisions:
             self.seen.precisions.append(SIXTEEN_BIT[dtype])
+
+    def note_framework(self) -> None:
+        """Called where a framework would be on the stack, if one runs the training."""
+        if self.steps_done < 2:
+            self.setup.framework = frameworks.calling_framework() or self.setup.framework
 
     def saw_scale(self, value: float) -> None:
         seen = self.seen
@@ -256,10 +278,12 @@ class WatchedRun:
                 self.events.on_error(error, op)
 
     def suspect(self, reason: str, times: int = 16) -> None:
+        """Traces every op for a few steps, and allows waiting for the GPU meanwhile."""
         self.budget.suspect(reason, times)
         self.readback.eager = self.budget.suspicious
 
     def optimizer(self, optimizer: Any, made_at: Site | None = None) -> Optimizer:
+        """The doctor's record of an optimizer, made on first sight."""
         key = id(optimizer)
         if key not in self.optimizers:
             ref = weakref.ref(optimizer, lambda _: self._forget(key))
@@ -298,9 +322,12 @@ class WatchedRun:
         self.op_log.clear()
 
     def scaler(self, scaler: Any, made_at: Site | None = None) -> WatchedScaler:
+        """The doctor's record of a scaler, made on first sight."""
         known = self.scalers.get(scaler)
         if known is None:
-            serial, self.seen.has_scaler = self.tick(), True
+            serial = self.tick()
+            self.seen.has_scaler = self.setup.has_scaler = True
+            self.note_framework()
             known = self.scalers[scaler] = WatchedScaler(serial, made_at, Scale(serial))
         return known
 
@@ -312,26 +339,38 @@ class WatchedRun:
     def cast_at(self, params: list[torch.Tensor], optimizer: Optimizer) -> Site:
         """The line at which most of these parameters got their dtype."""
         known = filter(None, (self.origins.get(id(param)) for param in params))
-        places = Counter(each.cast_at or next(iter(each.born), None) for each in known)
+        places = Counter(each.cast_at or next(iter(each.made_at), None) for each in known)
         site = places.most_common(1)[0][0] if places else None
         return site or optimizer.made_at or self.backwards[-1].site
 
-    def name_of(self, thing: Any) -> str:
-        """A module, parameter or buffer as the user knows it."""
+    def running_statistics(self) -> Iterator[torch.Tensor]:
+        """The buffers in which the models' norm layers keep their means and variances."""
+        for model in self.models():
+            yield from (buffer for name, buffer in model.named_buffers() if "running_" in name)
+
+    def name_in_model(self, thing: Any) -> str | None:
+        """The name of a module, parameter or buffer, if a model that ran lately holds it."""
         for model in self.models():
             for named in (model.named_modules, model.named_parameters, model.named_buffers):
                 for name, each in named():
                     if each is thing and name:
                         kind = f" ({type(each).__name__})" * isinstance(each, torch.nn.Module)
                         return f"`{name}`{kind}"
+        return None
+
+    def name_of(self, thing: Any) -> str:
+        """A module or a tensor as the user knows it."""
+        if name := self.name_in_model(thing):
+            return name
         if isinstance(thing, torch.Tensor):
             return f"a tensor of shape {list(thing.shape)}"
         return f"`{type(thing).__name__}`"
 
 
 def headline(error: BaseException) -> str:
+    """An error's type and the line of its message that matters."""
     lines = str(error).strip().splitlines() or [""]
-    # A launcher's error quotes its worker's traceback, whose last line is the news.
+    # A launcher's error quotes its worker's traceback, whose last line is the error itself.
     text = lines[-1 if "Traceback (most recent call last):" in lines else 0][:300]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
@@ -341,7 +380,7 @@ def _always() -> bool:
 
 
 class Check(Listener):
-    """Hears of events, and reports through `self.run`."""
+    """Receives events, and reports through `self.run`."""
 
     def __init__(self, run: WatchedRun) -> None:
         self.run = run

@@ -1,4 +1,4 @@
-"""Counts steps, and takes each one from its start to its outcome."""
+"""Watches scalers, optimizers, schedulers and DeepSpeed's engine, and counts the steps."""
 
 import sys
 import weakref
@@ -33,6 +33,8 @@ class EnoughSteps(SystemExit):
 
 
 class Steps(Listener):
+    """Takes each step through `begin`, `judge`, `settle` and `end`, whoever makes it."""
+
     def __init__(self, run: WatchedRun, gradients: Gradients, max_steps: int | None) -> None:
         self._run = run
         self._gradients = gradients
@@ -48,9 +50,11 @@ class Steps(Listener):
     def begin(self, optimizer: Any, scaler: WatchedScaler | None, closure: bool) -> StepAttempt:
         run = self._run
         target = run.optimizer(optimizer)
+        run.note_framework()
+        run.seen.expects_steps = True
         if target in self._round or not self._round:
             if run.steps_done == self._max_steps:
-                run.notes[f"The run was stopped after {run.steps_done} steps, as asked."] = None
+                run.note(f"The run was stopped after {run.steps_done} steps, as asked.")
                 raise EnoughSteps(0)
             run.steps_done += 1
             self._last_round, self._round = self._round, set()
@@ -63,6 +67,7 @@ class Steps(Listener):
         return StepAttempt(target, scaler, scale, sites.here(), run.steps_done, closure)
 
     def judge(self, step: StepAttempt) -> None:
+        """Shows the checks the gradients that are about to be applied."""
         run = self._run
         if step.scaler is None:  # a scaler's unscaling has done this already
             self._gradients.catch_up(step.optimizer.slots)
@@ -71,6 +76,7 @@ class Steps(Listener):
         run.events.on_step_begins(step)
 
     def settle(self, step: StepAttempt, skipped: bool) -> None:
+        """Records whether the step was skipped. From a GPU, that may be known only after `end`."""
         run = self._run
         step.skipped = skipped
         run.seen.steps_skipped += skipped
@@ -112,6 +118,8 @@ class Steps(Listener):
 
 
 class Scalers:
+    """Watches `GradScaler` and its subclasses."""
+
     def __init__(self, run: WatchedRun, gradients: Gradients, steps: Steps) -> None:
         self._run = run
         self._gradients = gradients
@@ -292,6 +300,8 @@ def _is_hooked(optimizer: Any) -> bool:
 
 
 class Optimizers:
+    """Watches optimizers, their plain steps and their schedulers."""
+
     def __init__(self, run: WatchedRun, gradients: Gradients, steps: Steps) -> None:
         self._run = run
         self._tracer = gradients.tracer
@@ -392,7 +402,10 @@ def _is_running(frame: FrameType) -> bool:
 
 
 class Engines(Listener):
-    """An engine is taken for a scaler. What it does to gradients is its own affair."""
+    """Watches FSDP's policies and DeepSpeed's engine.
+
+    An engine is treated as a scaler. What it does to the gradients is not judged.
+    """
 
     def __init__(self, run: WatchedRun, gradients: Gradients, steps: Steps) -> None:
         self._run = run
@@ -415,6 +428,7 @@ class Engines(Listener):
             self._spies.spy(kind, "clip_grad_norm_", self._gradients.clip_norm)
         for library, dtype in frameworks.policies(module):
             if dtype in SIXTEEN_BIT:
+                self._run.policy_dtype = dtype
                 self._run.seen.policy = f"{library} in {SIXTEEN_BIT[dtype]}"
 
     def _scaler(self, engine: Any) -> WatchedScaler | None:
