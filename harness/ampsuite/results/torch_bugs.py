@@ -57,7 +57,7 @@ UPSTREAM = {
     "unknown": "not searched",
 }
 
-State = Literal["present", "absent", "cannot-run"]  # a release that was not checked has none
+State = Literal["present", "absent", "cannot-run", "not-checked"]
 
 _OCCURS = {
     "reproduced": True,
@@ -101,7 +101,7 @@ class TorchBug:
     findings: list[Finding]
     area: str
     status: str  # a key of STATUSES
-    states: dict[str, State]  # by release, oldest first
+    states: dict[str, State]  # for every release in the records, oldest first
     first_seen: str
     fixed_in: str
     reason: str  # why it no longer runs
@@ -292,7 +292,7 @@ def _bug(
         findings=findings,
         area=area if area in AREAS else "ops",
         status=status,
-        states=states,
+        states={release: states.get(release, "not-checked") for release in releases},
         first_seen=first_seen,
         fixed_in=ended if states.get(ended) == "absent" else "",
         reason=next(

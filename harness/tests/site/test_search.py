@@ -30,6 +30,7 @@ def test_a_common_mistake_leads_and_torchs_bugs_follow_with_their_releases(visit
         "RuntimeError: expected scalar type Float but found Half": "dtype-mismatch",
         "Current CUDA Device does not support bfloat16": "no-native-precision",
         "element 0 of tensors does not require grad": "graph-detached",
+        "line 9\nRuntimeError: element 0 of tensors does not require": "graph-detached",
     }.items():
         assert search(page, text)[0] == cause
         assert first_link(page).startswith(f"cases/{cause}.html#scenario-")

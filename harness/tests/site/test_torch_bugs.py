@@ -75,7 +75,7 @@ def test_a_bugs_status_follows_from_its_releases(make, pattern, expected):
 @pytest.mark.parametrize("on_the_cpu", ["..", "--"])
 def test_other_hardware_neither_fixes_a_bug_nor_retires_it(make, on_the_cpu):
     (bug,) = bugs_of(make, *case_runs(make, "X", on=GPU), *case_runs(make, on_the_cpu))
-    assert (bug.status, bug.states) == ("present", {"2.4.1": "present"})
+    assert (bug.status, bug.states) == ("present", {"2.4.1": "present", "2.5.1": "not-checked"})
 
 
 def test_a_case_and_its_findings_are_one_bug_with_the_cases_releases(make, triage):
@@ -104,7 +104,7 @@ def test_a_release_that_was_not_swept_is_not_checked_and_the_records_beat_the_tr
     other_mode = swept(make, "2.7.1", modes=["func"])
     (bug,) = bugs_of(make, swept(make, "2.4.1"), swept(make, "2.6.0", "a"), other_mode)
     assert (bug.status, bug.first_seen) == ("present", first)
-    assert bug.states == {"2.4.1": "absent", "2.6.0": "present"}
+    assert bug.states == {"2.4.1": "absent", "2.6.0": "present", "2.7.1": "not-checked"}
 
 
 def test_only_what_is_triaged_as_real_is_counted(make, triage):

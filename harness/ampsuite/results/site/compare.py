@@ -36,6 +36,9 @@ from ampsuite.results.site.markup import date
 from ampsuite.results.site.wording import STATES, environment_title
 
 
+_OF_THE_SWEEP = {"not-found": "not found", "present": "found"}
+
+
 @dataclass(frozen=True)
 class _Side:
     release: str
@@ -94,7 +97,7 @@ class Comparisons:
             "views": self._views.items,
             "rows": self._rows.items,
             "aliases": _aliases(labels),
-            "states": {name: each.words for name, each in STATES.items()},
+            "states": {name: each.words for name, each in STATES.items()} | _OF_THE_SWEEP,
         }
 
     def _of_release(self, name: str) -> list[Timeline]:
@@ -163,10 +166,8 @@ class Comparisons:
 
     def _row(self, change: Change) -> object:
         # A sweep that lacks a finding does not show that it works: the bug may have another id.
-        old, new = (
-            "not-found" if change.sweep and each == "absent" else each
-            for each in (change.old, change.new)
-        )
+        names = {"absent": "not-found", "reproduced": "present"} if change.sweep else {}
+        old, new = (each and names.get(each, each) for each in (change.old, change.new))
         link = one_line(self._links.title(change), 300), self._links.address(change)
         detail = one_line(change.accepted or change.detail, 900)
         return one_line(change.id), old, new, *link, render.marks(change), detail

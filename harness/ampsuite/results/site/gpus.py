@@ -56,7 +56,9 @@ class GpuRow:
         if "bf16" in self.native:
             return "It has native fp16 and bf16. bf16 needs no loss scaling."
         if "fp16" in self.native:
-            return "It has native fp16 and no native bf16, so use fp16 with a `GradScaler`."
+            advice = "It has native fp16 and no native bf16, so use fp16 with a `GradScaler`."
+            is_pascal = self.capability.startswith("6.")
+            return advice + " It has no Tensor Cores, so fp16 may well be no faster." * is_pascal
         return "It has neither native fp16 nor bf16, so use fp32." if self.native else ""
 
     @property

@@ -9,7 +9,7 @@
   const command = (names) => `ampsuite compare ${names.map(quoted).join(" ")}`;
 
   function verdictCell(verdict, side) {
-    const words = COMPARE.states[verdict] ?? (verdict === "not-found" ? "not found" : "no result");
+    const words = COMPARE.states[verdict] ?? "no result";
     const cell = element("td", {}, element("span", { className: `badge ${verdict ?? "not-run"}`, title: verdict ?? "" }, words));
     cell.dataset.side = side;
     return cell;

@@ -26,23 +26,19 @@ function searchIndex(data) {
   const indexed = (item, ...fields) => ({ ...item, fields: fields.map((text) => stemsOf(wordsOf(text))) });
   const causes = new Map(data.causes.map((cause) =>
     [cause.id, indexed(cause, cause.id, cause.summary, `${cause.fix} ${cause.tell_apart}`, "")]));
-  const answers = data.answers.map((answer) => ({
-    ...indexed(answer, answer.case, answer.title, [answer.about, ...answer.messages].join(" "), answer.background),
-    openings: answer.messages.flatMap(openings),
-    said: answer.messages.map((message) => withoutNumbers(wordsOf(message))),
-  }));
+  const answers = data.answers.map((answer) =>
+    indexed(answer, answer.case, answer.title, [answer.about, ...answer.messages].join(" "), answer.background));
+  const messages = answers.flatMap((answer) => answer.messages.map((text) =>
+    ({ answer, words: wordsOf(text), bare: withoutNumbers(wordsOf(text)), openings: openings(text) })));
 
-  // The answers whose recorded message is in the text.
-  function saying(words) {
+  // The recorded messages that are in the text. Failing those, the ones of which the text, or what
+  // follows its last exception's name, is a part, as "No inf checks" is.
+  function messagesIn(words, orInPart) {
     const text = withoutNumbers(words);
-    return answers.filter((answer) => answer.openings.some((opening) => text.includes(opening)));
-  }
-
-  // The whole messages of which a short text is a part, such as "No inf checks".
-  function completions(words) {
-    const text = withoutNumbers(words);
-    if (text.length > 2000 || text.trim().split(" ").length < 3) return [];
-    return [...new Set(answers.flatMap((answer) => answer.said.filter((said) => said.includes(text))))];
+    const whole = messages.filter((message) => message.openings.some((opening) => text.includes(opening)));
+    if (whole.length || !orInPart) return whole;
+    const part = text.replace(/^.* [a-z]*(?:error|warning|exception)(?= )/, "");
+    return part.trim().split(" ").length < 3 ? [] : messages.filter((message) => message.bare.includes(part));
   }
 
   // A bare model number, such as "4090", only counts when it is all that was typed.
@@ -91,8 +87,8 @@ function searchIndex(data) {
   }
 
   // For one cause: the same message, then a mistake before a bug of torch's, then what the text's
-  // clues point to, and failing all that the cause's own case.
-  function entryFor(id, found, said) {
+  // clues point to or its words name, and failing all that the cause's own case.
+  function entryFor(id, found, said, stems) {
     const cause = causes.get(id);
     const signs = [...found.symptoms, ...found.clues].map((sign) => sign.title);
     const situation = data.knowledge.situations[id]?.find((each) => each.signs.some((sign) => signs.includes(sign)));
@@ -103,6 +99,7 @@ function searchIndex(data) {
       !each.bug,
       each.fails && isSilent === !each.messages.length,
       found.clues.some((clue) => clue.cases.includes(each.case)),
+      found.cases.includes(each.case) && each.case !== cause.case && [...each.fields[0]].every((word) => stems.has(word)),
       each.case === cause.case,
       each.fails,
     ]);
@@ -111,16 +108,17 @@ function searchIndex(data) {
 
   function search(text) {
     const words = wordsOf(text);
+    const matched = messagesIn(words, true);
+    const said = [...new Set(matched.map(({ answer }) => answer))];
     let found = explain(words, data.knowledge);
-    let said = saying(words);
-    if (!said.length) {
-      const whole = completions(words).join("");
-      said = saying(whole);
-      if (!found.symptoms.length) found = explain(wordsOf(whole), data.knowledge);
+    // A message that was cut short is ranked as the whole one would be.
+    if (!found.symptoms.length && matched.length) {
+      found = explain([words, ...matched.map((message) => message.words)].join("").replace(/ +/g, " "), data.knowledge);
     }
     const bugId = knownBug(text, data.knowledge)?.id;
     const isThatBug = (each) => each.findings?.includes(bugId) || `${bugId}-`.startsWith(`${each.id}-`);
-    const ranked = found.causes.filter((id) => id !== "torch-bug").map((id) => entryFor(id, found, said));
+    const stems = stemsOf(words);
+    const ranked = found.causes.filter((id) => id !== "torch-bug").map((id) => entryFor(id, found, said, stems));
     const others = oncePerCase(best(said, (each) => [!each.bug, Boolean(each.bug?.present)]))
       .filter((each) => !isThatBug(each) && !ranked.some(({ answer }) => answer?.case && answer.case === each.case))
       .filter((each) => each.bug || !found.causes.includes(each.cause))
@@ -128,7 +126,7 @@ function searchIndex(data) {
     // Many of torch's bugs raise the same message as a common mistake. One leads only if the
     // traceback names it, or if the catalogue knows no error in the text.
     const named = answers.filter(isThatBug).slice(0, 1).map(entryOf);
-    const anyBug = found.causes.includes("torch-bug") && !named.length && !others.some((each) => each.answer.bug);
+    const anyBug = found.causes.includes("torch-bug") && ![...named, ...ranked, ...others].some(({ answer }) => answer?.bug);
     if (anyBug) ranked.splice(found.causes.indexOf("torch-bug"), 0, { cause: causes.get("torch-bug") });
     const hasError = found.symptoms.some((symptom) => symptom.isError);
     const entries = [...named, ...(hasError ? [...ranked, ...others] : [...others, ...ranked])];
@@ -144,7 +142,7 @@ function searchIndex(data) {
   function signsIn(text) {
     const words = wordsOf(text);
     const { symptoms, clues } = explain(words, data.knowledge);
-    return [...symptoms, ...clues, ...gpus(words).map(({ gpu }) => gpu), ...saying(words)];
+    return [...symptoms, ...clues, ...gpus(words).map(({ gpu }) => gpu), ...messagesIn(words, false)];
   }
 
   return { search, signsIn };
