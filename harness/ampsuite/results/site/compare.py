@@ -32,9 +32,8 @@ from ampsuite.results.history.paired_ratios import PairedTimings
 from ampsuite.results.history.problems import Problem
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.addresses import Links, anchor
-from ampsuite.results.site.markup import date
+from ampsuite.results.site.markup import clip, date
 from ampsuite.results.site.wording import STATES, environment_title
-
 
 _OF_THE_SWEEP = {"not-found": "not found", "present": "found"}
 
@@ -169,7 +168,7 @@ class Comparisons:
         names = {"absent": "not-found", "reproduced": "present"} if change.sweep else {}
         old, new = (each and names.get(each, each) for each in (change.old, change.new))
         link = one_line(self._links.title(change), 300), self._links.address(change)
-        detail = one_line(change.accepted or change.detail, 900)
+        detail = one_line(change.accepted, 900) or clip(change.detail, 900)
         return one_line(change.id), old, new, *link, render.marks(change), detail
 
 

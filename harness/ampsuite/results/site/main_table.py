@@ -39,6 +39,8 @@ class Shown:
 
 @dataclass(frozen=True, eq=False)
 class View:
+    """One page of the table: one kind of hardware by release, or one release by hardware."""
+
     table: Table
     name: str  # of the hardware, or of the release
     columns: list[Timeline]
@@ -63,7 +65,7 @@ class View:
     def cells(self) -> list[Cell]:
         return [each.cell for rows in self.rows.values() for row in rows.values() for each in row]
 
-    @property
+    @functools.cached_property
     def needs_attention(self) -> bool:
         unexpected = any(cell.status.unexpected for cell in self.cells)
         return unexpected or any(column.problems for column in self.columns)
@@ -99,6 +101,8 @@ def _with_real_gpus(table: Table, group: list[Timeline]) -> list[Timeline]:
 
 
 class Views:
+    """Every page of the table that has something to show."""
+
     def __init__(self, table: Table) -> None:
         groups = list(table.by_hardware.values()) if table.cases else []
         if any(column.is_gpu_profile for column in table.columns):

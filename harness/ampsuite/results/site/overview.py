@@ -23,6 +23,9 @@ from ampsuite.results.history.timeline import Timeline, hardware_of
 from ampsuite.results.records.schema import Ratio, Record, Result
 from ampsuite.results.site.wording import SEVERITY, STATES, by_hardware, describe, places
 
+# Kinds of change in which nothing fails, but something is no longer checked as it was.
+_UNCHECKED = ("missing", "unsupported", "unchecked", "moved")
+
 
 @dataclass(frozen=True)
 class Concern:
@@ -40,32 +43,31 @@ class Concern:
 class Overview:
     ran: int
     unsupported: int
-    failing: int  # cases
     evidence: Counter[str]
-    surprises: list[Concern]
+    unexpected: list[Concern]
     new_findings: list[Concern]  # of the sweep
-    losses: list[Concern]  # results that went missing, were skipped, or changed their facts
+    unchecked: list[Concern]
     accepted: int
-    troubled: list[Timeline]
+    incomplete: list[Timeline]
     problems: list[Problem]
     confirmed: list[tuple[Record, Ratio]]  # slowdowns that `ab` found, and that no flag has
     flags: list[list[SpeedFlag]]  # each list is of one kind and one environment
 
     @property
     def green(self) -> bool:
-        wrong = self.surprises, self.new_findings, self.losses, self.troubled, self.problems
+        wrong = self.unexpected, self.new_findings, self.unchecked, self.incomplete, self.problems
         return bool(self.ran) and not any(wrong)
 
     @property
     def wrong(self) -> list[str]:
         """What keeps it from being green, as phrases for the front page's sentence."""
-        broken = sum(any(p.kind == "environment" for p in c.problems) for c in self.troubled)
+        broken = sum(any(p.kind == "environment" for p in t.problems) for t in self.incomplete)
         counts = (
-            (sum(each.count for each in self.surprises), "unexpected result"),
+            (sum(each.count for each in self.unexpected), "unexpected result"),
             (broken, "broken environment"),
-            (len(self.troubled) - broken, "incomplete run"),
+            (len(self.incomplete) - broken, "incomplete run"),
             (len(self.problems), "missing or unreadable record"),
-            (sum(each.count for each in self.losses), "skipped, missing or changed result"),
+            (sum(each.count for each in self.unchecked), "skipped, missing or changed result"),
             (len(self.new_findings), "new sweep finding"),
         )
         nothing = [] if self.ran else ["no case ran"]
@@ -94,7 +96,7 @@ class Overview:
 def what_ran(timelines: list[Timeline]) -> str:
     """Such as "torch 2.16.0 on the CPU". Profiles are counted, and never named as GPUs."""
     timelines = [timeline for timeline in timelines if not timeline.unusable] or timelines
-    labels = list(dict.fromkeys(c.label for c in sorted(timelines, key=version_order)))
+    labels = list(dict.fromkeys(t.label for t in sorted(timelines, key=version_order)))
     if not labels:
         return "No run of the cases is among these records"
     torch = f"torch {' and '.join(labels)}" if len(labels) < 3 else f"{len(labels)} torch releases"
@@ -122,32 +124,33 @@ def build_overview(
     accepted: Sequence[Accepted] = (),
     flags: Sequence[SpeedFlag] = (),
 ) -> Overview:
+    """Groups what the gate finds outstanding in each environment, less what is accepted."""
     results = [result for timeline in timelines for result in timeline.results.values()]
     ran = [result for result in results if result.verdict != "unsupported"]
-    found = [(c, change) for c in timelines for change in outstanding(c) if change.id]
+    found = [(t, change) for t in timelines for change in outstanding(t) if change.id]
     found += _unseen_on_the_newest(timelines)
     groups: dict[tuple[str, str], list[tuple[Timeline, Change]]] = defaultdict(list)
     for timeline, change in found:
         if not reason_for(change, timeline.environment, accepted):
             groups[change.kind, change.case or change.id].append((timeline, change))
     concerns = [_concern(group, timelines) for _, group in sorted(groups.items())]
-    losses = ("missing", "unsupported", "unchecked", "moved")
-    lost = [each for each in concerns if each.first.kind in losses]
-    surprises = [each for each in concerns if each not in lost and not each.first.sweep]
+    unchecked = [each for each in concerns if each.first.kind in _UNCHECKED]
+    unexpected = [each for each in concerns if each not in unchecked and not each.first.sweep]
     alike: dict[tuple[str, Timeline], list[SpeedFlag]] = defaultdict(list)
     for flag in flags:
         alike[flag.kind, flag.timeline].append(flag)
     return Overview(
         ran=len(ran),
         unsupported=len(results) - len(ran),
-        failing=len({result.case for result in ran if result.verdict == "reproduced"}),
         evidence=Counter(result.evidence for result in ran),
-        surprises=sorted(surprises, key=lambda each: SEVERITY[each.first.new or "not-run"]),
-        new_findings=[each for each in concerns if each not in lost and each.first.sweep],
-        losses=lost,
+        unexpected=sorted(unexpected, key=lambda each: SEVERITY[each.first.new or "not-run"]),
+        new_findings=[each for each in concerns if each not in unchecked and each.first.sweep],
+        unchecked=unchecked,
         accepted=len(found) - sum(map(len, groups.values())),
-        troubled=[
-            timeline for timeline in timelines if any(not c.id for c in outstanding(timeline))
+        incomplete=[
+            timeline
+            for timeline in timelines
+            if any(not change.id for change in outstanding(timeline))
         ],
         problems=list(problems),
         confirmed=list(_found_by_ab(comparisons, timelines)),
@@ -237,6 +240,7 @@ class ReleaseStep:
 
 
 def since_last_run(timelines: list[Timeline]) -> list[Item]:
+    """What each environment's newest run changed."""
     found = [
         (timeline, change)
         for timeline in timelines

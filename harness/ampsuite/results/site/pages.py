@@ -146,6 +146,7 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader("ampsuite.results.site"),
         autoescape=True,
         auto_reload=False,
+        optimized=False,  # constant folding doubles the time to compile, and saves none here
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

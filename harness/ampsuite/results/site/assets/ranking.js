@@ -116,7 +116,8 @@ function searchIndex(data) {
       found = explain([words, ...matched.map((message) => message.words)].join("").replace(/ +/g, " "), data.knowledge);
     }
     const bugId = knownBug(text, data.knowledge)?.id;
-    const isThatBug = (each) => each.findings?.includes(bugId) || `${bugId}-`.startsWith(`${each.id}-`);
+    // A case's bug is named by its scenario and variant, and the sweep's by one of its findings.
+    const isThatBug = (each) => (each.case ? `${bugId}-`.startsWith(`${each.id}-`) : each.findings.includes(bugId));
     const stems = stemsOf(words);
     const ranked = found.causes.filter((id) => id !== "torch-bug").map((id) => entryFor(id, found, said, stems));
     const others = oncePerCase(best(said, (each) => [!each.bug, Boolean(each.bug?.present)]))

@@ -60,20 +60,20 @@ async function excerpt(text, signsIn, isWanted) {
     return loading;
   }
 
-  function card(heading, below, facts) {
+  function item(heading, below, facts) {
     const rows = facts.filter(([, parts]) => parts?.length)
       .flatMap(([name, parts]) => [element("dt", {}, name), element("dd", {}, ...parts)]);
     return element("li", { className: "cause" },
       element("h3", {}, ...heading), element("small", {}, ...below), element("dl", { className: "facts" }, ...rows));
   }
 
-  function entryCard({ cause, answer, sameMessage }, number, clues) {
+  function entryItem({ cause, answer, sameMessage }, number, clues) {
     const title = cause?.summary ?? answer.title;
     const address = answer?.address ?? (cause.id === "torch-bug" ? "bugs.html" : `causes.html#${cause.id}`);
     const mentions = clues.filter((clue) => clue.causes.includes(cause?.id)).map((clue) => clue.title);
     const example = answer && [answer.title, answer.part].filter(Boolean).join(": ");
     const bug = answer?.bug && [element("span", { className: `badge ${answer.bug.present ? "present" : "unsupported"}` }, answer.bug.label), " Affects ", ...inline(answer.bug.releases)];
-    const made = card([number, link(address, title)], bug ?? [cause?.id ?? answer.case], [
+    const made = item([number, link(address, title)], bug ?? [cause?.id ?? answer.case], [
       [cause || !bug ? "Fix" : "Workaround", (cause?.fix ?? answer.fix) && inline(cause?.fix ?? answer.fix)],
       ["Check", cause && inline(cause.tell_apart)],
       ["Clue", mentions.length && [`The text mentions ${mentions.join(", and ")}.`]],
@@ -88,9 +88,9 @@ async function excerpt(text, signsIn, isWanted) {
     return made;
   }
 
-  function gpuCard({ gpu, name }) {
+  function gpuItem({ gpu, name }) {
     const evidence = gpu.emulated ? "; worked out from that, as no such GPU ran" : "";
-    const made = card([link(gpu.address, name)], [`Compute capability ${gpu.capability}${evidence}`],
+    const made = item([link(gpu.address, name)], [`Compute capability ${gpu.capability}${evidence}`],
       [["Precision", inline(gpu.precision)], ["Releases", [gpu.kernels]]]);
     made.dataset.id = name;
     return made;
@@ -101,16 +101,16 @@ async function excerpt(text, signsIn, isWanted) {
       return [note("Nothing here is a known symptom. Many faults print nothing: `ampsuite doctor train.py` watches a run for them.")];
     }
     // Causes that the text cannot tell apart get no ranks.
-    const cards = entries.map((entry, i) => entryCard(entry, isAmbiguous ? "" : `${i + 1}. `, clues));
-    const gpuCards = gpus.slice(0, 3).map(gpuCard);
-    const first = cards.slice(0, IN_FULL);
-    const more = element("summary", {}, `${cards.length - IN_FULL} more${isAmbiguous ? "" : ", less likely"}`);
+    const items = entries.map((entry, i) => entryItem(entry, isAmbiguous ? "" : `${i + 1}. `, clues));
+    const gpuItems = gpus.slice(0, 3).map(gpuItem);
+    const first = items.slice(0, IN_FULL);
+    const more = element("summary", {}, `${items.length - IN_FULL} more${isAmbiguous ? "" : ", less likely"}`);
     const titles = symptoms.flatMap((symptom, i) => [i ? "; " : "Recognised: ", element("b", {}, ...inline(symptom.title))]);
     return [
       ...(symptoms.length ? [element("p", { className: "recognised" }, ...titles, ".")] : []),
       ...(isAmbiguous ? [note(SEARCH.knowledge.cannotTell)] : []),
-      element("ol", {}, ...(symptoms.length ? [...first, ...gpuCards] : [...gpuCards, ...first])),
-      ...(cards.length > IN_FULL ? [element("details", { className: "more" }, more, element("ol", {}, ...cards.slice(IN_FULL)))] : []),
+      element("ol", {}, ...(symptoms.length ? [...first, ...gpuItems] : [...gpuItems, ...first])),
+      ...(items.length > IN_FULL ? [element("details", { className: "more" }, more, element("ol", {}, ...items.slice(IN_FULL)))] : []),
       ...symptoms.filter((symptom) => symptom.note).map((symptom) => element("p", { className: "muted" }, ...inline(symptom.note))),
     ];
   }

@@ -163,7 +163,7 @@ def test_what_did_not_run_is_no_evidence(make):
         broken_on(1, "2.5.1", "cuda"),
     )
     found = build_overview(make.timelines(*runs))
-    assert (found.evidence, found.unsupported, found.surprises) == ({"cpu": 1}, 1, [])
+    assert (found.evidence, found.unsupported, found.unexpected) == ({"cpu": 1}, 1, [])
 
 
 def test_a_run_of_older_code_is_marked_and_commands_are_quoted(make):
