@@ -27,7 +27,7 @@ def run(
     ] = None,
     cases: Cases = None,
     slow: Annotated[bool, typer.Option("--slow", help="Also run the slow scenarios.")] = False,
-    throughput: Annotated[bool, typer.Option(help="Time the fixed forms.")] = True,
+    throughput: Annotated[bool, typer.Option(help="Measure throughput.")] = True,
     report: Annotated[bool, typer.Option(help="Build the report.")] = True,
     out: Annotated[Path, typer.Option(help="For records and the report.")] = Path("reports"),
 ) -> None:

@@ -377,6 +377,7 @@ def ab(
     from ampsuite.matrix.cells import check_device
     from ampsuite.matrix.envs.environments import Environments, parse_target, tell
     from ampsuite.matrix.summary import print_comparison
+    from ampsuite.results.history.problems import timing_problem
     from ampsuite.results.records.write import write_record
     from ampsuite.runner.machine import place
 
@@ -409,10 +410,9 @@ def ab(
     print(f"Record: {write_record(record, out)}")
     if report:
         rebuild_report(out)
-    ratios = record.comparison.ratios
-    if any(row.verdict == "slower" for row in ratios):
+    if any(row.verdict == "slower" for row in record.comparison.ratios):
         raise typer.Exit(1)
-    if any(row.verdict == "error" for row in ratios) or all(row.ratio is None for row in ratios):
+    if timing_problem(record):
         raise typer.Exit(2)
 
 

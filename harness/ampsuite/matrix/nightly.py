@@ -27,7 +27,12 @@ from ampsuite.results.gate.changes import EnvironmentDiff
 from ampsuite.results.gate.compare import closest, compare_pair, diff_of, problem_diff, unreported
 from ampsuite.results.gate.decision import Gate
 from ampsuite.results.gate.speed import speed_between, speed_flags
-from ampsuite.results.history.merge import History, build_timelines, with_identified_gpu
+from ampsuite.results.history.merge import (
+    History,
+    build_timelines,
+    by_hardware,
+    with_identified_gpu,
+)
 from ampsuite.results.history.problems import GPU_UNSUPPORTED, Problem, run_problem, timing_problem
 from ampsuite.results.history.timeline import StoredRun, Timeline
 from ampsuite.results.records.read import open_records
@@ -124,11 +129,9 @@ class Nights:
 
     def _slowdowns(self) -> Iterator[EnvironmentDiff]:
         """Confirmed slowdowns of the newest release and the channels. Older ones are history."""
-        by_hardware, timings = defaultdict(list), self.history.timings()
-        for timeline in self.history.timelines():
-            if timeline.results and self._reported(timeline):
-                by_hardware[timeline.hardware].append(timeline)
-        for timelines in by_hardware.values():
+        timings = self.history.timings()
+        tonight = [t for t in self.history.timelines() if t.results and self._reported(t)]
+        for timelines in by_hardware(tonight).values():
             numbered = sum(timeline.release not in CHANNELS for timeline in timelines)
             for old, new in itertools.pairwise(timelines[max(numbered - 2, 0) :]):
                 changes, speed, runs = speed_between(old, new, timings)

@@ -6,6 +6,7 @@ from the case alone: one finding id can cover different bugs on different releas
 agree with the script that it offers.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -17,10 +18,10 @@ from ampsuite.common.releases import release_order
 from ampsuite.results.baselines import known_findings
 from ampsuite.results.baselines.known_findings import Triage
 from ampsuite.results.history.merge import version_order
-from ampsuite.results.history.sweeps import baselines
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.records.schema import CaseText, Result, SweepFinding
 
+_shipped_baselines = functools.cache(known_findings.baselines)
 FAMILY = "torch-bugs"
 AREAS = {
     "ops": "Ops and layers",
@@ -201,7 +202,7 @@ def _finding(name: str, timelines: Iterable[Timeline], note: str) -> Finding:
             subject = name, swept.hardware
             checks.append(_Check(timeline.release, subject, state, finding.emulated, reason))
     # A record leaves out the script of a finding that its baseline holds.
-    baseline = baselines().get(sweeps[newest].hardware)
+    baseline = _shipped_baselines().get(sweeps[newest].hardware)
     known = baseline.findings[name].script if baseline and name in baseline.findings else []
     is_new = any(each.status == "new" for each in shown.values())
     return Finding(finding, newest, is_new, finding.script or "\n".join(known), note, checks)

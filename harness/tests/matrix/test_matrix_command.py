@@ -18,7 +18,7 @@ def recorded():
     return {(r.environment.torch, r.environment.device): r for r in records}
 
 
-def test_each_release_gets_its_column_and_its_profiles(command, machine):
+def test_each_release_gets_its_environment_and_its_profiles(command, machine):
     machine.plan({"2.4.1": {"fused-adam[a]": ["reproduced", "it broke"]}})
     ran = command("matrix", "--torch", "2.4.1,latest", "--gpu", "k80,t4", "-k", "a or b", "--slow")
     assert ran.status == 0, ran.errors
@@ -43,7 +43,7 @@ def test_a_finding_exits_1_and_its_text_stays_text(command, machine):
     assert "fused-adam[a] regressed: [/bold] :fire: \\x1b]0;title\\x07" in ran.output
 
 
-def test_broken_environments_are_their_columns_errors(command, machine, monkeypatch):
+def test_broken_environments_are_their_environments_errors(command, machine, monkeypatch):
     monkeypatch.setenv("AMPSUITE_RUNNER", "rack-7")
     machine.plan({"2.4.1": "crash"})
     ran = command("matrix", "--torch", "2.6.0,2.4.1,2.5.1", "--python", "absent", "--no-report")
@@ -59,7 +59,7 @@ def test_broken_environments_are_their_columns_errors(command, machine, monkeypa
     assert "regressed" not in ran.output
 
 
-def test_a_column_in_which_nothing_ran_is_not_green(command, machine):
+def test_an_environment_in_which_nothing_ran_is_not_green(command, machine):
     machine.plan({"2.4.1": {"fused-adam[a]": ["unsupported", "no card"]}})
     ran = command("matrix", "--torch", "2.4.1", "--no-report")
     assert (ran.status, "no case ran" in ran.output) == (2, True)
@@ -172,7 +172,11 @@ def test_interpreters_with_the_same_torch_stay_apart(command, own_environment):
     words = ("--python", "prod/.venv", "--python", "dev/.venv/bin/python", "--torch", "2.4.1")
     assert command("matrix", *words, "--no-report").status == 0
     history = History(map(read_record, find_records(Path("reports/runs"))))
-    assert {column.label for column in history.timelines()} == {"2.4.1", "prod/.venv", "dev/.venv"}
+    assert {timeline.label for timeline in history.timelines()} == {
+        "2.4.1",
+        "prod/.venv",
+        "dev/.venv",
+    }
 
 
 def test_paths_run_alone(command, machine):

@@ -83,7 +83,7 @@ def job_in(machine, partition):
     return runs and runs[0]["SLURM_JOB_ID"]
 
 
-def test_each_fate_of_a_job_is_its_own_columns(start, machine):
+def test_each_fate_of_a_job_is_its_own_environments(start, machine):
     machine.plan({"spot": "hang-once", "urgent": "hang"})
     settings = """
         queue-minutes = 0.4

@@ -36,7 +36,7 @@ def record():
     """Builds a record, later than the last, from verdicts or from a result's fields."""
     hours = itertools.count()
 
-    def build(results, torch="2.4.1+cu121", device="cpu", channel=None, card=None, **fields):
+    def build(results, torch="2.4.1+cu121", device="cpu", channel=None, gpu=None, **fields):
         built = []
         for name, given in results.items():
             own = {"verdict": given} if isinstance(given, str) else given
@@ -47,8 +47,8 @@ def record():
         start = datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(hours=next(hours))
         where = Environment(
             torch,
-            "cuda" if card else device,
-            gpu=Gpu(card) if card else None,
+            "cuda" if gpu else device,
+            gpu=Gpu(gpu) if gpu else None,
             channel=channel,
             runner=fields.pop("runner", None),
             **fields.pop("machine", {}),

@@ -65,7 +65,7 @@ def test_a_moved_op(record):
     assert (change.kind, change.facts) == ("moved", {"add": ("x", None), "sum": ("fp32", "fp16")})
 
 
-def test_a_column_level_problem_is_told_once(record):
+def test_an_environment_level_problem_is_told_once(record):
     full = record({"a": "absent", "b": "reproduced", "c": "absent"})
     assert kinds(full, record(BROKEN)) == [("environment", "")]
     assert kinds(full, record({})) == [("incomplete", "")]
@@ -86,7 +86,7 @@ def test_a_slow_result_is_not_missing_from_a_default_run(record):
     assert changes(night, record({"a": "absent"}, too_slow=["slow"])) == []
 
 
-def test_columns_pair_by_release_and_a_channel_follows_its_version(record):
+def test_environments_pair_by_release_and_a_channel_follows_its_version(record):
     old = [record(STEADY), record(STEADY, "2.5.1"), record(STEADY, "2.5.1", channel="latest")]
     new = [record(BROKEN, "2.4.1"), record({"steady": "regressed"}, "2.6.0", channel="latest")]
     new.append(record({}, "2.5.1", comparison=Comparison(old[0].environment, [])))

@@ -39,7 +39,7 @@ def both(record, save):
         {"ours": "error"},
         {"ours": SKIPPED},
         {"ours[fp16]": SKIPPED, "ours[bf16]": SKIPPED},
-        {"ours[fp16]": {"verdict": "regressed", "symptom": "its twin does not learn"}},
+        {"ours[fp16]": {"verdict": "regressed", "symptom": "the reference run does not learn"}},
     ],
 )
 def test_a_teams_case_needs_a_result_or_an_accepted_reason(compare, both, ours):
@@ -176,7 +176,7 @@ def refused(record):
     ],
 )
 def test_a_move_that_loses_the_gpu_is_refused(compare, record, save, refused, gpu, advice):
-    save("reports", record(WORKS, card="V100"), refused("2.11.0", gpu), refused("2.12.1", gpu))
+    save("reports", record(WORKS, gpu="V100"), refused("2.11.0", gpu), refused("2.12.1", gpu))
     status, output, _ = compare("2.4.1 2.11.0 --fail-on blocking")
     assert (status, output[:12], advice in output) == (1, "No: 1 change", True)
     assert compare("2.4.1 2.11.0 --write-accepted ok.json")[0] == 0
@@ -194,7 +194,7 @@ def test_a_release_that_cannot_use_the_gpu_is_red_only_where_it_once_could(
         return done
 
     if worked:
-        tonight(1, record(WORKS, card="V100"))
+        tonight(1, record(WORKS, gpu="V100"))
     for number in (2, 3):
         done = tonight(number, refused("2.4.1", Gpu("V100")), "--write-accepted ok.json")
         assert (done.exit_code, "cannot use the GPU: why" in done.stdout) == (worked, True)

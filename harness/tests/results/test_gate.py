@@ -16,11 +16,11 @@ def failing(text, verdict="regressed", **fields):
 @pytest.fixture
 def move(record, save):
     """Records a move with a fix and a rewording, in which `ours` does as it is told."""
-    old = {"ours": "absent", "mended": "reproduced", "worded": failing("x", "reproduced")}
+    old = {"ours": "absent", "fixed": "reproduced", "worded": failing("x", "reproduced")}
     save("reports", record(old))
 
     def to(ours, **fields):
-        new = {"ours": ours, "mended": "absent", "worded": failing("y", "reproduced")}
+        new = {"ours": ours, "fixed": "absent", "worded": failing("y", "reproduced")}
         save("reports", record(new, "2.5.1", **fields))
 
     return to
@@ -29,7 +29,7 @@ def move(record, save):
 def test_the_answer_leads_then_what_blocks_then_what_got_better(compare, move):
     move(failing("lost"))
     status, output, _ = compare(MOVE)
-    places = [output.index(words) for words in ("No: 1 change", "ours", "mended", "worded")]
+    places = [output.index(words) for words in ("No: 1 change", "ours", "fixed", "worded")]
     assert (status, places[0], places) == (1, 0, sorted(places))
 
 
@@ -75,7 +75,7 @@ def test_writing_again_keeps_every_entry_and_its_reason(compare, move, record, s
     entries = json.loads(Path("ok.json").read_text())["accepted"]
     assert [(entry["id"], entry["reason"]) for entry in entries] == [
         ("ours", "first"),
-        ("mended", "first"),
+        ("fixed", "first"),
         ("worded", "first"),
         ("ours", "second"),
     ]
@@ -109,7 +109,9 @@ def test_a_missing_file_is_an_error(compare, move):
 
 
 def away(loss):
-    message = f"loss 2 to {loss}, 8 of 8 steps applied; its twin: loss 2 to 1, 8 of 8 steps applied"
+    message = (
+        f"loss 2 to {loss}, 8 of 8 steps applied; reference run: loss 2 to 1, 8 of 8 steps applied"
+    )
     return {"verdict": "regressed", "message": message, "symptom": "its loss ends away"}
 
 

@@ -21,8 +21,8 @@ IDS = "abcd"
 WORKS = dict.fromkeys(IDS, "absent")
 PLACES = {
     "2.4.1-cpu": {},
-    "2.4.1-gpu-east": {"card": "A100", "runner": "east"},
-    "2.4.1-gpu-west": {"card": "A100", "runner": "west"},
+    "2.4.1-gpu-east": {"gpu": "A100", "runner": "east"},
+    "2.4.1-gpu-west": {"gpu": "A100", "runner": "west"},
 }
 DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone", "link")
 
@@ -30,24 +30,24 @@ DAMAGE = ("drop", "cut", "duplicate", "reorder", "future", "undated", "zone", "l
 def test_older_runs_keep_their_verdicts_and_timings_and_not_their_curves(record):
     curved = {"a": {"verdict": "absent", "curves": {"fixed": Curve([1.0])}}}
     runs = [record(curved, throughput=[Throughput("a", "fp32", 1)]) for _ in range(3)]
-    (column,) = History(reversed(runs), details=True).timelines()
-    kept = [entry.record for entry in column.entries]
+    (timeline,) = History(reversed(runs), details=True).timelines()
+    kept = [entry.record for entry in timeline.entries]
     assert [bool(run.results[0].curves) for run in kept] == [False, False, True]
     assert all(run.throughput for run in kept)
 
 
 @pytest.mark.parametrize("started", ["2099-01-01T00:00:00Z", "", "yesterday"])
 def test_a_misdated_pass_hides_no_failure_and_is_named(record, started):
-    (column,) = History(
+    (timeline,) = History(
         [record(WORKS, started=started), record(WORKS | {"a": "error"})]
     ).timelines()
-    assert (column.results["a"].verdict, column.problems[0].kind) == ("error", "misdated")
+    assert (timeline.results["a"].verdict, timeline.problems[0].kind) == ("error", "misdated")
 
 
 def test_a_slow_failure_stands_under_a_run_that_left_it_out(record):
     runs = record({"a": "absent", "slow": "error"}), record({"a": "absent"}, too_slow=["slow"])
-    (column,) = History(runs).timelines()
-    assert (column.results["slow"].verdict, column.lost) == ("error", {})
+    (timeline,) = History(runs).timelines()
+    assert (timeline.results["slow"].verdict, timeline.lost) == ("error", {})
 
 
 @pytest.mark.parametrize("later", ["2.4.1", "2.5.1"])
@@ -103,7 +103,7 @@ def damaged(run, damage):
     return replace(run, started=dates.get(damage, run.started))
 
 
-def is_unmended(stored):
+def is_unfixed(stored):
     """The truth, from the true order. A failure whose only record is gone cannot be known."""
     failing = set()
     for each in stored:
@@ -116,7 +116,7 @@ def is_unmended(stored):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, seed):
+def test_an_unfixed_failure_is_never_green_and_the_readers_agree(record, save, seed):
     outcomes = set()
     for trial in range(75):
         chance, root = Random(f"{seed} {trial}"), Path(str(trial))
@@ -146,7 +146,7 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
         history = History()
         history.read(root / "all")
         report = build_overview(history.timelines(), problems=history.general_problems()).green
-        columns, _ = compare_sides(str(root / "all/0"), str(root / "all"), root)
+        diffs, _ = compare_sides(str(root / "all/0"), str(root / "all"), root)
         tonight = root / "all" / str(last)
         tonight.mkdir(exist_ok=True)
         nights = Nights(root / "all", last, tonight.rename(root / "tonight"), jobs)
@@ -155,17 +155,17 @@ def test_an_unmended_failure_is_never_green_and_the_readers_agree(record, save, 
             nights.history.timelines(), problems=nights.history.general_problems()
         ).green
 
-        assert Gate(columns).passes == report, (trial, stored)
+        assert Gate(diffs).passes == report, (trial, stored)
         assert nightly == its_report, (trial, stored)
-        assert not (is_unmended(stored) and (report or nightly)), (trial, stored)
+        assert not (is_unfixed(stored) and (report or nightly)), (trial, stored)
         # The nightly also knows which jobs were due, and the order of the nights.
         if not {each.damage for each in stored} & {"drop", "future", "undated"}:
             assert nightly == report, (trial, stored)
-        outcomes.add((is_unmended(stored), report))
+        outcomes.add((is_unfixed(stored), report))
     assert outcomes == {(True, False), (False, False), (False, True)}
 
 
-NO_REFERENCE = {"verdict": "regressed", "symptom": "its twin does not learn"}
+NO_REFERENCE = {"verdict": "regressed", "symptom": "the reference run does not learn"}
 # What may become of a team's case, and whether it has then been seen to be right.
 FATES = [
     *[({"ours[fp16]": "absent", "ours[bf16]": "absent"}, True)] * 6,

@@ -31,7 +31,7 @@ def test_with_no_label_nothing_waits_for_a_gpu_runner():
     assert [job["reference"] for job in jobs] == [*[newest] * (len(RELEASES) - 1), "", newest]
 
 
-def test_each_label_gets_each_release_and_must_use_its_card():
+def test_each_label_gets_each_release_and_must_use_its_gpu():
     jobs = json.loads(plan(GPU_RUNNERS="a100, t4", AMPSUITE_NIGHTLY_INDEX="file:///x")["jobs"])
     assert len({job["name"] for job in jobs}) == 3 * (len(RELEASES) + 2)
     assert {job["device"] for job in jobs if "self-hosted" in job["runner"]} == {"cuda"}
@@ -86,7 +86,7 @@ def test_a_broken_night_does_not_hide_a_regression(night, record):
         {"b": "absent", "c": WORKS["c"]},
     ],
 )
-def test_what_went_wrong_stays_red_until_it_is_mended_or_accepted(
+def test_what_went_wrong_stays_red_until_it_is_fixed_or_accepted(
     night, record, front_page, monkeypatch, lapsed
 ):
     monkeypatch.setattr(nightly, "NIGHTS_KEPT", 2)
@@ -104,22 +104,22 @@ def test_what_went_wrong_stays_red_until_it_is_mended_or_accepted(
     assert {folder.name for folder in Path("history").iterdir()} == {"6", "7"}
 
 
-def test_a_copy_of_an_older_record_mends_nothing(night, record):
+def test_a_copy_of_an_older_record_fixes_nothing(night, record):
     passed = record(WORKS)
     runs = passed, record(FAILS), passed
     assert [night(n, {"job": [run]}).exit_code for n, run in enumerate(runs)] == [0, 1, 1]
 
 
-def test_a_mostly_unsupported_column_is_not_green(night, record, front_page):
+def test_a_mostly_unsupported_environment_is_not_green(night, record, front_page):
     done = night(1, {"job": [record(WORKS | {"a": "unsupported", "b": "unsupported"})]})
     assert (done.exit_code, "2 of 3" in done.stdout, front_page()[0]) == (1, True, False)
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-def test_two_runners_with_the_same_card_are_two_columns(night, record, front_page, labelled):
+def test_two_runners_with_the_same_gpu_are_two_environments(night, record, front_page, labelled):
     def jobs(east):
         return {
-            f"2.4.1-gpu-{name}": [record(results, card="A100", runner=name if labelled else None)]
+            f"2.4.1-gpu-{name}": [record(results, gpu="A100", runner=name if labelled else None)]
             for name, results in (("east", east), ("west", WORKS))
         }
 
@@ -129,10 +129,10 @@ def test_two_runners_with_the_same_card_are_two_columns(night, record, front_pag
 
 
 def test_a_history_from_before_the_labels_is_still_compared_with(night, record, save):
-    (file,) = save("old", record(WORKS, card="A100"))
+    (file,) = save("old", record(WORKS, gpu="A100"))
     Path("history/1").mkdir(parents=True)
     file.rename(f"history/1/{file.name}")
-    done = night(2, {"2.4.1-gpu-a": [record(FAILS, card="A100", runner="a")]})
+    done = night(2, {"2.4.1-gpu-a": [record(FAILS, gpu="A100", runner="a")]})
     assert ("absent -> regressed" in done.stdout, "1 finding " in done.stdout) == (True, True)
 
 
@@ -140,17 +140,17 @@ def test_a_history_from_before_the_labels_is_still_compared_with(night, record, 
 def test_the_night_after_a_gpu_install_is_repaired_is_green(night, record, front_page, ran_before):
     job = "2.4.1-gpu-a100"
     if ran_before:
-        night(1, {job: [record(WORKS, card="A100")]})
+        night(1, {job: [record(WORKS, gpu="A100")]})
     broken = night(2, {job: [record(BROKEN, "2.4.1", "cuda")]})
     assert (broken.exit_code, "never reported" in broken.stdout) == (1, False)
-    assert night(3, {job: [record(WORKS, card="A100")]}).exit_code == 0
+    assert night(3, {job: [record(WORKS, gpu="A100")]}).exit_code == 0
     assert front_page()[0]
 
 
 @pytest.mark.parametrize(
     ("name", "case"), [("x", "x"), ("x[throughput]", "x"), ("throughput",) * 2]
 )
-def test_a_failed_import_or_timing_is_mended_when_it_works_again(night, record, name, case):
+def test_a_failed_import_or_timing_is_fixed_when_it_works_again(night, record, name, case):
     scenario = Result("x[one]", "x", "absent", True, "cpu", scenario="one")
 
     def status(number, results, figures=()):
@@ -173,7 +173,7 @@ def test_silent_jobs_and_damaged_files_are_findings(night, record, front_page):
     assert night(3, {"one": [record(WORKS)], "two": [record(WORKS, "2.5.1")]}).exit_code == 0
 
 
-def test_a_column_is_expected_for_as_long_as_its_job(night, record):
+def test_an_environment_is_expected_for_as_long_as_its_job(night, record):
     def jobs(*devices, retired=False):
         planned = {"kept": [record(WORKS, device=device) for device in devices]}
         return planned if retired else planned | {"old": [record(WORKS, "2.3.1")]}
@@ -217,7 +217,7 @@ def t4_night(save):
 @pytest.fixture
 def release(record, timing):
     def build(torch, results=WORKS, *, against=None, ratio=1.0):
-        t4 = {"card": "T4", "runner": "t4"}
+        t4 = {"gpu": "T4", "runner": "t4"}
         runs = [
             record(WORKS, torch),
             record(results, torch, **t4, **TIMED if results is WORKS else {}),

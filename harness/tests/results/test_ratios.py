@@ -10,7 +10,7 @@ ZEN4 = {"cpu": "AMD EPYC", "cpu_native": ["bf16"], "cpu_id": "25-17"}
 
 @pytest.fixture
 def asked(record):
-    """The timings, and a column for each of the three releases."""
+    """The timings, and a timeline for each of the three releases."""
 
     def build(*timings, **fields):
         history = History([*(record({"a": "absent"}, t, **fields) for t in (A, B, C)), *timings])
@@ -50,8 +50,8 @@ def test_ratios_from_two_processors_of_one_name_are_not_multiplied(asked, timing
 
 
 def test_a_ratio_holds_for_its_own_gpu_and_build(asked, timing):
-    others = timing(B, C, {"net fp16": 2}, card="A100"), timing(B, "2.6.0+cu118", {"net fp16": 2})
-    for fields in ({}, {"card": "T4"}):
+    others = timing(B, C, {"net fp16": 2}, gpu="A100"), timing(B, "2.6.0+cu118", {"net fp16": 2})
+    for fields in ({}, {"gpu": "T4"}):
         timings, _, b, c = asked(*others, **fields)
         assert timings.between(b, c) == {}
 

@@ -17,9 +17,9 @@ from ampsuite.results.site.build import build_report
 WORKS = {"a": "absent", "b": "reproduced", "c": {"verdict": "absent", "facts": {"mm": "fp16"}}}
 
 
-def profile(torch, card, verdict, day=1):
-    result = Result("k", "k", verdict, True, "emulated", notes={"card": card})
-    where = Environment(torch, card, gpu=Gpu(card.upper(), emulated=True))
+def profile(torch, gpu, verdict, day=1):
+    result = Result("k", "k", verdict, True, "emulated", notes={"gpu": gpu})
+    where = Environment(torch, gpu, gpu=Gpu(gpu.upper(), emulated=True))
     return Record(where, [result], started=f"2026-01-0{day}T00:00:00Z")
 
 
@@ -30,7 +30,7 @@ def stored(record, save):
         "reports",
         record(WORKS),
         record(WORKS | {"a": "reproduced", "b": "absent", "c": moved}, "2.5.1"),
-        record(WORKS | {"a": "regressed"}, "2.5.1", card="A100", runner="east"),
+        record(WORKS | {"a": "regressed"}, "2.5.1", gpu="A100", runner="east"),
         record(WORKS, "2.6.0", partial=True),
         *(profile(torch, "t4", "absent") for torch in ("2.4.1", "2.5.1", "2.6.0")),
         profile("2.4.1", "v100", "absent"),

@@ -86,7 +86,7 @@ def test_a_suspicion_outlasts_a_run_that_did_not_time_it_but_not_the_workload(ti
     ],
 )
 def test_the_command_names_builds_that_can_be_installed(timed, channel, before, now, sides):
-    fields = {"channel": channel, "card": "T4", "cases": {"vit": CaseText(folder="our cases")}}
+    fields = {"channel": channel, "gpu": "T4", "cases": {"vit": CaseText(folder="our cases")}}
     (found,) = suspected(timed({"fp16": 2}, before, **fields), timed({"fp16": 1}, now, **fields))
     rest = "--workload vit --precision fp16 --device cuda '--cases=our cases'"
     assert found.command == f"ampsuite ab {sides} {rest}"
@@ -148,7 +148,7 @@ def test_a_new_release_is_flagged_from_its_first_night(timed, timing):
 def move(timed, timing, save):
     """Records two releases on a CPU and a GPU, and gives a way to time them on the CPU."""
     for torch in ("2.4.1", "2.5.1"):
-        save("reports", timed({"fp16": 9, "bf16": 9}, torch), timed({}, torch, card="T4"))
+        save("reports", timed({"fp16": 9, "bf16": 9}, torch), timed({}, torch, gpu="T4"))
     return lambda *given: save("reports", timing("2.4.1", "2.5.1", *given))
 
 

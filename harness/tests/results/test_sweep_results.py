@@ -94,7 +94,7 @@ def test_the_matrix_fails_on_a_new_finding_and_has_no_answer_after_a_problem(run
     ("findings", "fields"),
     [([NEW], {}), ([], {"problems": ["no op_db"]}), ([], {"facts": {"mm": "fp32"}})],
 )
-def test_only_a_sweep_that_would_show_it_mends_it(
+def test_only_a_sweep_that_would_show_it_fixes_it(
     run, record, night, front_page, compare, findings, fields
 ):
     def is_green(number, reported):
@@ -110,7 +110,7 @@ def test_only_a_sweep_that_would_show_it_mends_it(
     assert is_green(6, run(facts={"mm": "fp16"}))
 
 
-def test_hardware_with_no_baseline_does_not_mend_a_new_finding(run, night):
+def test_hardware_with_no_baseline_does_not_fix_a_new_finding(run, night):
     night(1, {"job": [run(NEW)]})
     assert night(2, {"job": [run(NEW, hardware="cpu-b", baselines={})]}).exit_code == 1
 
@@ -125,7 +125,7 @@ def test_a_night_without_its_sweep_is_red(run, record, night):
     [(NEW, UNSWEPT), (OLD, {"borrowed": ["eager"]})],
     ids=["unreviewed", "known-on-other-hardware"],
 )
-def test_a_column_with_no_baseline_of_its_own_is_held_to_its_past(
+def test_an_environment_with_no_baseline_of_its_own_is_held_to_its_past(
     run, night, arrives, fields, monkeypatch
 ):
     def is_green(number, *findings, **more):
@@ -156,11 +156,11 @@ def test_a_sweep_from_before_its_baseline_is_held_to_it(run, save, compare):
 
 
 def test_the_report_lists_what_is_new_first_and_each_finding_has_its_script(run, save, front_page):
-    mended = finding("a-mended", known=True)
-    save("reports", run(OLD, mended), run(OLD, NEW, torch="2.5.1"))
+    fixed = finding("a-fixed", known=True)
+    save("reports", run(OLD, fixed), run(OLD, NEW, torch="2.5.1"))
     green, page = front_page("reports")
     assert (green, "1 new sweep finding" in page) == (False, True)
     bugs = Path("site/bugs.html").read_text(encoding="utf-8")
-    places = [bugs.index(f"findings/{each.id}.html") for each in (NEW, OLD, mended)]
+    places = [bugs.index(f"findings/{each.id}.html") for each in (NEW, OLD, fixed)]
     assert places == sorted(places)
     assert "# the script" in Path(f"site/findings/{NEW.id}.html").read_text(encoding="utf-8")

@@ -147,7 +147,7 @@ def save_accepted(path: Path, entries: Sequence[Accepted]) -> None:
 
 
 def _release_of(environment: Environment | None) -> str | None:
-    return (environment.channel or environment.release) if environment else None
+    return environment.release_or_channel if environment else None
 
 
 def _kind(change: Change) -> Kind:

@@ -424,6 +424,7 @@ def _changed_facts(
     change_id: str, old: Mapping[str, str], new: Mapping[str, str], names: Iterable[str]
 ) -> Change:
     """A change that lists those of the named facts that differ."""
-    facts = {n: (old.get(n), new.get(n)) for n in sorted(names) if old.get(n) != new.get(n)}
+    changed = sorted(name for name in names if old.get(name) != new.get(name))
+    facts = {name: (old.get(name), new.get(name)) for name in changed}
     text = "; ".join(f"{name}: {a or 'none'} -> {b or 'none'}" for name, (a, b) in facts.items())
     return Change("moved", change_id, detail=text, facts=facts, failure=text)

@@ -134,7 +134,7 @@ def _look_up(side: str, stored: History, reports: Path) -> list[Timeline]:
 
 def is_named(environment: Environment, name: str) -> bool:
     """Versions are compared as versions: `nv24.08` and `nv24.8` are the same build."""
-    spellings = environment.channel or environment.release, environment.torch
+    spellings = environment.release_or_channel, environment.torch
     if name in spellings or not name[:1].isdigit():
         return name in spellings
     return any(release_order(each)[:2] == release_order(name)[:2] for each in spellings)
@@ -415,7 +415,7 @@ def _needed_runs(timeline: Timeline) -> list[StoredRun]:
 def _reading_order(diff: EnvironmentDiff) -> tuple[object, ...]:
     environment = diff.new or diff.old
     assert environment is not None
-    release = release_order(environment.channel or environment.release)
+    release = release_order(environment.release_or_channel)
     return release, environment.device != "cpu", hardware_of(environment), environment.torch
 
 

@@ -15,7 +15,7 @@ from ampsuite.common.text import counted
 from ampsuite.results.formatting import memory, rate
 from ampsuite.results.gate.accepted import Accepted, reason_for
 from ampsuite.results.gate.changes import Change, Kind, SpeedCoverage
-from ampsuite.results.history.merge import History
+from ampsuite.results.history.merge import History, by_hardware
 from ampsuite.results.history.paired_ratios import PairedTimings, StepRatio, Workload
 from ampsuite.results.history.problems import is_complete, started
 from ampsuite.results.history.throughput import (
@@ -130,7 +130,7 @@ def _unpaired(old: Timeline, new: Timeline) -> Iterator[Slowdown]:
             if same_machine(before.latest.run.environment, now.latest.run.environment):
                 joined = replace(now, readings=[*before.readings, now.latest])
                 # Not the ratio to fp32, which also falls when a release makes fp32 faster.
-                if now.standing and (fall := joined.fall_in_rate()):
+                if now.is_current and (fall := joined.fall_in_rate()):
                     yield Slowdown(joined, fall, f"torch {old.environment.release}")
 
 
@@ -140,7 +140,7 @@ def _coverage(old: Timeline, new: Timeline, ratios: dict[Workload, StepRatio]) -
         return SpeedCoverage(why_not="both sides are the same build of torch")
     if not ratios:
         return SpeedCoverage(why_not="the two were not timed in pairs, as `matrix` and `ab` do")
-    recorded = {_workload(s) for side in (old, new) for s in series_of(side) if s.standing}
+    recorded = {_workload(s) for side in (old, new) for s in series_of(side) if s.is_current}
     reasons = defaultdict(list)
     for workload in sorted(recorded | ratios.keys()):
         if (ratio := ratios.get(workload)) is None:
@@ -177,12 +177,9 @@ class SpeedFlag:
 def speed_flags(history: History, accepted: Sequence[Accepted] = ()) -> list[SpeedFlag]:
     """Compares each release with the one before it, and with its own past."""
     timelines, timings = [c for c in history.timelines() if not c.is_profile], history.timings()
-    by_hardware = defaultdict(list)
-    for timeline in (timeline for timeline in timelines if timeline.results):
-        by_hardware[timeline.hardware].append(timeline)
     flags = [
         SpeedFlag(kind, new, change.id, f"against torch {old.label}, {change.detail}", new.latest)
-        for group in by_hardware.values()
+        for group in by_hardware(timeline for timeline in timelines if timeline.results).values()
         for old, new in itertools.pairwise(group)
         # With a past of its own, an older release has been flagged for long enough.
         if new is group[-1] or len(new.entries) <= ENOUGH_RUNS

@@ -153,6 +153,14 @@ def build_timelines(entries: Iterable[StoredRun]) -> list[Timeline]:
     )
 
 
+def by_hardware(timelines: Iterable[Timeline]) -> dict[str, list[Timeline]]:
+    """Groups them, and keeps their order."""
+    groups = defaultdict(list)
+    for timeline in timelines:
+        groups[timeline.hardware].append(timeline)
+    return dict(groups)
+
+
 def version_order(timeline: Timeline) -> tuple[object, ...]:
     """A sort key: releases in order, then channels."""
     environment = timeline.environment
@@ -174,7 +182,7 @@ def with_identified_gpu(timeline: Timeline, others: Iterable[Timeline]) -> list[
 
 def _key(record: Record) -> _Key:
     environment = record.environment
-    return environment.channel or environment.release, hardware_of(environment)
+    return environment.release_or_channel, hardware_of(environment)
 
 
 def _build(record: Record) -> str:

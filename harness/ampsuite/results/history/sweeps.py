@@ -1,17 +1,13 @@
 """One environment's sweeps in order, and the findings that they add up to."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ampsuite.results.baselines import known_findings
 from ampsuite.results.baselines.known_findings import ExpectedFindings
 from ampsuite.results.history.problems import Problem, sweep_problem
 from ampsuite.results.records.schema import Record, Sweep, SweepFinding, fact_key
 
 Status = Literal["new", "unreviewed", "known"]
-
-baselines = functools.cache(known_findings.baselines)
 
 
 @dataclass(frozen=True)

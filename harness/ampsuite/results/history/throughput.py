@@ -96,7 +96,7 @@ class SpeedSeries:
     setup: Setup
     precision: str
     readings: list[Reading]  # oldest first
-    standing: bool = True  # False once a complete run no longer has it
+    is_current: bool = True  # False once a complete run no longer has it
 
     @property
     def latest(self) -> Reading:
@@ -104,7 +104,7 @@ class SpeedSeries:
 
     @functools.cached_property
     def suspicions(self) -> list[Suspicion]:
-        if not self.standing:
+        if not self.is_current:
             return []
         return list(filter(None, (self.fall_in_rate() or self._lost_speed_up(), self._growth())))
 
@@ -170,18 +170,18 @@ def series_of(timeline: Timeline) -> list[SpeedSeries]:
     # A shipped figure comes from another machine, whatever its processor is called.
     runs = [entry.record for entry in timed if entry.shipped == timed[-1].shipped]
     found: dict[tuple[Machine, Setup, str], list[Reading]] = defaultdict(list)
-    standing: set[tuple[Machine, Setup, str]] = set()
+    current: set[tuple[Machine, Setup, str]] = set()
     for run in runs:
         if is_complete(run):
-            standing.clear()
+            current.clear()
         # A record with no processor id joins the latest processor that it may have run on.
         alike = (r.environment for r in runs[::-1] if same_machine(r.environment, run.environment))
         machine = machine_of(run.environment if run.environment.cpu_id else next(alike))
         for (setup, precision), reading in _readings(run).items():
             key = machine, setup, precision
             found[key].append(reading)
-            standing.add(key)
-    return [SpeedSeries(timeline, *key, found[key], key in standing) for key in sorted(found)]
+            current.add(key)
+    return [SpeedSeries(timeline, *key, found[key], key in current) for key in sorted(found)]
 
 
 def _readings(run: Record) -> dict[tuple[Setup, str], Reading]:

@@ -89,7 +89,7 @@ class Timeline:
         for entry in self._ran:
             self._apply(entry)
         self.environment = (self._ran or self.entries)[-1].record.environment
-        self.release = self.environment.channel or self.environment.release
+        self.release = self.environment.release_or_channel
         self.hardware = hardware_of(self.environment)
         self.is_profile = is_profile(self.environment)
         self.is_gpu_profile = is_gpu_profile(self.environment)

@@ -77,9 +77,10 @@ def open_records(
 
 
 def _digest(data: dict[str, Any]) -> bytes:
-    """Leaves out the curves: they are most of the cost, and two runs never differ in them alone."""
+    """Leaves out curves and cases: they are large, and two runs never differ in them alone."""
     results = [result | {"curves": None} for result in data["results"]]
-    return hashlib.sha256(json.dumps(data | {"results": results}, sort_keys=True).encode()).digest()
+    compared = data | {"results": results, "cases": None}
+    return hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).digest()
 
 
 def read_json(path: Path) -> Any:

@@ -67,6 +67,11 @@ class Environment:
         return self.torch.partition("+")[0]
 
     @property
+    def release_or_channel(self) -> str:
+        """The name by which its runs are grouped, such as "2.4.1" or "nightly"."""
+        return self.channel or self.release
+
+    @property
     def hardware(self) -> str:
         """The GPU's name, or the device. An emulated profile never reads as a real GPU."""
         if self.gpu is None:

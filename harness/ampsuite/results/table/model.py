@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ampsuite.common.gpus import PRECISIONS, PROFILES
-from ampsuite.results.history.merge import History, version_order
+from ampsuite.results.history.merge import History, by_hardware, version_order
 from ampsuite.results.history.paired_ratios import StepRatio, Workload
 from ampsuite.results.history.problems import broken_environment, is_team_case
 from ampsuite.results.history.throughput import Reading, speed_series
@@ -115,10 +115,7 @@ class Table:
     @functools.cached_property
     def by_hardware(self) -> dict[str, list[Timeline]]:
         """Real GPUs, then the CPU, then the profiles. Each has its releases, oldest first."""
-        found = defaultdict(list)
-        for column in self.columns:
-            found[column.hardware].append(column)
-        return dict(found)
+        return by_hardware(self.columns)
 
     @functools.cached_property
     def by_release(self) -> dict[str, list[Timeline]]:
@@ -200,8 +197,8 @@ class Table:
     def _readings(self) -> dict[Timeline, dict[Workload, Reading]]:
         """The current figures, in the order in which their runs timed them."""
         found: dict[Timeline, dict[Workload, Reading]] = {column: {} for column in self.columns}
-        standing = [series for series in speed_series(self.columns) if series.standing]
-        for series in sorted(standing, key=lambda s: _timing_order(s.timeline, s.latest)):
+        current = [series for series in speed_series(self.columns) if series.is_current]
+        for series in sorted(current, key=lambda s: _timing_order(s.timeline, s.latest)):
             found[series.timeline][Workload(series.setup.name, series.precision)] = series.latest
         return found
 
