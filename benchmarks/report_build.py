@@ -139,7 +139,7 @@ def main() -> None:
                 f"peak {cost.megabytes:.0f} MB",
                 flush=True,
             )
-        loaded = re.findall(r'"(assets/[\w.-]+)"', index.read_text(encoding="utf-8"))
+        loaded = re.findall(r'"(assets/[\w-]+\.(?:js|css))"', index.read_text(encoding="utf-8"))
         size = sum((index.parent / name).stat().st_size for name in (index.name, *loaded))
         searched = (index.parent / "assets" / "search-data.js").stat().st_size
         print(f"front page: {size / 1e3:.0f} kB, and {searched / 1e3:.0f} kB for a search")

@@ -152,9 +152,8 @@ def torch_bugs(timelines: Sequence[Timeline]) -> list[TorchBug]:
     members: dict[str, list[Finding]] = {
         case: [] for case, found in results.items() if _is_a_bug(texts.get(case), found)
     }
-    for name in sorted(
-        {name for each in timelines if each.sweeps for name in each.sweeps.findings}
-    ):
+    swept = {name for each in timelines if each.sweeps for name in each.sweeps.findings}
+    for name in sorted(swept):
         judged = triage.get(name, _UNTRIAGED)
         bug = judged.case or judged.same_as or name
         finding = _finding(name, timelines, judged.note)
@@ -222,10 +221,8 @@ def _case_checks(results: list[tuple[Timeline, Result]]) -> list[_Check]:
             continue
         answer: State = "present" if occurs(result) else "absent"
         state: State = "cannot-run" if result.verdict == "unsupported" else answer
-        subject, emulated = (
-            (result.id, timeline.environment.hardware),
-            result.evidence == "emulated",
-        )
+        subject = result.id, timeline.environment.hardware
+        emulated = result.evidence == "emulated"
         checks.append(_Check(timeline.release, subject, state, emulated, result.message))
     return checks
 
@@ -259,6 +256,7 @@ def _bug(
     triage: dict[str, Triage],
     releases: list[str],
 ) -> TorchBug:
+    """One row, from a case's results, the findings of the same bug, and their triage."""
     entries = [e for key, e in triage.items() if name in (key, e.case) and not e.same_as]
 
     def triaged(field: str) -> str:
@@ -270,10 +268,7 @@ def _bug(
         checks += [check for finding in findings for check in finding.checks]
     states = _states(checks, releases)
     first_seen = _first_seen(states, "" if results else triaged("first_release"))
-    if first_seen in releases:
-        states = {
-            each: states.get(each, "present") for each in releases if each in (*states, first_seen)
-        }
+    shown: dict[str, State] = states | {first_seen: "present"}
     status, ended = _status(states)
     if triaged("verdict") == "by design":
         status = "by-design"
@@ -293,7 +288,7 @@ def _bug(
         findings=findings,
         area=area if area in AREAS else "ops",
         status=status,
-        states={release: states.get(release, "not-checked") for release in releases},
+        states={release: shown.get(release, "not-checked") for release in releases},
         first_seen=first_seen,
         fixed_in=ended if states.get(ended) == "absent" else "",
         reason=next(

@@ -118,8 +118,15 @@ def test_releases_compare_by_their_pairs_and_not_by_their_own_runs(make, scenari
     assert "Not all were timed in pairs." in table_lines(apart, apart.columns)
 
 
-def export(folder, form):
-    arguments = ["report", str(folder / "runs"), "--format", form, "--out", str(folder / "site")]
+def export(folder, kind):
+    arguments = [
+        "report",
+        str(folder / "runs"),
+        "--format",
+        kind,
+        "--out",
+        str(folder / "site"),
+    ]
     done = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
     assert not (folder / "site").exists()
     return done
@@ -159,6 +166,7 @@ def test_a_single_run_names_its_torch_and_claims_nothing_of_others(tmp_path, mak
     page = visit(make.site(tmp_path, scenario("2.4.1")))
     assert page.inner_text("h1") == "torch 2.4.1 on the CPU: nothing needs attention."
     assert "100 samples/s" in page.inner_text(".main td >> nth=0")
+    assert page.get_attribute(".main td a >> nth=0", "href") == f"cases/{CASE}.html#scenario-a"
     assert page.locator(".panels section").count() == 0
     assert "every release" not in page.inner_text("main")
     assert "ampsuite matrix --torch 2.4.1," in page.inner_text("#next")

@@ -33,6 +33,10 @@ def case_address(case: str) -> str:
     return f"{CASE_FOLDER}/{slug(case)}.html"
 
 
+def scenario_address(case: str, scenario: str) -> str:
+    return f"{case_address(case)}#scenario-{slug(scenario)}"
+
+
 def finding_address(finding: str) -> str:
     return f"{FINDING_FOLDER}/{slug(finding)}.html"
 

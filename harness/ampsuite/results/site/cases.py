@@ -21,7 +21,7 @@ from ampsuite.results.records.schema import (
     scripts_of,
 )
 from ampsuite.results.records.write import publishable_case
-from ampsuite.results.site.addresses import case_address, short_name, slug
+from ampsuite.results.site.addresses import case_address, scenario_address, short_name, slug
 from ampsuite.results.site.wording import as_title, describe, is_unexpected, places, spans
 from ampsuite.results.torch_bugs import FAMILY, checked_releases, occurs, release_states
 
@@ -93,7 +93,7 @@ class Scenario:
 
     @property
     def address(self) -> str:
-        return f"{case_address(self.case.id)}#scenario-{slug(self.name)}"
+        return scenario_address(self.case.id, self.name)
 
     @property
     def script_address(self) -> str:

@@ -8,7 +8,14 @@ from ampsuite.common.gpus import CUDA_RULES, PRECISIONS
 from ampsuite.results.formatting import one_line, rate
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.timeline import Timeline
-from ampsuite.results.site.addresses import TABLE_FOLDER, anchor, case_address, result_anchor, slug
+from ampsuite.results.site.addresses import (
+    TABLE_FOLDER,
+    anchor,
+    case_address,
+    result_anchor,
+    scenario_address,
+    slug,
+)
 from ampsuite.results.table.model import Cell, Table
 
 
@@ -22,9 +29,12 @@ class Shown:
 
     @property
     def address(self) -> str:
+        """A known failure opens on its fix, and anything else on what the run observed."""
         cell = self.cell
         if cell.result is None:
             return f"runs.html#{anchor(cell.column)}" if cell.reason else ""
+        if cell.result.verdict == "reproduced":
+            return scenario_address(cell.case, cell.result.scenario)
         target = result_anchor(cell.result.id, cell.case)
         return f"{case_address(cell.case)}#{target}@{anchor(cell.column)}"
 
