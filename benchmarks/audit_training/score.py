@@ -9,7 +9,7 @@ import argparse
 import collections
 import json
 
-from setups import HELD_OUT, SETUPS
+from setups import PARTS, SETUPS
 from train import LABELS, label_training
 
 from ampsuite.diagnose.audit.api import Audit
@@ -24,14 +24,14 @@ def audit_of(setup, seed, with_optimizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SETUP")
-    parser.add_argument("--only", choices=["held-out", "design"])
+    parser.add_argument("--only", choices=sorted(set(PARTS.values())))
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batch")
     parser.add_argument("--no-optimizer", action="store_true", help="do not show it to the audit")
     parser.add_argument("--plans", action="store_true", help="also train with each plan")
     options = parser.parse_args()
     labels, counts = json.loads(LABELS.read_text()), collections.Counter()
     for name in options.names or SETUPS:
-        part, setup = "held-out" if name in HELD_OUT else "design", SETUPS[name]
+        part, setup = PARTS[name], SETUPS[name]
         if options.only not in (None, part):
             continue
         audit = audit_of(setup, options.seed, not options.no_optimizer)

@@ -122,3 +122,45 @@ KNOWN = {
     "flan-t5-small-bf16",
 }
 HELD_OUT = sorted(random.Random(0).sample(sorted(SETUPS.keys() - KNOWN), len(SETUPS) // 3))
+
+# Added after the held-out setups were scored. They step through the range between a healthy and a
+# harmful setup, so they show where the rule draws the line, and are harder than the rest.
+NEAR_THE_LINE = {
+    **{
+        f"bf16-weights-adamw-{lr:g}": Setup(tasks.classifier, "bf16", lr, 400, every)
+        for lr in (2e-4, 5e-4, 1e-3)
+    },
+    **{
+        f"bf16-weights-sgd-{lr:g}": Setup(tasks.classifier, "bf16", lr, 400, every, SGD)
+        for lr in (3e-3, 1e-2, 5e-2)
+    },
+    **{
+        f"features-near-{offset}-bf16": Setup(
+            partial(tasks.classifier, offset, batch_norm=True), "bf16", 3e-3, 300
+        )
+        for offset in (10, 30, 100)
+    },
+    **{
+        f"targets-near-{offset}-bf16": Setup(partial(tasks.regression, offset), "bf16", 3e-3, 500)
+        for offset in (10, 25, 50, 100)
+    },
+    **{
+        f"positions-to-{longest}-bf16": Setup(partial(tasks.recall, longest), "bf16", 1e-2, 200)
+        for longest in (256, 384, 1024)
+    },
+    **{
+        f"hours-to-{longest}-bf16": Setup(partial(tasks.seasons, longest), "bf16", 1e-2, 300)
+        for longest in (48, 168, 720)
+    },
+    **{
+        f"distances-near-{offset}-bf16": Setup(partial(tasks.prototypes, offset), "bf16", 3e-3, 300)
+        for offset in (1, 2, 4)
+    },
+    **{
+        f"difference-over-{step:g}-bf16": Setup(partial(tasks.derivative, step), "bf16", 3e-3, 500)
+        for step in (0.01, 0.03, 0.1)
+    },
+}
+PARTS = {name: "held-out" if name in HELD_OUT else "design" for name in SETUPS}
+PARTS |= dict.fromkeys(NEAR_THE_LINE, "near-the-line")
+SETUPS |= NEAR_THE_LINE

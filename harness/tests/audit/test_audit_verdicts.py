@@ -59,6 +59,14 @@ def test_16_bit_weights_are_judged_with_no_optimizer_too():
     assert model[2].weight.dtype is torch.bfloat16
 
 
+def test_a_batch_in_16_bits_leaves_no_fp32_step_to_time():
+    model, _ = with_weights_in(torch.bfloat16)
+    model, loss = models.classified(model, models.seeded().bfloat16())
+    cost = ampsuite.audit(model, loss, precisions="bf16", timing_seconds=30)["bf16"].cost
+    assert cost.not_measured == "no-fp32"
+    assert cost.weight_copy_bytes == 2 * sum(each.numel() for each in model.parameters())
+
+
 def test_a_warm_up_is_judged_at_its_full_rate():
     model, loss = with_weights_in(torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
@@ -123,6 +131,17 @@ def test_one_wrong_gradient_counts_though_the_loss_and_the_whole_gradient_hold(l
     assert found.before.loss_error < 0.01 and found.before.gradient_error < 0.05
     assert found.keep_in_fp32 == kept
     assert found.safe or found.before.excess.name == "small.weight"
+
+
+def test_a_fused_projection_is_judged_part_by_part():
+    x, positions = models.seeded(64), torch.linspace(0, 8000, 64)[:, None]
+    model = nn.Linear(8, 24)
+
+    def loss():
+        query, key, value = model(x).chunk(3, 1)
+        return (value + key + 0.02 * query * (positions @ torch.ones(1, 8)).sin()).square().mean()
+
+    assert audited(model, loss).before.excess.name == "weight[0:8]"
 
 
 def test_a_deep_network_that_amplifies_any_small_change_is_safe():

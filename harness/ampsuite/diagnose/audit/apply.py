@@ -16,6 +16,9 @@ from ampsuite.diagnose.audit.locations import CodeLine, ModuleStack, restore_lat
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 # These read or keep the tensor that they are given, so a wider copy will not do.
 _AS_GIVEN = {"__get__", "__set__", "backward", "register_hook", "retain_grad"}
+_WEIGHTS_ADVICE = (
+    "# Before the optimizer's first step. Then run the forward pass under torch.autocast."
+)
 _WIDEN_WHAT_TRAINS = """\
 for layer in model.modules():
     if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
@@ -57,7 +60,7 @@ def plain_torch(
         )
     if fp32_weights:
         is_whole = _modules_that_train(model) == [model]
-        parts.append("model.float()  # or load it in fp32" if is_whole else _WIDEN_WHAT_TRAINS)
+        parts.append(f"{_WEIGHTS_ADVICE}\n{'model.float()' if is_whole else _WIDEN_WHAT_TRAINS}")
     if names:
         rows = "".join(f"    {name!r},\n" for name in names)
         listed = f"[\n{rows}]" if len(rows) > 70 else repr(list(names))

@@ -62,7 +62,13 @@ def _with_time_and_memory(cost: StepCost, trials: Trials, final: Trial, seconds:
         _Stepper(trials, trials.precision, final.plan, final.comparison.loss_scale),
     ]
     started = time.perf_counter()
-    fp32_peak, peak = (side.peak_bytes() for side in sides)  # which also warms them up
+    try:
+        fp32_peak = sides[0].peak_bytes()  # which also warms it up
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError:  # only the tracing of the reference widens a 16-bit batch
+        return dataclasses.replace(cost, not_measured="no-fp32")
+    peak = sides[1].peak_bytes()
     rounds: list[list[float]] = []
     steps = 1
     if device.is_gpu or time.perf_counter() - started < seconds / _MOST_ROUNDS:

@@ -32,8 +32,8 @@ from ampsuite.diagnose.audit.tracing import Trace, Tracer, untraced
 Loss = Callable[[], Any]
 # A loss that is itself in fp16 receives the scale as its gradient.
 _HIGHEST_SCALE_OF_AN_FP16_LOSS = 2.0**15
-# `perturbed` moves a weight by about one small optimizer step, and by no more than bf16 rounds it.
-_SMALL_STEP = 1e-4
+# `perturbed` moves a weight as far as bf16 may round it, but no further than an optimizer step.
+_SMALL_STEP = 1e-3
 _MOST_RELATIVE_STEP = 2.0**-8
 
 
@@ -122,7 +122,7 @@ class PassRunner:
         self, tracer: Tracer, loss: Loss, undo: contextlib.ExitStack, backward: bool = True
     ) -> None:
         trace = tracer.trace
-        tracer.stack.follow(self.model, undo)
+        tracer.follow(self.model, undo)
         with self.autocast(tracer.precision), KernelMode(tracer.on_kernel):
             returned = loss()
         value = loss_in(returned)
@@ -149,7 +149,20 @@ class PassRunner:
             if gradient is not None and gradient.is_complex():
                 gradient = torch.view_as_real(gradient.resolve_conj())
             if measurable(gradient):
-                yield name, gradient
+                yield from _unfused(name, gradient)
+
+
+def _unfused(name: str, gradient: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Splits what is shaped like a fused query, key and value projection into those three.
+
+    The value's gradient is much the largest, and would hide an error in the other two.
+    """
+    if gradient.dim() != 2 or max(gradient.shape) != 3 * (width := min(gradient.shape)):
+        yield name, gradient
+        return
+    by_rows = len(gradient) > width
+    for index, part in enumerate(gradient.chunk(3, 0 if by_rows else 1)):
+        yield f"{name}[{'' if by_rows else ':, '}{index * width}:{(index + 1) * width}]", part
 
 
 # Variants of a loss. They are partials, so that the snapshot can see the user's function in them.
@@ -166,7 +179,7 @@ def _reseeded(loss: Loss, seed: int) -> Any:
 
 
 def perturbed(loss: Loss, model: nn.Module) -> Loss:
-    """With the weights that train moved at random, by less than a step of training moves them."""
+    """With the weights that train moved at random, as a step of training moves them."""
     return functools.partial(_perturbed, loss, model)
 
 

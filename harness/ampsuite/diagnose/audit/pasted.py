@@ -31,11 +31,11 @@ def keep_in_fp32(layer: Any) -> Any:
     forward = functools.partial(in_fp32, layer, layer.forward)
     vars(forward)["__wrapped__"] = layer.forward
     vars(layer).update(forward=forward)
-    vars(layer).update(_replicate_for_data_parallel=functools.partial(replicate, layer))
+    vars(layer).update(_replicate_for_data_parallel=functools.partial(replica_of, layer))
     return layer
 
 
-def replicate(layer: Any) -> Any:  # a DataParallel replica must run its own weights
+def replica_of(layer: Any) -> Any:  # a DataParallel replica must run its own weights
     replica = type(layer)._replicate_for_data_parallel(layer)
     vars(replica).pop("forward", None)
     return keep_in_fp32(replica)

@@ -28,6 +28,7 @@ _NOT_MEASURED = {
     "not-asked": "Time and memory were not measured.",
     "emulated": "Emulated, so there is no figure for time or memory.",
     "no-plan": "Time and memory were not measured, since the step fails.",
+    "no-fp32": "Time and memory were not measured: the batch or the code does not run in fp32.",
     "too-slow": "Time and memory were not measured: raise --timing-seconds to wait for that.",
 }
 

@@ -158,7 +158,7 @@ class StepCost:
     time: StepTime | None = None
     fp32_peak_bytes: int | None = None  # on top of the weights
     peak_bytes: int | None = None
-    not_measured: Literal["not-asked", "emulated", "no-plan", "too-slow"] | None = None
+    not_measured: Literal["not-asked", "emulated", "no-plan", "no-fp32", "too-slow"] | None = None
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,8 @@ class ModelSnapshot:
         self._model = model
         self._undo = contextlib.ExitStack()
         self._saved: dict[int, object] = {}  # by id; held, so that no id is reused
-        self._weights: set[int] = set()  # by storage, as are the next two
         # Weights and batches are large, so they are copied only once a kernel writes to them.
+        # Both tables are by storage.
         self._guarded: dict[int, torch.Tensor] = {}
         self._written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._generators: dict[torch.Generator, torch.Tensor] = {}
@@ -69,9 +69,6 @@ class ModelSnapshot:
             self._undo.callback(hooks.update, dict(hooks))
             hooks.clear()
 
-    def is_weight(self, tensor: torch.Tensor) -> bool:
-        return storage_of(tensor) in self._weights
-
     def before(self, call: KernelCall) -> None:
         """Saves what this kernel is about to change."""
         for tensor in tensors_in([call.given.get(name) for name in call.kernel.written]):
@@ -94,7 +91,6 @@ class ModelSnapshot:
         for module in modules:
             weights = list(module.parameters(recurse=False))
             self.set_gradients_aside(weights)
-            self._weights.update(map(storage_of, weights))
             self._guarded.update({storage_of(each): each.data for each in weights})
             # Batch norm's kernels write to buffers without saying so.
             plain = [each for each in vars(module).values() if isinstance(each, torch.Tensor)]
@@ -200,7 +196,8 @@ def _clear_if_used(cached: Any, misses: int) -> None:
 
 
 def _contents(container: Any) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
+    # Not `container.items()`: a library's lazy mapping would load everything that it names.
+    return list(dict.items(container) if isinstance(container, dict) else container)
 
 
 def _members(container: Any, contents: list[Any]) -> list[Any]:

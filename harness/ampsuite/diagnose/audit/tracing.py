@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from ampsuite.compat import watchpoints
-from ampsuite.compat.dispatch import KernelCall, newest_node, running_node, unwatched
+from ampsuite.compat.dispatch import KernelCall, newest_node, running_node, storage_of, unwatched
 from ampsuite.compat.tensors import DTYPES, SIXTEEN_BIT, Taint, measurable, taint_of, tensors_in
 from ampsuite.diagnose.audit import kernels, sketches
 from ampsuite.diagnose.audit.hardware import DeviceInfo
@@ -66,9 +67,14 @@ class Tracer:
         self.precision = precision
         self._snapshot, self._device, self._in_fp32 = snapshot, device, precision == "fp32"
         self._dtypes = sorted(SIXTEEN_BIT, key=lambda dtype: dtype is not DTYPES[precision])
+        self._weights: set[int] = set()  # by storage
         self._returned: Counter[str] = Counter()
         self._last_finished: str | None = None
         self._nodes: dict[int | None, CodeLine] = {}
+
+    def follow(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
+        self._weights = set(map(storage_of, model.parameters()))
+        self.stack.follow(model, undo)
 
     def on_kernel(self, call: KernelCall) -> Any:
         if call.kernel.is_view:
@@ -85,7 +91,9 @@ class Tracer:
         if "empty" in call.kernel.name or "resize" in call.kernel.name:  # they hold no values yet
             return result
         first = call.given.get("self")
-        of_weight = measurable(first) and not trace.ran_backward and self._snapshot.is_weight(first)
+        of_weight = (
+            measurable(first) and not trace.ran_backward and storage_of(first) in self._weights
+        )
         trace.work.add_result(call, result, of_weight)
         for tensor in filter(measurable, tensors_in(result)):
             if not trace.ran_backward if self._in_fp32 else tensor.dtype in SIXTEEN_BIT:

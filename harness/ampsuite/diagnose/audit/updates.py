@@ -20,7 +20,6 @@ from ampsuite.errors import UserError
 ASSUMED_LR = 2e-5  # a usual rate for fine-tuning, which is how weights come to be loaded in 16 bits
 # Another library's optimizer may save up what rounds away, as in Kahan summation.
 _STEPS_OF_A_CUSTOM_OPTIMIZER = 32
-_LATER_ADAM_STEP = 1 / 3
 
 
 @dataclass
@@ -112,8 +111,12 @@ def _typical_rate(group: dict[str, Any], is_first_step: bool) -> dict[str, Any]:
     rates = [group[key] for key in ("lr", "initial_lr", "max_lr") if group.get(key)]
     if not rates:
         return {}
-    # Adam's first step moves every weight by the full rate. Later, noisy gradients partly cancel.
-    return {"lr": max(rates) * (_LATER_ADAM_STEP if is_first_step and "betas" in group else 1)}
+    rate = max(rates)
+    if is_first_step and {"betas", "eps"} <= group.keys():
+        # Adam's first step moves every weight by the full rate. Later it averages noisy gradients.
+        momentum = group["betas"][0]
+        rate = rate * math.sqrt((1 - momentum) / (1 + momentum))
+    return {"lr": rate}
 
 
 def _update(

@@ -19,7 +19,7 @@ from ampsuite.diagnose.audit.sketches import relative
 from ampsuite.diagnose.audit.tracing import Trace
 
 # A gradient may be off by the larger of these two...
-_OF_BATCH_NOISE = 0.15
+_OF_BATCH_NOISE = 0.1
 _OF_ITS_NORM = 0.05
 # ...plus this many times what a small step of the weights changes it by. In a deep network at its
 # initialization that is the whole gradient, and the network trains all the same.
