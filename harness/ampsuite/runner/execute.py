@@ -5,6 +5,7 @@ unless the case names another), "broken", and for a user's case "perturbed".
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -137,7 +138,7 @@ def attempt(trial: Trial, device: str, profile: str | None = None, seed: int = 0
     made = Attempt(trial, new_run(trial, device, profile, seed=seed))
     why_not = _why_not_emulated if profile == CUDA_RULES else why_unsupported
     made.unsupported = why_not(trial, made.run)
-    observer = ranks.observe_role if trial.spec.ranks else observe_role
+    observer = functools.partial(ranks.on_both, observe_role) if trial.spec.ranks else observe_role
     for role in [] if made.unsupported else roles_of(trial):
         trace = observer(trial, role, device_for(trial, device), profile, seed)
         if trace.failure and NotEmulatedError.__name__ in trace.failure.types:

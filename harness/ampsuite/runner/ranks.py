@@ -1,9 +1,11 @@
 """Two real processes in one process group, started once and shared by all distributed scenarios."""
 
+import atexit
 import datetime
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,8 @@ class Rank:
             backend, store, datetime.timedelta(seconds=60), world_size=2, rank=rank
         )
 
-    def observe(self, *request: Any) -> Trace:
-        from ampsuite.runner.execute import observe_role
-
-        return observe_role(*request)
+    def call(self, observe: Callable[..., Trace], *arguments: Any) -> Trace:
+        return observe(*arguments)
 
 
 class Pair:
@@ -49,9 +49,9 @@ class Pair:
             for rank in range(2)
         ]
 
-    def ask(self, request: tuple[Trial, str, str, str | None, int]) -> list[Trace]:
+    def ask(self, *request: Any) -> list[Trace]:
         for rank in self.ranks:
-            rank.send("observe", *request)
+            rank.send("call", *request)
         return [rank.receive() for rank in self.ranks]
 
     def close(self) -> None:
@@ -63,12 +63,14 @@ class Pair:
 _pairs: dict[str, Pair] = {}
 
 
-def observe_role(trial: Trial, role: str, device: str, profile: str | None, seed: int) -> Trace:
-    """Rank 0's trace, with rank 1's as its peer."""
+def on_both(
+    observe: Callable[..., Trace], trial: Trial, role: str, device: str, *more: Any
+) -> Trace:
+    """Calls `observe` in each rank, and gives rank 0's trace with rank 1's as its peer."""
     if device not in _pairs:
         _pairs[device] = Pair(device)
     try:
-        first, second = _pairs[device].ask((trial, role, device, profile, seed))
+        first, second = _pairs[device].ask(observe, trial, role, device, *more)
     except RemoteError as error:
         stop()
         return Trace(failure=Failure(("RuntimeError",), f"a rank died: {error}", role, fatal=True))
@@ -85,6 +87,7 @@ def observe_role(trial: Trial, role: str, device: str, profile: str | None, seed
     return first
 
 
+@atexit.register
 def stop() -> None:
     while _pairs:
         _pairs.popitem()[1].close()

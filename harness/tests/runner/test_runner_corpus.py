@@ -34,7 +34,7 @@ def test_a_case_knows_nothing_of_records_or_private_torch_names(path):
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     parts = {module.split(".")[1] for module in imported if module.startswith("ampsuite")}
-    assert parts <= {"case", "models", "compat", "gpus"}
+    assert parts <= {"case", "models", "compat", "common"}
     attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
     assert not [name for name in attributes if name[0] == "_" and name[-1] != "_"]
 
