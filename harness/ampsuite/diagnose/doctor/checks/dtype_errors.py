@@ -340,13 +340,14 @@ def _to_keep(call: FailedCall, operands: list[Operand]) -> Operand | None:
     if _writes(call) and call.op is not None:
         target = call.op.kwargs.get("out", call.operands[0])
         operands = [each for each in operands if each.precision is precision_of(target)]
-    is_loss = call.op is not None and any(w in call.op.name for w in ("loss", "entropy"))
+    # A loss needs the range, and few ops take complex32.
+    prefers_fp32 = call.op is not None and bool(re.search("loss|entropy|complex", call.op.name))
     works = call.works_in or call.dtypes
     return max(
         (each for each in operands if each.precision in works),
         key=lambda each: (
             isinstance(each.tensor, torch.nn.Parameter),
-            is_loss and each.precision is torch.float32,
+            prefers_fp32 and each.precision is torch.float32,
             each.source.kind not in ("made", "unseen"),
             each.precision is torch.float32,
         ),

@@ -17,6 +17,12 @@ from ampsuite.diagnose.sites import UNKNOWN, Site
 _SINGULAR = {"log", "log2", "log10", "log1p", "div", "rdiv", "rsqrt", "sqrt", "reciprocal", "logit"}
 _HAS_EPSILON = {"normalize", "cosine_similarity", "pairwise_distance"}
 _BEYOND_FP32 = "fp32 has no more range than this. Clamp or normalize the inputs of this operation."
+_OVERFLOW_REMEDIES = {
+    torch.float16: "",  # the general fix
+    # `.float()` would drop the imaginary part.
+    torch.complex32: "Cast this operation's complex inputs with `.to(torch.complex64)`.",
+}
+_OUT_OF_DOMAIN = "Keep the input in this operation's domain with a clamp, or drop those samples."
 _DROP_TARGETS = "Repair or drop the samples or batches whose targets this loss cannot score."
 
 
@@ -141,7 +147,8 @@ class OriginSearch:
         undefined = wide is not None and nonfinite(wide) and size < 1e15 and op.name != "exp"
         if undefined or (op.function is None and is_loss and "Loss" in op.name):
             evidence = f"{gave} from finite inputs, and would in any precision."
-            return Origin("infeasible-target", op.site, evidence, _DROP_TARGETS)
+            remedy = _OUT_OF_DOMAIN if op.name in _SINGULAR else _DROP_TARGETS
+            return Origin("infeasible-target", op.site, evidence, remedy)
         limit = torch.finfo(output.dtype).max
         reach = tensors.largest(wide) if wide is not None and not nonfinite(wide) else 0
         detail = (
@@ -152,7 +159,7 @@ class OriginSearch:
             op.site,
             f"{gave} from finite inputs. {detail}, and {tensors.dtype_name(output.dtype)} ends at "
             f"{limit:.5g}.",
-            "" if tensors.precision_of(output) is torch.float16 else _BEYOND_FP32,
+            _OVERFLOW_REMEDIES.get(output.dtype, _BEYOND_FP32),
         )
 
     def _mask_in(self, op: Op, output: torch.Tensor) -> str | None:

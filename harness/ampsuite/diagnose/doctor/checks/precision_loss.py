@@ -19,13 +19,12 @@ _PRODUCTS = {"matmul", "einsum", "outer", "mm", "bmm", "linear", "mul"}
 _COUNTING = {"arange", "cumsum"}
 _ANGLES = {"sin", "cos", "polar"}
 _WHOLE_NUMBERS_UP_TO = {torch.float16: 2048, torch.bfloat16: 256}
-_SHIFTS = {"add", "sub", "round", "floor", "clamp"}  # these keep whole numbers one apart
 _ROUNDED_EARLIER = (
     "These values were rounded before this line, so converting them here does not help. Keep them "
     "in fp32 from where they are made, and out of any cast of the model or the batch."
 )
 _LONG_SUM = 64
-_OPS_BEFORE_ANGLES = 10
+_OPS_TO_GO_BACK = 10
 
 
 class PrecisionLoss(Check):
@@ -129,28 +128,32 @@ class PrecisionLoss(Check):
         if not measurable(source):
             return
         lineage, user = self.run.op_log.lineage(), op
-        while source.dtype not in SIXTEEN_BIT:
-            maker = lineage.maker(source, user)
-            if maker is None or maker.name not in {*replay.CASTS, *replay.VIEWS, *_SHIFTS}:
+        for _ in range(_OPS_TO_GO_BACK):
+            if source.dtype in SIXTEEN_BIT:
+                # Large values elsewhere in the source do not count, nor small ones scaled up.
+                peak = torch.minimum(_peak(values), _peak(source).to(values.device))
+                self._check_peak(op, peak, source, user, "whole numbers")
                 return
-            source, user = maker.operands[0], maker
-            if maker.name in _SHIFTS:  # how coarse they are depends on their size before a shift
+            maker = lineage.maker(source, user)
+            source = next(filter(measurable, maker.operands), None) if maker else None
+            if maker is None or source is None:
+                return
+            user = maker
+            if maker.name in ("add", "sub"):  # an offset hides how large they were when rounded
                 values = source
-        if measurable(values):
-            self._check_peak(op, values, source, user, "whole numbers")
 
     def _check_angles(self, op: Op) -> None:
         """Angles that are in 16 bits, or whose positions or frequencies have been."""
         lineage, angles = self.run.op_log.lineage(), op.operands[-1]
-        nearby = [op, *itertools.islice(lineage.ancestors([angles], op), _OPS_BEFORE_ANGLES)]
+        nearby = [op, *itertools.islice(lineage.ancestors([angles], op), _OPS_TO_GO_BACK)]
         used = ((user, tensor) for user in nearby for tensor in _values_of(user))
         user, rounded = next((each for each in used if each[1].dtype in SIXTEEN_BIT), (op, None))
         # An activation's rounding is noise that the model lives with; a position's is not.
         if rounded is not None and measurable(angles) and (user is op or not rounded.grad_fn):
-            self._check_peak(op, angles, rounded, user, "angles")
+            self._check_peak(op, _peak(angles), rounded, user, "angles")
 
     def _check_peak(
-        self, op: Op, values: torch.Tensor, rounded: torch.Tensor, user: Op, what: str
+        self, op: Op, largest: torch.Tensor, rounded: torch.Tensor, user: Op, what: str
     ) -> None:
         """The op needs its values to within 1, and they come from what `user` got in 16 bits."""
         exact = _WHOLE_NUMBERS_UP_TO[rounded.dtype]
@@ -172,7 +175,7 @@ class PrecisionLoss(Check):
                     remedy,
                 )
 
-        self.run.readback.read(values.detach().abs().max().float(), judge)
+        self.run.readback.read(largest, judge)
 
     def _check_difference(self, op: Op, output: torch.Tensor) -> None:
         """A variance or a distance, as the difference of two squares that nearly cancel."""
@@ -233,6 +236,10 @@ class PrecisionLoss(Check):
                 f"and rounding gets each new term wrong by {error / size:.0%}.",
                 "Keep the running total in fp32: call `.float()` on each term before adding it.",
             )
+
+
+def _peak(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().abs().max().float()
 
 
 def _values_of(op: Op) -> list[torch.Tensor]:
