@@ -229,7 +229,6 @@ class RankLog(Check):
         self.rank: int | None = None
         self._clocks: dict[StepAttempt, int | None] = {}
         self._rows: list[list[Any]] = []
-        self._scale: float | None = None
         self._changed = False
 
     def on_work_begins(self) -> None:
@@ -251,15 +250,10 @@ class RankLog(Check):
             self.run.on_change()
 
     def on_scale_updated(self, scaler: WatchedScaler, old: Scale, new: Scale) -> None:
-        self._scale, self._changed = new.value, new.value != old.value
+        self._changed = new.value != old.value
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "rank": self.rank,
-            "steps": self._rows,
-            "scale": self._scale,
-            "done": self.run.steps_done,
-        }
+        return {"rank": self.rank, "steps": self._rows, "done": self.run.steps_done}
 
 
 def emulate_cuda(folder: Path) -> None:

@@ -46,7 +46,7 @@ class Errors(Check):
 
     def on_error(self, error: Exception, op: Op | None) -> None:
         run, text = self.run, str(error)
-        if headline(error) in run.explained_errors or "out of memory" in text:
+        if not run.is_unexplained(error):
             return
         proofs = (each for each in CAUSES.values() if each.proven_by)
         if cause := next((each for each in proofs if re.search(each.proven_by, text)), None):

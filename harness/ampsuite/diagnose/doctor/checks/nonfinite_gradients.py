@@ -193,19 +193,16 @@ class ScaleCollapse(Check):
             if not hasattr(node, "variable"):
                 custom = watchpoints.custom_function(node)
                 site = sites.of_function(custom.backward) if custom else made_at.get(node)
-                node.register_hook(self._hook(node.name(), site))
+                self.run.hook_node(node, self._check_node, node.name(), site)
 
-    def _hook(self, name: str, site: Site | None) -> Any:
-        def look(outputs: Any, inputs: Any) -> None:
-            bad = [] if self._first_bad else list(filter(tensors.nonfinite, outputs))
-            if bad:
-                size = max(map(tensors.largest, filter(tensors.measurable, inputs)), default=0.0)
-                # An overflow makes inf, and needs large inputs to do so.
-                singular = size < 1 or not any(each.isinf().any() for each in bad)
-                inherited = any(map(tensors.nonfinite, inputs))
-                self._first_bad = BadNode(name, site, size, singular and not inherited)
-
-        return lambda outputs, inputs: self.run.guard.call(look, outputs, inputs)
+    def _check_node(self, name: str, site: Site | None, outputs: Any, inputs: Any) -> None:
+        bad = [] if self._first_bad else list(filter(tensors.nonfinite, outputs))
+        if bad:
+            size = max(map(tensors.largest, filter(tensors.measurable, inputs)), default=0.0)
+            # An overflow makes inf, and needs large inputs to do so.
+            singular = size < 1 or not any(tensors.as_real(each).isinf().any() for each in bad)
+            inherited = any(map(tensors.nonfinite, inputs))
+            self._first_bad = BadNode(name, site, size, singular and not inherited)
 
     def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
         node = self._first_bad

@@ -14,7 +14,7 @@ from ampsuite.diagnose.doctor.observe.events import Backward, Forward, StepAttem
 from ampsuite.diagnose.doctor.observe.forward import EXITS
 from ampsuite.diagnose.doctor.observe.op_log import Lineage, Op, final_outputs
 from ampsuite.diagnose.doctor.observe.overhead import Sampler
-from ampsuite.diagnose.doctor.observe.run import Check, PendingFinding, WatchedRun, headline
+from ampsuite.diagnose.doctor.observe.run import Check, PendingFinding, WatchedRun
 from ampsuite.diagnose.sites import Site
 
 _MOST_SEARCHES = 6
@@ -174,7 +174,7 @@ class NonFiniteLoss(Check):
     def on_error(self, error: Exception, op: Op | None) -> None:
         """NaN can raise before there is a loss: in a distribution, BCE or the script's check."""
         run = self.run
-        if headline(error) in run.explained_errors or "out of memory" in str(error):
+        if not run.is_unexplained(error):
             return
         outputs = tensors.tensors_in([each.output for each in list(run.op_log.ops)[:-33:-1]])
         bad = next(
@@ -281,8 +281,7 @@ class NonFiniteOutputs(Check):
         self._forward = None
 
     def on_error(self, error: Exception, op: Op | None) -> None:
-        is_open = headline(error) not in self.run.explained_errors
-        if is_open and "out of memory" not in str(error) and self._is_inferring():
+        if self.run.is_unexplained(error) and self._is_inferring():
             self.run.readback.eager = True
             self._check(error=error)
 

@@ -200,7 +200,6 @@ class CustomBackward(Check):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._passes = 0
-        self._handles: list[Any] = []
         # For each function, its recent passes: [norms, peaks], each as [incoming, outgoing].
         self._sizes: dict[type, list[list[list[float]]]] = {}
 
@@ -213,20 +212,13 @@ class CustomBackward(Check):
         nodes = {watchpoints.custom_function(node): node for node in nodes_behind(backward.roots)}
         for kind, node in nodes.items():
             if kind is not None and not kind.__module__.startswith("torch."):
-                self._handles.append(node.register_hook(self._hook(kind, backward)))
+                self.run.hook_node(node, self._measure, kind, backward)
 
-    def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _hook(self, kind: Any, backward: Backward) -> Any:
-        def measure(outgoing: Any, incoming: Any) -> None:
-            grads = [next(filter(measurable, each), None) for each in (incoming, outgoing)]
-            if grads[0] is not None and grads[1] is not None:
-                sizes = _sizes([grads[0].detach(), grads[1].detach()])
-                self.run.readback.read(sizes, lambda found: self._judge(kind, backward, found))
-
-        return lambda outgoing, incoming: self.run.guard.call(measure, outgoing, incoming)
+    def _measure(self, kind: Any, backward: Backward, outgoing: Any, incoming: Any) -> None:
+        into, out = (next(filter(measurable, each), None) for each in (incoming, outgoing))
+        if into is not None and out is not None:
+            sizes = _sizes([into.detach(), out.detach()])
+            self.run.readback.read(sizes, lambda found: self._judge(kind, backward, found))
 
     def _judge(self, kind: Any, backward: Backward, sizes: list[list[float]]) -> None:
         scale, (_, norm) = backward.scale, sizes[0]

@@ -33,7 +33,6 @@ class GradientUnderflow(Check):
         self._passes = 0
         self._next = 1
         self._rows: list[torch.Tensor] = []
-        self._handles: list[Any] = []
         self._in_a_row = 0
         self._worst = 0
 
@@ -51,11 +50,8 @@ class GradientUnderflow(Check):
         is_cast = "fp16" in run.seen.precisions or run.policy_dtype is torch.float16
         if is_cast or any(slot.param.dtype is torch.float16 for slot in slots):
             nodes = [n for n in tensors.nodes_behind(backward.roots) if not hasattr(n, "variable")]
-            chosen = nodes[:16] + nodes[16 :: len(nodes) // _MOST_NODES + 1]
-            self._handles = [node.register_hook(self._hook) for node in chosen]
-
-    def _hook(self, outputs: Any, inputs: Any) -> None:
-        self.run.guard.call(self._measure, outputs, inputs)
+            for node in nodes[:16] + nodes[16 :: len(nodes) // _MOST_NODES + 1]:
+                run.hook_node(node, self._measure)
 
     def _measure(self, outputs: Any, inputs: Any) -> None:
         source = next(filter(tensors.measurable, inputs), None)
@@ -74,9 +70,7 @@ class GradientUnderflow(Check):
             self._rows.append(torch.stack(row))
 
     def on_backward_ends(self, backward: Backward, error: BaseException | None) -> None:
-        for handle in self._handles:
-            handle.remove()
-        rows, self._rows, self._handles = self._rows, [], []
+        rows, self._rows = self._rows, []
         if rows and error is None:
             table = torch.stack([row.to(rows[0].device) for row in rows])
             self.run.readback.read(table, lambda values: self._judge(backward, values))

@@ -97,6 +97,7 @@ class Gradients(Listener):
         result, error = yield
         run.budget.backward_ran(since=clocks)
         run.in_backward = False
+        run.unhook_nodes()
         reached = run.ledger.changed()
         ledger.rewrite(reached, lambda old: ledger.after_backward(old, backward, leftover))
         if returns and error is None:

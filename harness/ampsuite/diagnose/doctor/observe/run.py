@@ -188,6 +188,7 @@ class WatchedRun:
         self.cache_watch = False  # whether a check wants to receive every module call
         self.on_change: Callable[[], None] = lambda: None
         self.pending: dict[tuple[str, Site], PendingFinding] = {}
+        self._node_hooks: list[Any] = []
         self._last_error = 0
         self.explained_errors: deque[str] = deque(maxlen=16)
 
@@ -233,10 +234,8 @@ class WatchedRun:
         if sum(known == cause for known, _ in self.pending) >= _MOST_SITES_PER_CAUSE:
             return None
         check_ids([cause])
-        finding = Finding(cause, site.file, site.line, step or self.step, evidence)
-        finding = dataclasses.replace(
-            finding, situation=situation, remedy=remedy, scenario=scenario
-        )
+        details: dict[str, Any] = {"situation": situation, "remedy": remedy, "scenario": scenario}
+        finding = Finding(cause, site.file, site.line, step or self.step, evidence, **details)
         pending = self.pending[cause, site] = PendingFinding(finding, self.tick(), holds or _always)
         self.on_change()
         return pending
@@ -248,6 +247,15 @@ class WatchedRun:
     def saw_precision(self, dtype: torch.dtype | None) -> None:
         if dtype in SIXTEEN_BIT and SIXTEEN_BIT[dtype] not in self.seen.precisions:
             self.seen.precisions.append(SIXTEEN_BIT[dtype])
+
+    def hook_node(self, node: Any, hook: Callable[..., None], *leading: Any) -> None:
+        """Calls `hook(*leading, outgoing, incoming)` with the node's gradients, for one pass."""
+        handle = node.register_hook(lambda *gradients: self.guard.call(hook, *leading, *gradients))
+        self._node_hooks.append(handle)
+
+    def unhook_nodes(self) -> None:
+        while self._node_hooks:
+            self._node_hooks.pop().remove()
 
     def note_framework(self) -> None:
         """Called where a framework would be on the stack, if one runs the training."""
@@ -261,6 +269,10 @@ class WatchedRun:
 
     def explain(self, error: BaseException) -> None:
         self.explained_errors.append(headline(error))
+
+    def is_unexplained(self, error: BaseException) -> bool:
+        """Whether the error is still to be judged. Running out of memory never is."""
+        return headline(error) not in self.explained_errors and "out of memory" not in str(error)
 
     def has_found(self, *causes: str) -> bool:
         return any(cause in causes and each.holds() for (cause, _), each in self.pending.items())
