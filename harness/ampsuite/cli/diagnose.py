@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ampsuite.cli.options import interpreter
 from ampsuite.cli.output_files import HTML, JSON, claim_output, claim_outputs, write_output
 from ampsuite.errors import UserError
 
@@ -84,7 +85,6 @@ def _audit_here(file: str, function: str, options: dict[str, Any]) -> "AuditRepo
 def _audit_in(python: Path, file: str, function: str, options: dict[str, Any]) -> "AuditReport":
     from ampsuite.common.remote import Remote, RemoteError
     from ampsuite.diagnose.audit.report import verdicts_text
-    from ampsuite.diagnose.doctor.launch import interpreter
 
     factory = "ampsuite.diagnose.audit.target:TargetAudit"
     target = Remote(interpreter(python), factory, file, function, options, quiet=False)
@@ -146,11 +146,11 @@ def doctor(
 
     json_file = claim_output("--json", json_file, JSON)
     ignored = check_ids(part.strip() for each in ignore or () for part in each.split(","))
-    interpreter = launch.interpreter(python)
-    target = ["-m", script[0]] if module else [launch.script_path(script[0], interpreter)]
+    executable = interpreter(python)
+    target = ["-m", script[0]] if module else [launch.script_path(script[0], executable)]
 
     arguments = [*target, *script[1:]]
-    diagnosis, status = launch.diagnose(interpreter, arguments, max_steps, emulate_cuda)
+    diagnosis, status = launch.diagnose(executable, arguments, max_steps, emulate_cuda)
     diagnosis = diagnosis.without(ignored)
     print(f"\n{render(diagnosis)}", file=sys.stderr)
     if json_file is not None:

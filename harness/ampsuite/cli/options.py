@@ -1,5 +1,8 @@
 """Options that commands in several modules share."""
 
+import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -43,3 +46,29 @@ def finding_script(name: str, folder: Path, own: Sequence[Path]) -> str | None:
         return found
     advice = "; ".join([*unread[:3], "--records names another folder"])
     raise UserError(f"no case or finding {name!r} is known, or is in a record in {runs} ({advice})")
+
+
+_PROBE = (
+    "import importlib.util, sys;"
+    "print(sys.version_info >= (3, 10), importlib.util.find_spec('torch') is not None)"
+)
+
+
+def interpreter(path: Path | None) -> str:
+    """The Python that `--python` names, by its executable or its environment. It must have torch."""
+    if path is None:
+        return sys.executable
+    inside = [path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe"]
+    found = next(filter(None, map(shutil.which, map(str, [path, *inside]))), None)
+    if found is None:
+        raise UserError(f"--python {path}: no Python there")
+    try:
+        probe = subprocess.run([found, "-c", _PROBE], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"--python {path} does not start: {error}") from None
+    answer = probe.stdout.split()[-2:]
+    if answer[:1] != ["True"]:
+        raise UserError(f"--python {path} is not Python 3.10 or later")
+    if answer[1:] != ["True"]:
+        raise UserError(f"--python {path} has no torch")
+    return str(Path(found).absolute())

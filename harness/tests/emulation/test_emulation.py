@@ -1,5 +1,6 @@
 import io
 import os
+import sys
 import textwrap
 import threading
 
@@ -183,7 +184,7 @@ def test_the_doctor_runs_a_posted_script_and_says_that_it_is_emulated(tmp_path):
                 loss = torch.nn.functional.binary_cross_entropy(p, torch.ones_like(p))
         """)
     )
-    diagnosis, _ = launch.diagnose(launch.interpreter(None), [str(script)], None, emulate_cuda=True)
+    diagnosis, _ = launch.diagnose(sys.executable, [str(script)], None, emulate_cuda=True)
     assert [(each.cause, each.line) for each in diagnosis.findings] == [("unsafe-op", 5)]
     assert diagnosis.to_json()["emulated"] and diagnosis.notes[-1].startswith("Emulated")
 

@@ -5,10 +5,8 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +17,6 @@ from ampsuite.diagnose.doctor.diagnosis import Diagnosis, Finding, arrange
 from ampsuite.errors import UserError
 
 _BOOT = Path(__file__).resolve().parent / "boot"
-_PROBE = (
-    "import importlib.util, sys;"
-    "print(sys.version_info >= (3, 10), importlib.util.find_spec('torch') is not None)"
-)
 _NO_GPU = re.compile(
     r"no NVIDIA driver|not compiled with CUDA|No CUDA GPUs|object on a CUDA device|Cannot "
     r"initialize CUDA|CUDA driver version is insufficient|only supported with GPUs|No supported "
@@ -38,26 +32,6 @@ _EMULATED = (
     "Emulated: casts and refusals were CUDA's, and every kernel was the CPU's. A GPU may round "
     "differently, or have a 16-bit kernel that the CPU lacks. No time or memory figure is a GPU's."
 )
-
-
-def interpreter(path: Path | None) -> str:
-    """A Python that the doctor can run in, from its executable or its environment's folder."""
-    if path is None:
-        return sys.executable
-    inside = [path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe"]
-    found = next(filter(None, map(shutil.which, map(str, [path, *inside]))), None)
-    if found is None:
-        raise UserError(f"--python {path}: no Python there")
-    try:
-        probe = subprocess.run([found, "-c", _PROBE], capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UserError(f"--python {path} does not start: {error}") from None
-    answer = probe.stdout.split()[-2:]
-    if answer[:1] != ["True"]:
-        raise UserError(f"--python {path} is not Python 3.10 or later")
-    if answer[1:] != ["True"]:
-        raise UserError(f"--python {path} has no torch")
-    return str(Path(found).absolute())
 
 
 def script_path(name: str, python: str) -> str:
