@@ -55,7 +55,7 @@ _PROBE = (
 
 
 def interpreter(path: Path | None) -> str:
-    """The Python that `--python` names, by its executable or its environment. It must have torch."""
+    """The Python that `--python` names, by executable or by environment. It must have torch."""
     if path is None:
         return sys.executable
     inside = [path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe"]
