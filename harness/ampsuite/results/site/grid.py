@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from ampsuite.causes import FAMILIES
+from ampsuite.results.history.merge import by_hardware
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.records.schema import Result
 from ampsuite.results.site.cases import KnownCase
 from ampsuite.results.site.overview import Step
-from ampsuite.results.site.wording import GLYPHS, SEVERITY, STATES, by_hardware
+from ampsuite.results.site.wording import GLYPHS, SEVERITY, STATES
 
 _MIXED_COLUMNS = 10  # the most that fit when each heading names its hardware too
 

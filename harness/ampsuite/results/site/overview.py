@@ -17,11 +17,11 @@ from ampsuite.results.gate.changes import (
 )
 from ampsuite.results.gate.decision import outstanding
 from ampsuite.results.gate.speed import SpeedFlag
-from ampsuite.results.history.merge import version_order
+from ampsuite.results.history.merge import by_hardware, version_order
 from ampsuite.results.history.problems import Problem, started
 from ampsuite.results.history.timeline import Timeline, hardware_of
 from ampsuite.results.records.schema import Ratio, Record, Result
-from ampsuite.results.site.wording import SEVERITY, STATES, by_hardware, describe, places
+from ampsuite.results.site.wording import SEVERITY, STATES, describe, places
 
 # Kinds of change in which nothing fails, but something is no longer checked as it was.
 _UNCHECKED = ("missing", "unsupported", "unchecked", "moved")

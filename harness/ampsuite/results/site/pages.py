@@ -19,7 +19,7 @@ from ampsuite.results.gate.accepted import Accepted
 from ampsuite.results.gate.changes import changed_sweep_facts
 from ampsuite.results.gate.compare import hardware_name
 from ampsuite.results.gate.speed import slowdowns, speed_flags
-from ampsuite.results.history.merge import History
+from ampsuite.results.history.merge import History, by_hardware
 from ampsuite.results.history.problems import is_gpu_profile, started
 from ampsuite.results.history.throughput import machine_of, speed_series
 from ampsuite.results.records.schema import Result
@@ -161,7 +161,7 @@ def _environment() -> jinja2.Environment:
             wording.spans,
             wording.short_labels,
             wording.trouble,
-            wording.by_hardware,
+            by_hardware,
             wording.release_of,
         ),
         *(addresses.slug, addresses.anchor, addresses.short_name, addresses.result_anchor),

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ampsuite.common.gpus import PRECISIONS
 from ampsuite.results.history.merge import version_order
 from ampsuite.results.history.throughput import Machine, Setup, SpeedSeries
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.site.addresses import slug
-
-_PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def _table(workload: Setup, series: list[SpeedSeries]) -> Table:
     present = {each.precision for each in series}
     return Table(
         workload,
-        [each for each in _PRECISIONS if each in present] + sorted(present - {*_PRECISIONS}),
+        [each for each in PRECISIONS if each in present] + sorted(present - {*PRECISIONS}),
         {timeline: rows[timeline] for timeline in sorted(rows, key=version_order, reverse=True)},
         max(each.latest.rate for each in series),
         any(each.suspicions for each in series),

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ampsuite.common.text import listed
+from ampsuite.results.history.merge import by_hardware
 from ampsuite.results.history.timeline import Timeline
 from ampsuite.results.records.schema import Result
 from ampsuite.results.table.model import STATUSES
@@ -64,13 +65,6 @@ def trouble(timeline: Timeline) -> str:
     """Why the environment gives no full answer; empty if it does."""
     sentences = (str(problem).rstrip(".") for problem in timeline.problems)
     return " ".join(f"{text[0].upper()}{text[1:]}." for text in sentences)
-
-
-def by_hardware(timelines: Iterable[Timeline]) -> dict[str, list[Timeline]]:
-    groups: dict[str, list[Timeline]] = defaultdict(list)
-    for timeline in timelines:
-        groups[timeline.hardware].append(timeline)
-    return groups
 
 
 def describe(chosen: Collection[Timeline], timelines: Sequence[Timeline]) -> str:
