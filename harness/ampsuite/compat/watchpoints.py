@@ -1,4 +1,4 @@
-"""The private and release-dependent names through which the doctor watches a run."""
+"""The private and release-dependent names through which the doctor and the audit watch a run."""
 
 import contextlib
 import sys
@@ -14,6 +14,7 @@ from ampsuite.compat.api import at_least, autocast_state, set_autocast_state
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 Scheduler: Any = getattr(lr_scheduler, "LRScheduler", None) or lr_scheduler._LRScheduler
 MODULE_CONVERSION = "_apply"  # what half(), to() and their kin all come down to
+REPLICATE = "_replicate_for_data_parallel"  # a module's method, which DataParallel calls
 CLIP_WITH_NORM = "clip_grads_with_norm_"
 _OP_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
 

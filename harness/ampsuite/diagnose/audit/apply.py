@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampsuite.compat import watchpoints
+from ampsuite.compat import fp32_modules, watchpoints
 from ampsuite.compat.tensors import SIXTEEN_BIT, map_tensors, widened
-from ampsuite.diagnose.audit import pasted
 from ampsuite.diagnose.audit.locations import CodeLine, ModuleStack, restore_later
 
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
@@ -40,8 +39,8 @@ def apply_plan(
             module = modules[name]
             _widen(module, undo)
             restore_later(module, "forward", undo)
-            restore_later(module, "_replicate_for_data_parallel", undo)
-            pasted.keep_in_fp32(module)
+            restore_later(module, watchpoints.REPLICATE, undo)
+            fp32_modules.keep_in_fp32(module)
         if lines:
             stack = ModuleStack()
             stack.follow(model, undo)
@@ -56,7 +55,7 @@ def plain_torch(
     parts = []
     if names:
         parts.append(
-            inspect.getsource(pasted).partition("\n\n")[2].replace("\n\n\n", "\n\n").strip()
+            inspect.getsource(fp32_modules).partition("\n\n")[2].replace("\n\n\n", "\n\n").strip()
         )
     if fp32_weights:
         is_whole = _modules_that_train(model) == [model]

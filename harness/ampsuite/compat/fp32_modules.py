@@ -1,4 +1,4 @@
-"""How a module is kept in fp32. The report prints all that follows, for users to paste."""
+"""How a module is kept in fp32. The audit prints all that follows, for users to paste."""
 
 import contextlib
 import functools
