@@ -43,10 +43,6 @@ def cuda_policy() -> Iterator[None]:
             _is_applied = False
 
 
-def is_applied() -> bool:
-    return _is_applied
-
-
 @functools.cache
 def _kernels() -> dict[str, Any]:
     """Where the two agree the CPU's own kernel stays, and with it torch's cache of cast weights."""

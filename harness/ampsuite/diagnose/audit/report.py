@@ -67,7 +67,6 @@ class AuditReport:
                 "verdict": f"{verdict(found)} {remedy(found)}".strip(),
                 **details.pop("plan"),
                 "plan_works": found.plan_works,
-                "held_by_luck": False,  # a documented key, of a test that is no longer made
                 **details,
             }
         return {"safe": self.safe, "recommendation": recommendation(self), **_strict(data)}
