@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -191,9 +192,11 @@ def in_this_process(folder):
     def run(source):
         (folder / "train.py").write_text(source)
         watch, crash = session.Session(), None
+        # Dynamo remembers a module by its name, so it would read an earlier script's globals.
+        name = f"train_{uuid.uuid4().hex}" if "torch.compile" in source else "__main__"
         watch.start(midway=False)
         try:
-            runpy.run_path(str(folder / "train.py"), run_name="__main__")
+            runpy.run_path(str(folder / "train.py"), run_name=name)
         except (Exception, SystemExit) as error:
             crash = error
         finally:

@@ -23,7 +23,7 @@ def each_of(scripts):
 @each_of(SCRIPTS)
 def test_script(script, in_this_process):
     diagnosis = in_this_process(script.source)
-    assert script.problems(diagnosis) == [], diagnosis
+    assert script.problems(diagnosis) == [], diagnosis.crash or diagnosis
     for finding in diagnosis.findings[:1]:  # the advice names only what the script has
         assert "scaler." not in finding.fix or diagnosis.seen.has_scaler, finding.fix
         assert "autocast off" not in finding.fix or diagnosis.seen.precisions, finding.fix
