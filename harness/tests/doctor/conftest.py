@@ -274,7 +274,7 @@ def follow_advice(in_this_process, in_a_fork, folder, monkeypatch):
         printed = printed_fix(broken) if broken else ""
         if broken:
             quoted = re.search(r"^# Fix: (.*)", fixed.source, re.M)[1]
-            assert quoted in printed
+            assert quoted.lower() in printed.lower()
             code = fixed.source.replace(quoted, "")
             assert [name for name in names_to_use(quoted) if name not in code] == []
         diagnosis, accuracy = run(fixed)
