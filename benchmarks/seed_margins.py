@@ -14,7 +14,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "harness"))
 
 import torch
 
-from ampsuite.runner import ranks
 from ampsuite.runner.execute import attempt
 from ampsuite.runner.loading import all_trials
 
@@ -43,7 +42,6 @@ def main() -> int:
             print(trial.id, *(f"{share:.0%}" for share in used), flush=True)
             for seed, result in red.items():
                 print(f"  seed {seed}: {result.verdict}: {result.message[:200]}")
-    ranks.stop()
     print(f"{ran} scenarios on {options.seeds} seeds: {tight} lack room; at most {most:.0%} used")
     return int(tight > 0 or not ran)
 

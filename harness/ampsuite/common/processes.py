@@ -80,7 +80,7 @@ def run_child(
 def started(
     command: Sequence[str | Path],
     variables: Mapping[str, str],
-    output: IO[bytes] | int | None,
+    output: IO[bytes] | None,
     errors: IO[bytes] | None,
     *,
     source: int | None = subprocess.DEVNULL,
